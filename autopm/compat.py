@@ -1,0 +1,117 @@
+"""Whatever differs between JAX versions, and every private JAX import."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any
+
+import jax
+from jax._src import config as _config
+from jax._src import core as _core
+from jax._src import debugging as _debugging
+from jax._src import mesh as _mesh
+from jax._src.lax import lax as _lax
+from jax.extend import core
+from jax.interpreters import batching
+
+VERSION = jax.__version_info__
+# Some 200 collective programs in flight exhaust the CPU client's threads, which then wait for each other.
+CPU_QUEUE_CAN_DEADLOCK = VERSION < (0, 12, 1)
+
+# A closed jaxpr: `ClosedJaxpr` before 0.11.2, `Jaxpr` since.
+Jaxpr = Any
+Equation = Any
+
+
+def trace(fn: Callable[..., Any], *types: Any) -> Jaxpr:
+    """The jaxpr of a function of flat arguments, with high-level primitives expanded."""
+    return jax.jit(fn).trace(*types).lojax.jaxpr
+
+
+def opened(jaxpr: Jaxpr) -> tuple[Jaxpr, Sequence[Any]]:
+    """The equations and the constants of a jaxpr, closed or not."""
+    return getattr(jaxpr, "jaxpr", jaxpr), getattr(jaxpr, "consts", ())
+
+
+def evaluate(jaxpr: Jaxpr, consts: Sequence[Any], *args: Any) -> list[Any]:
+    return jax.core.eval_jaxpr(opened(jaxpr)[0], consts, *args)
+
+
+def bind(primitive: core.Primitive, params: dict[str, Any], *args: Any) -> list[Any]:
+    results = primitive.bind(*args, **primitive.get_bind_params(params))
+    return list(results) if primitive.multiple_results else [results]
+
+
+def scan_arity(params: dict[str, Any]) -> tuple[int, int]:
+    """How many constants and how many carries a scan has."""
+    if "ft_in" not in params:
+        return params["num_consts"], params["num_carry"]
+    consts, carries, _ = params["ft_in"].unpack()
+    return len(consts), len(carries)
+
+
+def frames(equation: Equation) -> Iterator[tuple[str, Callable[[], int]]]:
+    """The file of each stack frame that made an equation, innermost first, and a way to get its line."""
+    if (traceback := equation.source_info.traceback) is not None:
+        for code, offset in zip(*traceback.raw_frames()):
+            yield code.co_filename, lambda code=code, offset=offset: traceback.code_addr2line(code, offset)  # type: ignore[misc]
+
+
+def tracing_context() -> Hashable:
+    """The settings that change what a function traces to, such as x64."""
+    return _config.trace_context()
+
+
+def with_weak_type(array: jax.Array, weak: bool) -> jax.Array:
+    if jax.typeof(array).weak_type == weak:
+        return array
+    return _lax._convert_element_type(array, array.dtype, weak_type=weak)
+
+
+def ambient_mesh() -> jax.sharding.Mesh | None:
+    """The mesh of `jax.set_mesh`; the public getter refuses to tell inside `jit`."""
+    mesh = _mesh.get_concrete_mesh()
+    return None if mesh is None or mesh.empty else mesh
+
+
+@contextlib.contextmanager
+def mesh_context(abstract: jax.sharding.AbstractMesh | None = None) -> Iterator[None]:
+    """Sets aside the caller's ambient mesh, whatever its size and axis types."""
+    home: Any = _mesh if hasattr(_mesh, "device_context") else _config
+    states = (home.abstract_mesh_context_manager, home.device_context)
+    values = (abstract or _mesh.empty_abstract_mesh, _mesh.empty_concrete_mesh)
+    before = [state.swap_local(value) for state, value in zip(states, values)]
+    try:
+        yield
+    finally:
+        for state, value in zip(states, before):
+            state.set_local(value)
+
+
+def jaxdecomp_reference(primitive: str) -> Callable[..., jax.Array]:
+    """What one of jaxDecomp's primitives computes on one device."""
+    from jaxdecomp._src.jax import fft, transpose
+
+    return getattr(fft if primitive == "spmd_fft" else transpose, primitive)
+
+
+def is_tracing() -> bool:
+    return not _core.trace_state_clean()
+
+
+def unordered_effects(effects: Any) -> set[Any]:
+    """What keeps a call with these effects from being removed; a multi-device `jit` refuses ordered ones."""
+    return {_debugging.debug_effect} if effects else set()
+
+
+def register_batching(primitive: core.Primitive, rule: Callable[..., Any]) -> None:
+    """`rule(operands, dims, **params)` is asked only if some operand is batched."""
+
+    def batcher(_: Any, operands: Sequence[Any], dims: Sequence[int | None], **params: Any) -> Any:
+        if any(dim is not None for dim in dims):
+            return rule(operands, dims, **params)
+        results = primitive.bind(*operands, **params)
+        return results, [None] * len(results) if primitive.multiple_results else None
+
+    batching.fancy_primitive_batchers[primitive] = batcher

@@ -1,0 +1,1 @@
+"""From a plan to a `shard_map` program."""

@@ -1,0 +1,191 @@
+"""A region's takes and puts on one batch of rows: near, in the halo, or far, at their owners."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from autopm.emit.rows import Cells, Rows, Vector, cells
+from autopm.runtime.blocks import position
+from autopm.runtime.combine import gather, scatter
+from autopm.runtime.routing import NOWHERE, Post
+from planner import views
+from planner.frame import Frame
+from planner.graph import Graph, Op, Tensor
+from planner.views import View
+
+
+class Write(NamedTuple):
+    """One component of a put: an index for each dimension of the frame, masks and values."""
+
+    op: Op
+    indices: list[Vector]
+    masks: list[Vector]
+    values: Vector
+
+
+def frame_of(op: Op) -> Frame:
+    return op.params.get("frame") or Frame.bare(op.inputs[0].layout)
+
+
+class _Access(Rows):
+    def __init__(self, body: Graph, stored: Mapping[Tensor, Array], *rows: Any) -> None:
+        super().__init__(body, stored, *rows)
+        self._body = body
+
+    def grid(self, op: Op) -> Array:
+        return self.once(op.inputs[0], lambda: jnp.ravel(self._stored[op.inputs[0]]))
+
+    def components(self, op: Op, view: View) -> Iterator[tuple[list[Vector], list[Vector], list[Vector]]]:
+        """For each component of the rows: its indices in the frame, its masks, and its other operands."""
+        rows, frame, passed = views.rows_of(op), frame_of(op), op.params["passed"]
+        inner = views.inner_shape(rows.layout.local_shape, view)
+        operands = [np.broadcast_to(each, inner) for each in self.operands(op, view)]
+        for at in np.ndindex(inner):
+            given = iter(each[at] for each in operands)
+            by_dim = [next(given) if row_dim is None else self.index(view, at, row_dim) for row_dim in passed]
+            indices = [self._digit(by_dim[dim], frame, i) for i, (dim, _) in enumerate(frame.digits)]
+            yield indices, list(self.is_real(rows, view, at)), list(given)
+
+    def _digit(self, index: Vector, frame: Frame, i: int) -> Vector:
+        dim, stride = frame.digits[i]
+        if stride > 1:
+            index = self.apply(lax.div, index, index.dtype.type(stride))
+        if i and frame.digits[i - 1][0] == dim:
+            index = self.apply(lax.rem, index, index.dtype.type(frame.layout.shape[i]))
+        return index if index.dtype == np.int32 else self.once("narrow", lambda wide: wide.astype(np.int32), index)
+
+    def writes(self, puts: Sequence[tuple[Op, View]]) -> list[Write]:
+        return [
+            Write(op, indices, [*masks, valid], values)
+            for op, view in puts
+            for indices, masks, (valid, values) in self.components(op, view)
+        ]
+
+    def all_of(self, masks: Sequence[Vector]) -> Vector:
+        masks = [mask for mask in masks if not (isinstance(mask, np.generic) and mask)] or [np.True_]
+        return functools.reduce(functools.partial(self.apply, lax.bitwise_and), masks)
+
+    def joined(self, vectors: Sequence[Vector]) -> Array:
+        """One long scatter is several times as fast as one for each corner."""
+        return lax.concatenate([self.spread(vector) for vector in vectors], 0)
+
+
+class Near(_Access):
+    """Serves every index from the block and its halo, and notes the rows for which that is wrong."""
+
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        self.escapes: dict[Op, list[list[tuple[int, Vector, list[Vector]]]]] = {}
+
+    def _place(self, op: Op, indices: list[Vector], masks: list[Vector]) -> Vector:
+        frame = frame_of(op)
+        local = [
+            self._in_frame(index, frame, dim) if dim in frame.routed_dims else index
+            for dim, index in enumerate(indices)
+        ]
+        self.escapes.setdefault(op, []).append([(dim, local[dim], masks) for dim in frame.leaky_dims])
+        return self.offset(local, frame.local_shape)
+
+    def _in_frame(self, index: Vector, frame: Frame, dim: int) -> Vector:
+        """The distance from the start of the halo, going forwards around the periodic box."""
+        layout, size = frame.layout, np.int32(frame.layout.shape[dim])
+        key = layout.factors[dim], frame.halo[dim]
+
+        def start() -> Array:
+            origin = position(layout.mesh, layout.axes_of(dim)) * np.int32(layout.local_shape[dim])
+            return (origin - np.int32(frame.halo[dim])) % size
+
+        def distance(index: Vector) -> Vector:
+            ahead = index - self.once(("start", key), start)
+            return lax.select(ahead < 0, ahead + size, ahead)
+
+        return self.once(key, distance, index)
+
+    def outside(self, op: Op, dim: int, local: Vector, masks: list[Vector]) -> Vector:
+        return self.all_of([self.apply(lax.ge, local, np.int32(frame_of(op).local_shape[dim])), *masks])
+
+    def strayed(self) -> Array:
+        """The rows with an index past the halo, among the takes and puts so far."""
+        found = (
+            self.outside(op, *each) for op, places in self.escapes.items() for place in places for each in place
+        )
+        flags = {id(flag): flag for flag in found}
+        return self.spread(functools.reduce(lax.bitwise_or, flags.values(), np.False_))
+
+    def take(self, op: Op, view: View) -> Cells:
+        places = (self._place(op, indices, masks) for indices, masks, _ in self.components(op, view))
+        inner = views.inner_shape(op.output.layout.local_shape, view)
+        return cells(inner, lambda _: self.apply(gather, self.grid(op), jnp.asarray(next(places))))
+
+    def places(self, writes: Sequence[Write]) -> list[Vector]:
+        return [self._place(write.op, write.indices, write.masks) for write in writes]
+
+    def put(
+        self, grid: Array, writes: Sequence[Write], places: Sequence[Vector], wanted: Array, how: str
+    ) -> Array:
+        offsets = [
+            jnp.where(self.all_of([wanted, *write.masks]), place, NOWHERE) for write, place in zip(writes, places)
+        ]
+        return scatter(grid, self.joined(offsets), self.joined([write.values for write in writes]), how)
+
+
+class Far(_Access):
+    """Serves the indices of the `active` rows at the devices that own them."""
+
+    def __init__(self, active: Array, *args: Any) -> None:
+        super().__init__(*args)
+        self._active = active
+        self._fetched: dict[tuple[Op, View], Cells] = {}
+
+    def _post(self, frame: Frame, messages: Sequence[tuple[list[Vector], list[Vector]]]) -> Post:
+        layout, owners, offsets = frame.layout, [], []
+        parts = tuple(layout.mesh.parts(layout.axes_of(dim)) for dim in frame.routed_dims)
+        for indices, _ in messages:
+            local, homes = list(indices), []
+            for dim in frame.routed_dims:
+                block = np.int32(layout.local_shape[dim])
+                homes.append(self.apply(lax.div, indices[dim], block))
+                local[dim] = self.apply(
+                    lax.add, self.apply(lax.rem, indices[dim], block), np.int32(frame.halo[dim])
+                )
+            owners.append(self.offset(homes, parts))
+            offsets.append(self.offset(local, frame.local_shape))
+        active = [self.all_of([self._active, *masks]) for _, masks in messages]
+        return Post(layout.mesh, frame.axes, self.joined(owners), self.joined(offsets), self.joined(active))
+
+    def take(self, op: Op, view: View) -> Cells:
+        frame, inner = frame_of(op), views.inner_shape(op.output.layout.local_shape, view)
+        if not frame.routed_dims:
+            places = (self.offset(indices, frame.local_shape) for indices, *_ in self.components(op, view))
+            return cells(inner, lambda _: self.apply(gather, self.grid(op), jnp.asarray(next(places))))
+        if (op, view) not in self._fetched:
+            alike = [other for other in self._body.ops if _reads_alike(other, op)]
+            post = self._post(frame, [(indices, masks) for indices, masks, _ in self.components(op, view)])
+            for other, found in zip(alike, post.fetch([self.grid(other) for other in alike])):
+                pieces = iter(jnp.split(found, found.size // len(self.numbers)))
+                self._fetched[other, view] = cells(inner, lambda _, pieces=pieces: next(pieces))  # type: ignore[misc]
+        return self._fetched[op, view]
+
+    def put(self, grid: Array, writes: Sequence[Write], how: str) -> Array:
+        frame, values = frame_of(writes[0].op), self.joined([write.values for write in writes])
+        if frame.routed_dims:
+            return self._post(frame, [(write.indices, write.masks) for write in writes]).deliver(grid, values, how)
+        offsets = [
+            jnp.where(
+                self.all_of([self._active, *write.masks]), self.offset(write.indices, frame.local_shape), NOWHERE
+            )
+            for write in writes
+        ]
+        return scatter(grid, self.joined(offsets), values, how)
+
+
+def _reads_alike(one: Op, other: Op) -> bool:
+    """Takes at the same places share their routing."""
+    same_places = one.kind == "take" and one.inputs[1:] == other.inputs[1:] and one.params == other.params
+    return same_places and one.output.layout == other.output.layout

@@ -1,0 +1,74 @@
+"""Between JAX's meshes and shardings and the planner's meshes and layouts."""
+
+from __future__ import annotations
+
+import operator
+from typing import Any
+
+import numpy as np
+from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
+
+from planner.indexing import Halo
+from planner.layout import Layout
+from planner.mesh import Axes, ProcessMesh
+from planner.pipeline import Target
+
+AnyMesh = Mesh | AbstractMesh | ProcessMesh | NamedSharding
+# What a byte costs along an axis that leaves the process, against one that stays inside it.
+BETWEEN_PROCESSES = 4.0
+
+
+def resolve(mesh: AnyMesh, halo: Halo) -> tuple[Target, Mesh | AbstractMesh]:
+    """What the planner needs to know, and the same mesh with Auto axes."""
+    if isinstance(mesh, NamedSharding):
+        target, devices = resolve(mesh.mesh, halo)
+        return Target(target.mesh, halo, spec_axes(mesh.spec, target.mesh)), devices
+    if isinstance(mesh, ProcessMesh):
+        return Target(mesh, halo), AbstractMesh(mesh.shape, mesh.axis_names, (AxisType.Auto,) * mesh.ndim)
+    if not isinstance(mesh, Mesh | AbstractMesh):
+        raise TypeError(
+            f"mesh must be a jax.sharding.Mesh, AbstractMesh or NamedSharding, or an autopm.ProcessMesh, not {mesh!r:.80}. "
+            "For example: jax.make_mesh((2, 2), ('x', 'y'))."
+        )
+    if not mesh.axis_names:
+        raise ValueError("The mesh has no axes. Make one with jax.make_mesh((2, 2), ('x', 'y')), for example.")
+    if isinstance(mesh, AbstractMesh):
+        return resolve(ProcessMesh(mesh.axis_sizes, mesh.axis_names), halo)
+    if len(set(mesh.devices.flat)) != mesh.size:
+        raise ValueError("The mesh lists a device twice. Give each place in the mesh a device of its own.")
+    auto = Mesh(mesh.devices, mesh.axis_names, (AxisType.Auto,) * mesh.devices.ndim)
+    return Target(ProcessMesh(mesh.devices.shape, mesh.axis_names, link_costs(mesh)), halo), auto
+
+
+def link_costs(mesh: Mesh) -> list[float]:
+    processes = np.vectorize(lambda device: device.process_index)(mesh.devices)
+    return [BETWEEN_PROCESSES if np.diff(processes, axis=axis).any() else 1.0 for axis in range(processes.ndim)]
+
+
+def checked_halo(halo: Any) -> Halo:
+    if isinstance(halo, str) and halo == "auto":
+        return halo
+    several = isinstance(halo, tuple | list) or (isinstance(halo, np.ndarray) and halo.ndim == 1)
+    advice = f"halo is 'auto', a number of cells, or one such number for each grid dimension, not {halo!r}."
+    try:
+        widths = tuple(map(operator.index, halo if several else [halo]))
+    except TypeError:
+        raise (ValueError if isinstance(halo, str) else TypeError)(advice) from None
+    if not widths or min(widths) < 0 or isinstance(halo, bool):
+        raise ValueError(advice)
+    return widths if several else widths[0]
+
+
+def spec_axes(spec: PartitionSpec, mesh: ProcessMesh) -> tuple[Axes, ...]:
+    entries = (entry if isinstance(entry, tuple) else (entry,) for entry in spec)
+    return tuple(
+        tuple(mesh.axis_names.index(name) for name in names if name in mesh.axis_names) for names in entries
+    )
+
+
+def partition_spec(layout: Layout) -> PartitionSpec:
+    """The spec of the array that the devices' blocks form side by side: the tensor itself, if the layout is even."""
+    names = [layout.mesh.names(layout.axes_of(dim)) for dim in range(len(layout.shape))]
+    while names and not names[-1]:
+        names.pop()
+    return PartitionSpec(*(own if len(own) > 1 else own[0] if own else None for own in names))

@@ -1,0 +1,205 @@
+"""A function of flat arguments with fixed types: its jaxpr, its plan and its executable, each made once."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax import Array
+from jax.sharding import Mesh, NamedSharding
+
+from autopm import cluster, compat, review
+from autopm.emit.launch import launch
+from autopm.meshes import partition_spec
+from autopm.rules import families  # noqa: F401
+from autopm.runtime.blocks import on_key_data
+from autopm.settings import Settings
+from autopm.tracing.builder import Builder
+from autopm.tracing.importer import inline, survey, tensor_type
+from planner.findings import Finding
+from planner.graph import Graph, Tensor
+from planner.layout import Layout
+from planner.pipeline import partition
+from planner.prune import prune
+from planner.scale import Scale
+from planner.signature import Annotation
+
+# Devices must start programs in the same order, or their collectives wait for each other.
+_dispatch = threading.RLock()
+
+
+class Imported(NamedTuple):
+    """The graph's inputs are the program's arguments, then its large `constants`."""
+
+    graph: Graph
+    scale: Scale
+    constants: list[Any]
+    findings: list[Finding]
+
+
+class Program:
+    def __init__(
+        self,
+        jaxpr: compat.Jaxpr,
+        settings: Settings,
+        name: str,
+        donated: Sequence[int] = (),
+        root: Program | None = None,
+    ) -> None:
+        """Constants of the jaxpr that are tracers become the program's first arguments.
+
+        A program with a `root` is a derivative of that one, which has run already and had its effects.
+        """
+        self.root = root
+        self.jaxpr, consts = compat.opened(jaxpr)
+        self.consts = [None if isinstance(const, jax.core.Tracer) else const for const in consts]
+        self.settings, self.name, self.donated = settings, name, tuple(donated)
+        open_vars = [var for var, const in zip(self.jaxpr.constvars, self.consts) if const is None]
+        self.in_types = [var.aval for var in (*open_vars, *self.jaxpr.invars)]
+        self.out_types = [var.aval for var in self.jaxpr.outvars]
+        self.variant: Any = None  # what stands for it under JAX's transformations
+
+    def separate(self, args: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+        """The jaxpr's constants and arguments."""
+        rest = iter(args)
+        return [next(rest) if const is None else const for const in self.consts], list(rest)
+
+    def on_one_device(self, *args: Array) -> list[Array]:
+        consts, rest = self.separate(args)
+        return compat.evaluate(self.jaxpr, consts, *rest)
+
+    @cached_property
+    def imported(self) -> Imported:
+        builder = Builder(self.settings, Scale(survey(self.jaxpr).largest))
+        builder.repeats = self.root and self.root.jaxpr
+        inputs = [Tensor(*tensor_type(aval), parameter=True) for aval in self.in_types]
+        consts, rest = self.separate(inputs)
+        with compat.mesh_context():
+            outputs = inline(builder, self.jaxpr, rest, consts)
+        whole = builder.scopes[0].graph(inputs, outputs)
+        lifted = dict(builder.lifted.values())
+        graph = prune(whole)
+        self._dictated = _dictated(whole)
+        largest = max([builder.scale.largest, *(tensor.size for tensor in graph.tensors())])
+        with_constants = Graph((*inputs, *graph.captures), graph.ops, graph.outputs)
+        return Imported(
+            with_constants, Scale(largest), [lifted[tensor] for tensor in graph.captures], builder.findings
+        )
+
+    @cached_property
+    def graph(self) -> Graph:
+        """The plan's graph, once its findings have had their say."""
+        review.enforce(self.findings, self.settings)
+        return self.partitioned
+
+    @cached_property
+    def findings(self) -> list[Finding]:
+        traced, scale, _, found = self.imported
+        return list(dict.fromkeys([*found, *review.review(traced, self.partitioned, scale, self.settings)]))
+
+    @cached_property
+    def partitioned(self) -> Graph:
+        """Every tensor has a layout, and all traffic is ops."""
+        graph, scale, *_ = self.imported
+        arguments, results = (
+            [self._dictated.get(tensor) for tensor in side] for side in (graph.inputs, graph.outputs)
+        )
+        return partition(graph, scale, self.settings.target, arguments, results)
+
+    def shardings(self, tensors: Sequence[Tensor]) -> list[NamedSharding]:
+        return [NamedSharding(self.settings.devices, partition_spec(tensor.layout)) for tensor in tensors]
+
+    @cached_property
+    def in_shardings(self) -> list[NamedSharding]:
+        cluster.agree(self.settings, self.name, self.graph)
+        return self.shardings(self.graph.inputs)
+
+    def distributed(self, *arrays: Array) -> list[Array]:
+        """The program on whole sharded arrays, constants included, for use under `jit`."""
+        results = launch(self.graph, self.settings, arrays)
+        return [compat.with_weak_type(result, aval.weak_type) for result, aval in zip(results, self.out_types)]
+
+    @cached_property
+    def executable(self) -> Callable[..., list[Array]]:
+        return self._jitted(self.donated)
+
+    @cached_property
+    def sparing(self) -> Callable[..., list[Array]]:
+        """The executable without donation: under a derivative the arguments are needed again."""
+        return self._jitted(()) if self.donated else self.executable
+
+    def _jitted(self, donated: Sequence[int]) -> Callable[..., list[Array]]:
+        def run(*arrays: Array) -> list[Array]:
+            return self.distributed(*arrays)
+
+        run.__name__ = self.name
+        return jax.jit(
+            run,
+            in_shardings=self.in_shardings,
+            out_shardings=self.shardings(self.graph.outputs),
+            donate_argnums=donated,
+        )
+
+    @cached_property
+    def constants(self) -> list[Array]:
+        with jax.ensure_compile_time_eval():
+            return list(map(placed, self.imported.constants, self.in_shardings[len(self.in_types) :]))
+
+    def lower(self, **options: Any) -> jax.stages.Lowered:
+        weak = [aval.weak_type for aval in self.in_types] + [False] * len(self.imported.constants)
+        types = [
+            jax.ShapeDtypeStruct(tensor.shape, tensor.dtype, sharding=sharding, weak_type=is_weak)
+            for tensor, sharding, is_weak in zip(self.graph.inputs, self.in_shardings, weak)
+        ]
+        with compat.mesh_context():
+            return self.executable.trace(*types).lower(**options)  # type: ignore[attr-defined]
+
+    def __call__(self, *args: Any, executable: Callable[..., list[Array]] | None = None) -> list[Array]:
+        if not isinstance(self.settings.devices, Mesh):
+            raise TypeError(
+                f"{self.name} was parallelized for {self.settings.mesh}, a mesh without devices, which can plan "
+                "but not run. To run it, pass a jax.sharding.Mesh."
+            )
+        with compat.mesh_context():
+            executable, constants = executable or self.executable, self.constants
+            with _dispatch:
+                results = executable(*map(placed, args, self.in_shardings), *constants)
+                if compat.CPU_QUEUE_CAN_DEADLOCK and self.settings.platform == "cpu":
+                    jax.block_until_ready(results)
+        return results
+
+
+def placed(value: Any, sharding: NamedSharding) -> Array:
+    """No process holds more of an array than it was given, and its own blocks."""
+    if isinstance(value, Array) and value.sharding == sharding:
+        return value
+    if sharding.is_fully_addressable or (isinstance(value, Array) and not value.is_fully_addressable):
+        return jax.device_put(value, sharding)
+    kind = jax.typeof(value)
+
+    def by_blocks(data: Any) -> Array:
+        host = np.asarray(data, jax.typeof(data).dtype)
+        return jax.make_array_from_callback(host.shape, sharding, host.__getitem__)
+
+    return compat.with_weak_type(
+        on_key_data(by_blocks, [value]) if hasattr(value, "dtype") else by_blocks(value), kind.weak_type
+    )
+
+
+def _dictated(graph: Graph) -> dict[Tensor, Layout]:
+    """An annotation of an argument or result also says how it crosses the boundary, if JAX allows that."""
+    layouts: dict[Tensor, Layout] = {}
+    for op in graph.ops:
+        if (
+            isinstance(signature := op.signature, Annotation)
+            and signature.layout.is_even
+            and not signature.open_dims
+        ):
+            layouts[op.output] = signature.layout
+            if op.inputs[0].parameter:
+                layouts.setdefault(op.inputs[0], signature.layout)
+    return layouts

@@ -1,0 +1,5 @@
+"""Rules."""
+
+
+def through_jaxdecomp(builder, x, kind, dims, result):  # type: ignore[no-untyped-def]
+    return None

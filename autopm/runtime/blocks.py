@@ -1,0 +1,73 @@
+"""Where a device's block lies in the whole, and what in it is padding."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from planner.layout import Factor, Layout
+from planner.mesh import Axes, ProcessMesh
+
+
+def position(mesh: ProcessMesh, axes: Axes) -> Array:
+    """This device's place among those that differ from it only along `axes`."""
+    return lax.axis_index(mesh.names(axes)) if axes else np.int32(0)  # type: ignore[return-value]
+
+
+def digits(layout: Layout, dim: int) -> list[tuple[Factor, Array]]:
+    """Each factor of a dimension with its global values here, shaped to broadcast against the others."""
+    factors, found = layout.factors[dim], []
+    for i, factor in enumerate(factors):
+        values = lax.iota(np.int32, factor.block)
+        if factor.axes:
+            values += position(layout.mesh, factor.axes) * np.int32(factor.block)
+        found.append((factor, along(values, i, len(factors))))
+    return found
+
+
+def along(vector: Array, dim: int, rank: int) -> Array:
+    return vector.reshape([vector.shape[0] if other == dim else 1 for other in range(rank)])
+
+
+def global_index(layout: Layout, dim: int, dtype: Any = np.int32) -> Array:
+    """The global index of each local one; past the range of `dtype` it wraps, as an iota does."""
+    terms = (
+        values.astype(dtype) * np.array(factor.stride).astype(dtype) for factor, values in digits(layout, dim)
+    )
+    return functools.reduce(jnp.add, terms).ravel()
+
+
+def is_real(layout: Layout, dim: int) -> Array:
+    """For each local index, whether it is an element rather than padding."""
+    inside = (values < factor.size for factor, values in digits(layout, dim))
+    return functools.reduce(jnp.logical_and, inside).ravel()
+
+
+def real_elements(layout: Layout, dims: Iterable[int] | None = None) -> Array | None:
+    """A mask that broadcasts against the block, or `None` if these dimensions have no padding."""
+    rank = len(layout.shape)
+    padded = [dim for dim in (range(rank) if dims is None else dims) if layout.is_padded(dim)]
+    masks = [along(is_real(layout, dim), dim, rank) for dim in padded]
+    return functools.reduce(jnp.logical_and, masks) if masks else None
+
+
+def masked(block: Array, layout: Layout, dims: Iterable[int] | None, fill: Any) -> Array:
+    mask = real_elements(layout, dims)
+    return block if mask is None else jnp.where(mask, block, np.asarray(fill, block.dtype))
+
+
+def is_key(dtype: Any) -> bool:
+    return jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key)
+
+
+def on_key_data(fn: Callable[..., Array], arrays: Sequence[Array]) -> Array:
+    """Moves random keys as their words, which are one more dimension at the end."""
+    if not is_key(arrays[0].dtype):
+        return fn(*arrays)
+    return jax.random.wrap_key_data(fn(*map(jax.random.key_data, arrays)), impl=jax.random.key_impl(arrays[0]))

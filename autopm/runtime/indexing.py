@@ -1,0 +1,81 @@
+"""Takes and puts on whole blocks, for indices that need no routing."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from autopm.runtime.blocks import along, digits, position
+from autopm.runtime.combine import identity
+from planner.layout import Layout, Shape
+
+Passed = Sequence[int | None]
+SCATTERS = {"sum": lax.scatter_add, "prod": lax.scatter_mul, "max": lax.scatter_max, "min": lax.scatter_min}
+
+
+def localised(indices: Sequence[Array], grid: Layout, passed: Passed) -> tuple[list[Array], Array | None]:
+    """Global indices as indices into this device's block, and whether they fall in it, if some may not."""
+    local, inside = [], []
+    for dim, index in zip((dim for dim, row_dim in enumerate(passed) if row_dim is None), indices):
+        if grid.splits_of(dim):
+            offset = jnp.zeros_like(index)
+            for factor, values in digits(grid, dim):
+                digit = (index // factor.stride if factor.stride > 1 else index) % factor.size - values.ravel()[0]
+                inside.append((digit >= 0) & (digit < factor.block))
+                offset = offset * factor.block + digit
+            index = offset
+        local.append(index)
+    return local, functools.reduce(jnp.logical_and, inside) if inside else None
+
+
+def _windows(
+    indices: Sequence[Array], passed: Passed, rows: Shape
+) -> tuple[Array, list[int], list[int], list[int]]:
+    """The index vectors, the grid dimensions that they address, and the rows' window and point dimensions.
+
+    A passed dimension along which no index varies moves as a window, which XLA copies in one piece.
+    """
+    varying = {dim for index in indices for dim, size in enumerate(index.shape) if size != 1}
+    windows = [row_dim for row_dim in passed if row_dim is not None and row_dim not in varying]
+    points = [dim for dim in range(len(rows)) if dim not in windows]
+    given, addressed, vectors = iter(indices), [], []
+    for dim, row_dim in enumerate(passed):
+        if row_dim not in windows:
+            addressed.append(dim)
+            vectors.append(
+                next(given) if row_dim is None else along(lax.iota(np.int32, rows[row_dim]), row_dim, len(rows))
+            )
+    shape = [1 if dim in windows else size for dim, size in enumerate(rows)]
+    stacked = jnp.stack([jnp.broadcast_to(vector, shape) for vector in vectors], -1)
+    return stacked.reshape(*(rows[dim] for dim in points), len(vectors)), addressed, windows, points
+
+
+def take(grid: Array, indices: Sequence[Array], passed: Passed, rows: Shape) -> Array:
+    vectors, addressed, windows, points = _windows(indices, passed, rows)
+    numbers = lax.GatherDimensionNumbers(tuple(range(len(points), len(rows))), tuple(addressed), tuple(addressed))
+    sizes = [1 if dim in addressed else size for dim, size in enumerate(grid.shape)]
+    found = lax.gather(grid, vectors, numbers, sizes, mode="promise_in_bounds")
+    return found.transpose(np.argsort([*points, *windows]))
+
+
+def put(grid: Array, indices: Sequence[Array], valid: Array, values: Array, passed: Passed, how: str) -> Array:
+    first = passed.index(None)
+    indices = [jnp.where(valid, indices[0], grid.shape[first]), *indices[1:]]
+    vectors, addressed, windows, points = _windows(indices, passed, values.shape)
+    numbers = lax.ScatterDimensionNumbers(
+        tuple(range(len(points), values.ndim)), tuple(addressed), tuple(addressed)
+    )
+    return SCATTERS.get(how, lax.scatter)(
+        grid, vectors, values.transpose([*points, *windows]), numbers, mode="drop"
+    )
+
+
+def counted_once(grid: Array, result: Layout) -> Array:
+    """What a put starts from when its results will be combined between devices."""
+    if not result.partial:
+        return grid
+    return jnp.where(position(result.mesh, result.partial) == 0, grid, identity(result.reduction, grid.dtype))

@@ -1,0 +1,119 @@
+"""Carries out a movement schedule along one dimension: strips travel by `ppermute`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from autopm.runtime.blocks import along, position
+from autopm.runtime.combine import BINARY, identity
+from planner.frame import Frame
+from planner.mesh import Axes, ProcessMesh
+from planner.movement import Round, Schedule, Segment
+
+
+def move(
+    sources: Sequence[Array], fill: Array, dim: int, schedule: Schedule, mesh: ProcessMesh, axes: Axes
+) -> Array:
+    """What no segment covers is `fill`, a scalar."""
+    link = _Link(mesh, axes, dim)
+    strips = [(each, link.carry(sources[each.transfers[0].segment.source], each)) for each in schedule.rounds]
+    uniform = [(each.transfers[0].segment, strip) for each, strip in strips if each.is_uniform]
+    shape = [schedule.length if other == dim else size for other, size in enumerate(sources[0].shape)]
+    result = _assemble(uniform, fill, dim, shape)
+    for each, strip in strips:
+        if not each.is_uniform:
+            result = link.land(result, strip, each, lambda _, new: new)
+    return result
+
+
+def fold(wide: Array, how: str, dim: int, schedule: Schedule, mesh: ProcessMesh, axes: Axes) -> Array:
+    """The transpose of a halo's `move`: each element is combined into the one that it is a copy of."""
+    link, start = _Link(mesh, axes, dim), identity(how, wide.dtype)
+    shape = [schedule.pitch if other == dim else size for other, size in enumerate(wide.shape)]
+    result = None
+    for each in sorted((each.reversed() for each in schedule.rounds), key=lambda each: not each.is_uniform):
+        strip = link.carry(wide, each)
+        if each.is_uniform:
+            placed = _assemble([(each.transfers[0].segment, strip)], start, dim, shape)
+            result = placed if result is None else BINARY[how](result, placed)
+        else:
+            result = link.land(jnp.full(shape, start) if result is None else result, strip, each, BINARY[how])
+    assert result is not None
+    return result
+
+
+def fill_halo(block: Array, frame: Frame) -> Array:
+    layout = frame.layout
+    for dim, schedule in frame.schedules:
+        block = move([block], jnp.zeros((), block.dtype), dim, schedule, layout.mesh, layout.axes_of(dim))
+    return block
+
+
+def fold_halo(wide: Array, frame: Frame, how: str) -> Array:
+    layout = frame.layout
+    for dim, schedule in reversed(frame.schedules):
+        wide = fold(wide, how, dim, schedule, layout.mesh, layout.axes_of(dim))
+    return wide
+
+
+def _assemble(
+    strips: Sequence[tuple[Segment, Array]], fill: Array | np.ndarray, dim: int, shape: list[int]
+) -> Array:
+    """Strips at fixed places. Only a lone segment may be spread out."""
+    pieces, end = [], 0
+    strips = sorted(strips, key=lambda pair: pair[0].to)
+    for i, (segment, strip) in enumerate(strips):
+        stop = segment.to + (segment.length - 1) * segment.to_step + 1
+        after = shape[dim] - stop if i == len(strips) - 1 else 0
+        if (gaps := (segment.to - end, after, segment.to_step - 1)) != (0, 0, 0):
+            strip = lax.pad(strip, fill, [gaps if other == dim else (0, 0, 0) for other in range(len(shape))])
+        pieces.append(strip)
+        end = stop
+    return lax.concatenate(pieces, dim) if pieces else jnp.full(shape, fill)
+
+
+class _Link:
+    def __init__(self, mesh: ProcessMesh, axes: Axes, dim: int) -> None:
+        self._mesh, self._axes, self._dim = mesh, axes, dim
+
+    def _mine(self, values: dict[int, int]) -> Array:
+        table = np.zeros(self._mesh.parts(self._axes), np.int32)
+        table[list(values)] = list(values.values())
+        return lax.dynamic_index_in_dim(table, position(self._mesh, self._axes), keepdims=False)
+
+    def _take(self, block: Array, indices: Array) -> Array:
+        return jnp.take(block, indices, self._dim, mode="clip")
+
+    def carry(self, block: Array, each: Round) -> Array:
+        """The strip that this device receives."""
+        first = each.transfers[0].segment
+        if each.is_uniform:
+            low, high = sorted((first.start, first.last))
+            strip = lax.slice_in_dim(block, low, high + 1, abs(first.step), self._dim)
+            strip = lax.rev(strip, [self._dim]) if first.step < 0 else strip
+        else:
+            start = self._mine({t.sender: t.segment.start for t in each.transfers})
+            strip = self._take(block, start + first.step * lax.iota(np.int32, each.length))
+        if each.is_local:
+            return strip
+        # `ppermute` numbers devices in the mesh's order of axes, whatever order they are named in.
+        ordered = sorted(self._axes)
+        devices = np.arange(self._mesh.parts(ordered)).reshape([self._mesh.shape[axis] for axis in ordered])
+        number = devices.transpose([ordered.index(axis) for axis in self._axes]).ravel().tolist()
+        pairs = [(number[t.sender], number[t.receiver]) for t in each.transfers]
+        return lax.ppermute(strip, self._mesh.names(ordered), pairs)
+
+    def land(self, block: Array, strip: Array, each: Round, merge: Callable[[Array, Array], Array]) -> Array:
+        """Merges a strip into the block at a place that differs between devices."""
+        step = each.transfers[0].segment.to_step
+        distance = lax.iota(np.int32, block.shape[self._dim]) - self._mine(
+            {t.receiver: t.segment.to for t in each.transfers}
+        )
+        length = self._mine({t.receiver: t.segment.length for t in each.transfers})
+        covered = (distance >= 0) & (distance < length * step) & (distance % step == 0)
+        merged = merge(block, self._take(strip, distance // step))
+        return jnp.where(along(covered, self._dim, block.ndim), merged, block)

@@ -1,0 +1,57 @@
+"""Threefry bits for one block of a random array: each element hashes its own global position."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.extend.random import threefry2x32_p
+
+from autopm.runtime.blocks import along, digits
+from planner.layout import Layout
+
+Words = tuple[Array, Array]  # the high and low halves of 64-bit numbers, so that no x64 is needed
+
+
+def hashed_positions(keys: Array, layout: Layout) -> Words:
+    """The leading dimensions of `layout` are those of the keys; the rest are counted through."""
+    rank = len(layout.shape)
+    count: Words = (jnp.uint32(0), jnp.uint32(0))
+    narrow = math.prod(layout.shape[keys.ndim :]) <= 2**32
+    for dim in range(keys.ndim, rank):
+        stride = math.prod(layout.shape[dim + 1 :])
+        part: Words = (jnp.uint32(0), jnp.uint32(0))
+        for factor, values in digits(layout, dim):
+            part = _add(part, _times(values.astype(np.uint32), factor.stride * stride), narrow)
+        high, low = (along(word.ravel(), dim, rank) for word in jnp.broadcast_arrays(*part))
+        count = _add(count, (high, low), narrow)
+    words = jax.random.key_data(keys).reshape(*keys.shape, *(1,) * (rank - keys.ndim), 2)
+    operands = (words[..., 0], words[..., 1], *count)
+    return tuple(threefry2x32_p.bind(*(jnp.broadcast_to(each, layout.local_shape) for each in operands)))
+
+
+def bits(hashed: Sequence[Array], width: int) -> Array:
+    high, low = hashed
+    if width == 64:
+        return lax.shift_left(high.astype(np.uint64), np.uint64(32)) | low.astype(np.uint64)
+    return (high ^ low).astype(f"uint{width}")
+
+
+def _add(a: Words, b: Words, narrow: bool) -> Words:
+    low = a[1] + b[1]
+    return jnp.uint32(0) if narrow else a[0] + b[0] + (low < a[1]).astype(np.uint32), low
+
+
+def _times(values: Array, factor: int) -> Words:
+    total: Words = (values * np.uint32(factor >> 32), jnp.zeros_like(values))
+    for shift, half in ((0, values & 0xFFFF), (16, values >> 16)):
+        for more, piece in ((0, factor & 0xFFFF), (16, factor >> 16 & 0xFFFF)):
+            product, by = half * np.uint32(piece), shift + more
+            zero = jnp.zeros_like(product)
+            term = (zero, product) if by == 0 else (product, zero) if by == 32 else (product >> 16, product << 16)
+            total = _add(total, term, narrow=False)
+    return total

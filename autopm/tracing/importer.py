@@ -1,0 +1,129 @@
+"""Walks a jaxpr and hands each equation to its rule."""
+
+from __future__ import annotations
+
+import functools
+import math
+import weakref
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax.extend import core
+
+from autopm import compat
+from autopm.rules.registry import RULES, Equation, Type
+from autopm.runtime.blocks import is_key
+from autopm.tracing.builder import Builder
+from autopm.tracing.sources import best_source
+from planner.graph import Tensor
+from planner.signature import Signature
+
+
+class Survey(NamedTuple):
+    """The size of a jaxpr's largest tensor, and whether anything in it needs a rule however small it is."""
+
+    largest: int
+    delicate: bool
+
+
+# Primitives that must not be passed on unseen inside a small loop or branch.
+DELICATE: set[str] = set()
+_surveys: weakref.WeakKeyDictionary[Any, Survey] = weakref.WeakKeyDictionary()
+
+
+def survey(jaxpr: compat.Jaxpr) -> Survey:
+    jaxpr, _ = compat.opened(jaxpr)
+    if jaxpr not in _surveys:
+        inner = [survey(body) for equation in jaxpr.eqns for body in core.jaxprs_in_params(equation.params)]
+        variables = (*jaxpr.constvars, *jaxpr.invars, *(var for eqn in jaxpr.eqns for var in eqn.outvars))
+        sizes = [math.prod(getattr(var.aval, "shape", ())) for var in variables]
+        delicate = any(equation.primitive.name in DELICATE for equation in jaxpr.eqns)
+        largest = max([1, *sizes, *(each.largest for each in inner)])
+        _surveys[jaxpr] = Survey(largest, delicate or any(each.delicate for each in inner))
+    return _surveys[jaxpr]
+
+
+def tensor_type(aval: Any) -> Type:
+    if not isinstance(aval, jax.core.ShapedArray):
+        raise NotImplementedError(
+            f"autopm distributes arrays, but the function passes a value of type {aval} between operations. "
+            "Return updated arrays instead of using mutable references or tokens."
+        )
+    return Type(aval.shape, aval.dtype)
+
+
+def inline(
+    builder: Builder,
+    jaxpr: compat.Jaxpr,
+    inputs: Sequence[Tensor],
+    consts: Sequence[Any] | None = None,
+    own: bool = False,
+) -> list[Tensor]:
+    """Adds a jaxpr's ops. Those of autopm's `own` decompositions keep the current equation's name and line."""
+    jaxpr, closed_over = compat.opened(jaxpr)
+    env: dict[Any, Tensor] = dict(zip(jaxpr.invars, inputs, strict=True))
+    for var, value in zip(jaxpr.constvars, closed_over if consts is None else consts, strict=True):
+        env[var] = value if isinstance(value, Tensor) else _constant(builder, value, var.aval)
+
+    def read(atom: Any) -> Tensor:
+        return _constant(builder, atom.val, atom.aval) if isinstance(atom, core.Literal) else env[atom]
+
+    outer = builder.name, builder.source, builder.decomposing
+    builder.decomposing = own or builder.decomposing
+    for each in jaxpr.eqns:
+        if not builder.decomposing:
+            builder.name, builder.source = each.primitive.name, best_source(compat.frames(each), outer[1])
+            builder.origin += 1
+        results = tuple(tensor_type(var.aval) for var in each.outvars)
+        equation = Equation(
+            each.primitive, each.params, tuple(map(read, each.invars)), results, bool(each.effects)
+        )
+        env.update(zip(each.outvars, translate(builder, equation), strict=True))
+    builder.name, builder.source, builder.decomposing = outer
+    return list(map(read, jaxpr.outvars))
+
+
+def _constant(builder: Builder, value: Any, aval: Any) -> Tensor:
+    if not isinstance(value, jax.Array) and builder.scale.is_small(aval.size):
+        value = np.asarray(value, aval.dtype)
+    return builder.constant(value)
+
+
+def translate(builder: Builder, equation: Equation) -> Sequence[Tensor]:
+    rule = RULES.get(equation.primitive.name)
+    results = equation.results
+    if results and not equation.effectful and all(0 in shape and not is_key(dtype) for shape, dtype in results):
+        return [builder.constant(np.zeros(*result)) for result in results]
+    if rule and (rule.always or equation.primitive.name in DELICATE or not _is_trivial(builder, equation)):
+        made = rule.translate(builder, equation)
+        if made is not None:
+            return [made] if isinstance(made, Tensor) else made
+    return bound(builder, equation, None)
+
+
+def _is_trivial(builder: Builder, equation: Equation) -> bool:
+    inner = [survey(body) for body in core.jaxprs_in_params(equation.params)]
+    sizes = [math.prod(each.shape) for each in (*equation.inputs, *equation.results)]  # type: ignore[attr-defined]
+    largest = max([0, *sizes, *(each.largest for each in inner)])
+    return builder.scale.is_small(largest) and not any(each.delicate for each in inner)
+
+
+def bound(
+    builder: Builder, equation: Equation, signature: Signature | None, kind: str = "bind"
+) -> tuple[Tensor, ...]:
+    """An op that binds the primitive again, on local blocks."""
+    params = {"primitive": equation.primitive, "params": equation.params}
+    return builder.add(kind, equation.inputs, equation.results, signature, params, effectful=equation.effectful)
+
+
+def expand(builder: Builder, fn: Callable[..., Any], *inputs: Tensor, **static: Hashable) -> list[Tensor]:
+    """Adds the ops of `fn(*inputs, **static)`, a decomposition written in JAX."""
+    types = tuple(Type(tensor.shape, tensor.dtype) for tensor in inputs)
+    return inline(builder, _traced(fn, types, tuple(static.items()), compat.tracing_context()), inputs, own=True)
+
+
+@functools.lru_cache(maxsize=1024)
+def _traced(fn: Callable[..., Any], types: tuple[Type, ...], static: tuple[Any, ...], _: Hashable) -> compat.Jaxpr:
+    return compat.trace(functools.partial(fn, **dict(static)), *(jax.ShapeDtypeStruct(*each) for each in types))

@@ -1,0 +1,174 @@
+"""Gathers and scatters, whatever their windows and modes, as `take` and `put` at in-bounds points.
+
+These are JAX functions: rules trace them, and the two primitives here become ops.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.extend.core import Primitive
+
+from autopm.runtime.blocks import along, is_key
+from autopm.runtime.combine import identity
+from planner.layout import Shape
+
+take_p, put_p = Primitive("autopm_take"), Primitive("autopm_put")
+take_p.def_abstract_eval(lambda grid, *_, passed, rows: jax.core.ShapedArray(rows, grid.dtype))
+put_p.def_abstract_eval(lambda grid, *_, passed, combine: jax.core.ShapedArray(grid.shape, grid.dtype))
+
+
+class Access(NamedTuple):
+    """A window of `sizes` at each start. For each grid dimension, `row_dims` has the dimension of the rows
+    that runs along it, if any; index vectors run along the `point_dims` of the rows and address `addressed`.
+    """
+
+    rows: Shape
+    sizes: Shape
+    row_dims: tuple[int | None, ...]
+    point_dims: tuple[int, ...]
+    addressed: tuple[int, ...]
+    clamps: bool
+
+
+def points(
+    grid: Shape, starts: Sequence[Array], access: Access
+) -> tuple[list[Array], tuple[int | None, ...], Array]:
+    """An index for each indexed dimension, what the others pass along, and which rows are in bounds."""
+    rank = len(access.rows)
+    given = dict(zip(access.addressed, starts))
+    indices, passed, inside = [], [], [jnp.ones((1,) * rank, bool)]
+    for dim, (extent, size, row_dim) in enumerate(zip(grid, access.sizes, access.row_dims)):
+        dtype = np.int32 if extent < 2**31 else jax.dtypes.canonicalize_dtype(np.int64)
+        index = None
+        if dim in given:
+            start = given[dim].astype(np.int32) if given[dim].dtype.itemsize < 4 else given[dim]
+            last = np.asarray(min(extent - size, np.iinfo(start.dtype).max), start.dtype)
+            clamped = lax.clamp(np.zeros((), start.dtype), start, last)
+            inside += [] if access.clamps else [clamped == start]
+            index = clamped.astype(dtype)
+        passed.append(row_dim if size == extent else None)
+        if passed[-1] is None:
+            if row_dim is not None:
+                window = along(lax.iota(dtype, size), row_dim, rank)
+                index = window if index is None else index + window
+            indices.append(jnp.zeros((1,) * rank, dtype) if index is None else index)
+    return indices, tuple(passed), functools.reduce(jnp.logical_and, inside[1:] or inside)
+
+
+def components(vectors: Array, access: Access) -> list[Array]:
+    shape = [size if dim in access.point_dims else 1 for dim, size in enumerate(access.rows)]
+    return [lax.index_in_dim(vectors, i, vectors.ndim - 1).reshape(shape) for i in range(vectors.shape[-1])]
+
+
+def scalars(starts: Sequence[Array], access: Access) -> list[Array]:
+    return [start.reshape((1,) * len(access.rows)) for start in starts]
+
+
+def _with_an_index(
+    grid: Array, indices: list[Array], passed: tuple[int | None, ...], rank: int
+) -> tuple[Any, ...]:
+    return (
+        (grid, indices, passed) if indices else (grid[None], [jnp.zeros((1,) * rank, np.int32)], (None, *passed))
+    )
+
+
+def take(grid: Array, indices: list[Array], passed: tuple[int | None, ...], rows: Shape) -> Array:
+    if is_key(grid.dtype):
+        data = jax.random.key_data(grid)
+        words = take(data, [index[..., None] for index in indices], (*passed, len(rows)), (*rows, data.shape[-1]))
+        return jax.random.wrap_key_data(words, impl=jax.random.key_impl(grid))
+    grid, indices, passed = _with_an_index(grid, indices, passed, len(rows))
+    return take_p.bind(grid, *indices, passed=passed, rows=rows)
+
+
+def put(
+    grid: Array, indices: list[Array], valid: Array, values: Array, passed: tuple[int | None, ...], how: str
+) -> Array:
+    """`how` may also be "set last": a set with so many indices that they must be split."""
+    if is_key(grid.dtype):
+        data, new = jax.random.key_data(grid), jax.random.key_data(values)
+        words = put(data, [i[..., None] for i in indices], valid[..., None], new, (*passed, values.ndim), how)
+        return jax.random.wrap_key_data(words, impl=jax.random.key_impl(grid))
+    if grid.dtype == bool:
+        how = {"sum": "max", "prod": "min"}.get(how, how)
+    if how == "set last":
+        return _set_last(grid, indices, valid, values, passed)
+    wide, indices, passed = _with_an_index(grid, indices, passed, values.ndim)
+    return put_p.bind(wide, *indices, valid, values, passed=passed, combine=how).reshape(grid.shape)
+
+
+def _set_last(
+    grid: Array, indices: list[Array], valid: Array, values: Array, passed: tuple[int | None, ...]
+) -> Array:
+    """Of several writes to one place the last stays, as on one device: find it, then add it to nothing."""
+    varying = {dim for each in (*indices, valid) for dim, size in enumerate(each.shape) if size != 1}
+    alike = [dim for dim, row_dim in enumerate(passed) if row_dim is not None and row_dim not in varying]
+    rows = tuple(1 if dim in (passed[d] for d in alike) else size for dim, size in enumerate(values.shape))
+    places = [size for dim, size in enumerate(grid.shape) if dim not in alike]
+    along_places = tuple(row_dim for dim, row_dim in enumerate(passed) if dim not in alike)
+    written = None
+    for dims in _countable(rows):
+        serial = functools.reduce(
+            lambda high, dim: high * rows[dim] + lax.broadcasted_iota(np.int32, rows, dim),
+            dims,
+            jnp.zeros(rows, np.int32),
+        )
+        winners = put(jnp.full(places, -1, np.int32), indices, valid, serial, along_places, "max")
+        valid = valid & (take(winners, indices, along_places, rows) == serial)
+        written = lax.expand_dims(winners >= 0, alike)
+    assert written is not None
+    return put(jnp.where(written, identity("sum", grid.dtype), grid), indices, valid, values, passed, "sum")
+
+
+def _countable(rows: Shape) -> list[list[int]]:
+    """The dimensions in groups whose rows can be numbered in 32 bits."""
+    groups: list[list[int]] = [[]]
+    for dim in range(len(rows)):
+        if groups[-1] and np.prod([rows[each] for each in (*groups[-1], dim)], dtype=float) >= 2**31:
+            groups.append([])
+        groups[-1].append(dim)
+    return groups
+
+
+def gather(grid: Array, *starts: Array, access: Access, stacked: bool, fill: Any = None) -> Array:
+    indices, passed, valid = points(
+        grid.shape, components(*starts, access) if stacked else scalars(starts, access), access
+    )  # type: ignore[call-arg, arg-type]
+    found = take(grid, indices, passed, access.rows)
+    if access.clamps:
+        return found
+    if is_key(grid.dtype):
+        data = jnp.where(valid[..., None], jax.random.key_data(found), np.uint32(2**32 - 1))
+        return jax.random.wrap_key_data(data, impl=jax.random.key_impl(grid))
+    return jnp.where(valid, found, np.frombuffer(fill, grid.dtype)[0])
+
+
+def scatter(grid: Array, values: Array, *starts: Array, access: Access, stacked: bool, how: str) -> Array:
+    indices, passed, valid = points(
+        grid.shape, components(*starts, access) if stacked else scalars(starts, access), access
+    )  # type: ignore[call-arg, arg-type]
+    return put(grid, indices, valid, -values if how == "sub" else values, passed, "sum" if how == "sub" else how)
+
+
+def place(grid: Array, values: Array, access: Access, start: Shape, how: str) -> Array:
+    """One window at a known place: pad it out to the grid, which sends strips instead of indices."""
+    order = [row_dim for row_dim in access.row_dims if row_dim is not None]
+    values = values.transpose([*order, *(dim for dim in range(values.ndim) if dim not in order)]).reshape(
+        access.sizes
+    )
+    gaps = [(low, extent - low - size, 0) for low, size, extent in zip(start, access.sizes, grid.shape)]
+    padded = lax.pad(values, np.zeros((), values.dtype), gaps)
+    inside = jnp.ones((1,) * grid.ndim, bool)
+    for dim, (low, high, _) in enumerate(gaps):
+        if low or high:
+            index = along(lax.iota(np.int32, grid.shape[dim]), dim, grid.ndim)
+            inside &= (index >= low) & (index < low + access.sizes[dim])
+    merge = {"sum": jnp.add, "sub": jnp.subtract, "prod": jnp.multiply, "max": jnp.maximum, "min": jnp.minimum}
+    return jnp.where(inside, merge[how](grid, padded) if how in merge else padded, grid)

@@ -1,0 +1,154 @@
+"""The three ways to take from or put into a grid at computed indices.
+
+local    The indexed dimensions are whole: a replicated table, or a histogram that is summed after.
+masked   Every device sees all indices, and serves those in its block.
+routed   Indices near a device's block go to its halo, and the strays to their owners.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+
+from planner.candidates import Candidates, slots
+from planner.costs import ROUTING, WASTE, Costs
+from planner.frame import Frame
+from planner.graph import Op
+from planner.layout import Layout, Shape, Split, ceil_div
+from planner.signature import Indexing, labels_against
+from planner.strategies import Strategy, labelled
+
+Halo = str | int | tuple[int, ...]
+
+# The default halo, in lattice spacings: an eighth of a block, within these bounds.
+MIN_HALO, MAX_HALO = 10, 32
+# The share of aligned rows that is expected to stray all the same.
+STRAY_SHARE = 0.002
+
+
+def rows_shape(op: Op) -> Shape:
+    assert isinstance(op.signature, Indexing)
+    return op.inputs[-1].shape if op.signature.combine else op.output.shape
+
+
+def row_operands(op: Op, rows: Layout) -> tuple[Layout, ...]:
+    """The layouts of the indices, mask and values when the rows have this one."""
+    by_label: dict = {dim: rows.splits_of(dim) for dim in range(len(rows.shape))}
+    return tuple(
+        labelled(rows.mesh, t.shape, labels_against(t.shape, rows.shape), by_label) for t in op.inputs[1:]
+    )
+
+
+class IndexingWays:
+    def __init__(self, op: Op, candidates: Candidates, costs: Costs, halo: Halo) -> None:
+        assert isinstance(op.signature, Indexing)
+        self._op, self._signature = op, op.signature
+        self._candidates, self._costs, self._halo = candidates, costs, halo
+        self._grid = op.inputs[0]
+        self._ways: dict[Layout, list[tuple[float, Layout, Strategy]]] = {}
+        self._prices: dict[tuple[Layout, Layout], float] = {}
+
+    def best(self, grid: Layout, rows: Layout) -> tuple[float, Strategy]:
+        """`grid` is how a take finds its grid, or how a put is to leave it; reshards are in the price."""
+        if rows not in self._ways:
+            self._ways[rows] = [way for used in self._grids(rows) for way in self._direct(used, rows)]
+        ways = [*self._direct(grid, rows), *self._ways[rows]]
+        prices = [cost + self._resharding(grid, used) for cost, used, _ in ways]
+        return min(prices), ways[prices.index(min(prices))][2]
+
+    def _resharding(self, grid: Layout, used: Layout) -> float:
+        if (grid, used) not in self._prices:
+            cost = self._costs.resharding(grid, used, self._grid.dtype.itemsize)
+            if self._signature.combine:
+                cost += self._costs.resharding(used, grid, self._grid.dtype.itemsize)
+            self._prices[grid, used] = cost
+        return self._prices[grid, used]
+
+    def _passed_splits(self, rows: Layout) -> list[Split]:
+        along = [(dim, row_dim) for dim, row_dim in enumerate(self._signature.passed) if row_dim is not None]
+        return [split._replace(dim=dim) for dim, row_dim in along for split in rows.splits_of(row_dim)]
+
+    def _grids(self, rows: Layout) -> list[Layout]:
+        """Grid layouts that agree with the rows on the dimensions that they share."""
+        passed = self._passed_splits(rows)
+        taken = {axis for split in passed for axis in split.axes}
+        grids = [Layout.of(rows.mesh, self._grid.shape, passed)]
+        for layout in self._candidates(self._grid.shape):
+            own = [s for s in layout.splits if s.dim in self._signature.indexed and taken.isdisjoint(s.axes)]
+            grids.append(layout.with_splits([*passed, *own]))
+        return list(dict.fromkeys(grids))
+
+    def _direct(self, grid: Layout, rows: Layout) -> Iterator[tuple[float, Layout, Strategy]]:
+        signature, costs, itemsize = self._signature, self._costs, self._grid.dtype.itemsize
+        passed = grid.with_splits(self._passed_splits(rows))
+        if tuple(split for split in grid.splits if split.dim not in signature.indexed) != passed.splits:
+            return
+        cutting = set(grid.axes) - set(passed.axes)
+        unshared = set(rows.axes) - set(grid.axes)
+        if signature.combine == "set" and set(rows.axes) != set(passed.axes):
+            return  # the order of writes to one place would be lost
+        name, frame, cost = "local", Frame.bare(grid), 0.0
+        if cutting and cutting.isdisjoint(rows.axes):
+            name = "masked"
+        elif cutting:
+            routed = self._routed(grid, rows) if cutting <= set(rows.axes) else None
+            if routed is None:
+                return
+            name, (frame, strays) = "routed", routed
+            cost += costs.sending(frame.traffic(itemsize)) + 4 * WASTE * frame.halo_size * itemsize
+            cost += strays * ROUTING * rows.local_size * (itemsize + 4) + costs.scale.latency / grid.mesh.size
+        if signature.combine:
+            result = grid.awaiting(signature.combine, unshared)
+        else:
+            result = rows.awaiting("select", cutting) if name == "masked" else rows
+        cost += costs.resharding(result, result.settled, itemsize)
+        yield cost, grid, Strategy(name, (grid, *row_operands(self._op, rows)), (result,), detail=frame)
+
+    def _routed(self, grid: Layout, rows: Layout) -> tuple[Frame, float] | None:
+        """The frame, and the share of rows that will stray from it."""
+        for digits in self._candidates.factorings(grid.shape):
+            if any(
+                digit.dim not in self._signature.indexed and digit.size != grid.shape[digit.dim]
+                for digit in digits
+            ):
+                continue
+            layout = grid.reshaped(tuple(digit.size for digit in digits))
+            dims = [i for i, digit in enumerate(digits) if digit.dim in self._signature.indexed]
+            if layout is None or not all(map(layout.is_blocked, dims)):
+                continue
+            lattice = self._aligned_lattice(layout, dims, rows)
+            widths = dict(zip(dims, self._widths(layout, dims, lattice)))
+            frame = Frame(
+                layout,
+                tuple((digit.dim, digit.stride) for digit in digits),
+                tuple(widths.get(dim, 0) for dim in range(len(digits))),
+                tuple(dim for dim in dims if layout.splits_of(dim)),
+            )
+            return frame, STRAY_SHARE if lattice else 1.0
+        return None
+
+    def _aligned_lattice(self, grid: Layout, dims: Sequence[int], rows: Layout) -> Shape | None:
+        """The shape of the lattice that the rows form, if it is cut as the grid is."""
+        shared = [split for split in rows.splits if split.dim in self._signature.passed]
+        for digits in self._candidates.factorings(rows.shape):
+            free = [digit for digit in digits if digit.dim not in self._signature.passed and digit.size > 1]
+            for choice in (slots(free), free):
+                lattice = choice[: len(dims)]
+                cut = [digit._replace(axes=grid.axes_of(dim)) for digit, dim in zip(lattice, dims)]
+                if len(lattice) == len(dims) and rows.with_splits([*shared, *cut]) == rows:
+                    return tuple(digit.size for digit in lattice)
+        return None
+
+    def _widths(self, grid: Layout, dims: Sequence[int], lattice: Shape | None) -> Iterator[int]:
+        for i, dim in enumerate(dims):
+            size, block = grid.shape[dim], grid.local_shape[dim]
+            if isinstance(self._halo, tuple):
+                width = self._halo[min(i, len(self._halo) - 1)]
+            elif isinstance(self._halo, int):
+                width = self._halo
+            elif lattice:
+                spacing = max(1.0, size / lattice[i])
+                width = math.ceil(min(max(MIN_HALO * spacing, block / 8), MAX_HALO * spacing))
+            else:
+                width = 0
+            yield min(width, ceil_div(size - block, 2))

@@ -1,0 +1,90 @@
+"""A grid of devices, described without the devices."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+
+MAX_DEVICES = 2**20
+MAX_AXES = 6
+DEFAULT_NAMES = ("x", "y", "z", "u", "v", "w")
+
+Axes = tuple[int, ...]
+
+
+@dataclass(frozen=True, init=False)
+class ProcessMesh:
+    """`ProcessMesh((32, 32), ("x", "y"))` is 1,024 devices, numbered row by row.
+
+    `link_costs` says how dear a byte is along each axis, relative to the others.
+    """
+
+    shape: tuple[int, ...]
+    axis_names: tuple[str, ...]
+    link_costs: tuple[float, ...] = field(repr=False)
+
+    def __init__(
+        self,
+        shape: Sequence[int],
+        axis_names: Sequence[str] | None = None,
+        link_costs: Sequence[float] | None = None,
+    ) -> None:
+        sizes = _checked_sizes(shape)
+        names = DEFAULT_NAMES[: len(sizes)] if axis_names is None else axis_names
+        names = (names,) if isinstance(names, str) else tuple(names)
+        if len(names) != len(sizes) or len(set(names)) != len(names):
+            raise ValueError(f"A mesh of shape {sizes} needs {len(sizes)} different axis names, not {names}.")
+        costs = (1.0,) * len(sizes) if link_costs is None else tuple(map(float, link_costs))
+        if len(costs) != len(sizes) or not all(0 < cost < math.inf for cost in costs):
+            raise ValueError(f"link_costs needs one positive number for each mesh axis, not {link_costs}.")
+        object.__setattr__(self, "shape", sizes)
+        object.__setattr__(self, "axis_names", names)
+        object.__setattr__(self, "link_costs", costs)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def live_axes(self) -> Axes:
+        """The axes with more than one device: only they split anything."""
+        return tuple(axis for axis, size in enumerate(self.shape) if size > 1)
+
+    def parts(self, axes: Iterable[int]) -> int:
+        return math.prod(self.shape[axis] for axis in axes)
+
+    def names(self, axes: Iterable[int]) -> tuple[str, ...]:
+        return tuple(self.axis_names[axis] for axis in axes)
+
+    def link_cost(self, axes: Iterable[int]) -> float:
+        return max((self.link_costs[axis] for axis in axes), default=1.0)
+
+    def position(self, device: int, axes: Iterable[int]) -> int:
+        """Where a device stands among those that differ from it only along `axes`."""
+        if not 0 <= device < self.size:
+            raise IndexError(f"The mesh {self} has devices 0 to {self.size - 1}, not {device}.")
+        index = 0
+        for axis in axes:
+            index = index * self.shape[axis] + device // math.prod(self.shape[axis + 1 :]) % self.shape[axis]
+        return index
+
+    def __str__(self) -> str:
+        return "(" + ", ".join(f"{name}={size}" for name, size in zip(self.axis_names, self.shape)) + ")"
+
+
+def _checked_sizes(shape: Sequence[int]) -> tuple[int, ...]:
+    try:
+        sizes = tuple(operator.index(size) for size in shape)
+    except TypeError:
+        raise TypeError(f"A mesh shape is a sequence of integers such as (8, 8), not {shape!r}.") from None
+    if not 1 <= len(sizes) <= MAX_AXES or min(sizes) < 1:
+        raise ValueError(f"A mesh has 1 to {MAX_AXES} axes of at least one device each, not {sizes}.")
+    if math.prod(sizes) > MAX_DEVICES:
+        raise ValueError(f"A mesh of shape {sizes} is past the limit of {MAX_DEVICES:,} devices.")
+    return sizes

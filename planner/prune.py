@@ -1,0 +1,57 @@
+"""Dead-code removal, into loops and branches."""
+
+from collections.abc import Iterable, Sequence
+
+from planner.graph import Graph, Op, Tensor
+from planner.signature import Cond, Scan, While
+
+
+def prune(graph: Graph) -> Graph:
+    """Keeps the graph's inputs and outputs, and drops all that neither they nor an effect need."""
+    live, kept = set(graph.outputs), []
+    for op in reversed(graph.ops):
+        wanted = [i for i, tensor in enumerate(op.outputs) if tensor in live]
+        if wanted or op.effectful:
+            kept.append(_narrowed(op, wanted))
+            live.update(kept[-1].reads)
+    return Graph(graph.inputs, tuple(reversed(kept)), graph.outputs)
+
+
+def _pick(tensors: Sequence[Tensor], positions: Iterable[int]) -> tuple[Tensor, ...]:
+    return tuple(tensors[i] for i in positions)
+
+
+def _giving(body: Graph, positions: Iterable[int]) -> Graph:
+    return prune(Graph(body.inputs, body.ops, _pick(body.outputs, positions)))
+
+
+def _read_inputs(body: Graph) -> set[int]:
+    read = set(Graph((), body.ops, body.outputs).captures)
+    return {i for i, tensor in enumerate(body.inputs) if tensor in read}
+
+
+def _narrowed(op: Op, wanted: list[int]) -> Op:
+    if isinstance(op.signature, Cond):
+        return op.but(outputs=_pick(op.outputs, wanted), bodies=tuple(_giving(b, wanted) for b in op.bodies))
+    if op.kind == "barrier":
+        return op.but(inputs=_pick(op.inputs, wanted), outputs=_pick(op.outputs, wanted))
+    if not isinstance(op.signature, Scan | While):
+        return op
+    *tests, step = op.bodies
+    tests = [prune(test) for test in tests]
+    carries = op.signature.carries if isinstance(op.signature, Scan) else len(op.inputs)
+    results = set(wanted).union(*map(_read_inputs, tests))
+    while True:
+        body = _giving(step, sorted(results))
+        read = _read_inputs(body)
+        if not (more := {i for i in read if i < carries} - results):
+            break
+        results |= more
+    carried = {i for i in results if i < carries}
+    taken = sorted(carried | read)
+    return op.but(
+        inputs=_pick(op.inputs, taken),
+        outputs=_pick(op.outputs, sorted(results)),
+        bodies=tuple(Graph(_pick(b.inputs, taken), b.ops, b.outputs) for b in (*tests, body)),
+        signature=Scan(len(carried), op.trips) if isinstance(op.signature, Scan) else op.signature,
+    )

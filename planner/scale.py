@@ -1,0 +1,23 @@
+"""Small and large, relative to a program's largest tensor: a 16³ test plans as a 4096³ run does."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Scale:
+    """With n³ the `largest` size, lines (n) are small, grids are large, and planes (n²) are neither."""
+
+    largest: int
+
+    def is_small(self, size: int) -> bool:
+        """Small tensors are replicated without a thought."""
+        return size * size <= max(self.largest, 1)
+
+    def is_large(self, size: int) -> bool:
+        """Large tensors are split if they can be at all, and reported if they are not."""
+        return size > 1 and size**3 > self.largest**2
+
+    @property
+    def latency(self) -> float:
+        """What starting a collective costs, in bytes: a fraction of a plane."""
+        return self.largest ** (2 / 3) / 8

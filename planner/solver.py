@@ -1,0 +1,354 @@
+"""Chooses a strategy for every op.
+
+Few ops get a decision of their own. Small tensors are replicated; *free* tensors, made from small
+ones alone, are made again in whatever layout a reader wants; and an op that can run on its largest
+input however that is laid out *follows* it. The rest is one `Problem`, loops and branches included.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from planner import strategies
+from planner.candidates import Candidates
+from planner.costs import Costs
+from planner.fft_paths import FftPaths
+from planner.graph import Graph, Op, Tensor
+from planner.indexing import Halo, IndexingWays, row_operands, rows_shape
+from planner.layout import Layout
+from planner.problem import Choice, Menu, Problem
+from planner.signature import Annotation, Cond, Derived, Einsum, Fft, Indexing, Pinned, Reshape, Scan, While
+from planner.strategies import Strategy
+
+# An argument or result leaves its usual layout only to save more than this share of its bytes.
+BOUNDARY_HABIT = 0.6
+
+
+@dataclass
+class Solution:
+    """`layouts` has the inputs of the graph and its bodies; free ops have no strategy."""
+
+    strategies: dict[Op, tuple[int, Strategy]] = field(default_factory=dict)
+    layouts: dict[Tensor, Layout] = field(default_factory=dict)
+    results: dict[Graph, tuple[Layout, ...]] = field(default_factory=dict)
+
+
+class _Table(NamedTuple):
+    strategies: list[Strategy]
+    costs: np.ndarray
+    inputs: list[Menu | None]
+    outputs: list[Menu]
+
+
+def solve(
+    graph: Graph,
+    candidates: Candidates,
+    costs: Costs,
+    halo: Halo,
+    arguments: Sequence[Layout | None],
+    results: Sequence[Layout | None],
+) -> Solution:
+    """`arguments` and `results` dictate boundary layouts where they are not `None`."""
+    return _Solver(candidates, costs, halo).run(graph, arguments, results)
+
+
+class _Solver:
+    def __init__(self, candidates: Candidates, costs: Costs, halo: Halo) -> None:
+        self.candidates, self.costs, self.halo = candidates, costs, halo
+        self.mesh, self.scale = costs.mesh, costs.scale
+        self.problem = Problem(costs)
+        self.constant = self.problem.variable(1, 0.0)
+        self.choices: dict[Tensor, Choice] = {}  # neither free nor replicated for being small
+        self.made_at: dict[Tensor, float] = {}
+        self.flows: set[tuple[Tensor, Choice]] = set()
+        self.boundaries: dict[Hashable, Choice] = {}
+        self.cache: dict[Hashable, object] = {}
+        self.ports: dict[Tensor, Choice] = {}
+        self.ends: dict[Graph, list[Choice]] = {}
+        self.readouts: dict[Op, Callable[[], tuple[int, Strategy]]] = {}
+
+    def run(self, graph: Graph, arguments: Sequence[Layout | None], results: Sequence[Layout | None]) -> Solution:
+        for tensor, given in zip(graph.inputs, arguments):
+            outside = self.ports[tensor] = self.boundary(tensor, given)
+            if given or not self.scale.is_small(tensor.size):
+                inside = self.open_choice(tensor, 1, outside.menu.layouts)
+                self.problem.flow(outside, inside, tensor.dtype.itemsize, 1)
+                self.define(tensor, inside, 1)
+        self.visit(graph, 1)
+        self.finish(graph, [self.boundary(t, given) for t, given in zip(graph.outputs, results)], 1)
+        self.problem.solve()
+        return Solution(
+            {op: readout() for op, readout in self.readouts.items()},
+            {tensor: self.problem.chosen(choice) for tensor, choice in self.ports.items()},
+            {body: tuple(map(self.problem.chosen, ends)) for body, ends in self.ends.items()},
+        )
+
+    def fixed(self, layout: Layout) -> Choice:
+        return Choice(self.constant, self.problem.menu([layout]))
+
+    def boundary(self, tensor: Tensor, given: Layout | None) -> Choice:
+        """Arguments and results of one type share a layout, so results go back in unmoved."""
+        if given or self.scale.is_small(tensor.size):
+            return self.fixed(given or Layout(self.mesh, tensor.shape))
+        if (key := (tensor.shape, tensor.dtype)) not in self.boundaries:
+            layouts = self.candidates.at_boundary(tensor.shape)
+            if not self.scale.is_large(tensor.size):
+                layouts = (*layouts, Layout(self.mesh, tensor.shape))
+            choice = self.boundaries[key] = self.problem.choice(layouts, tensor.dtype.itemsize, 1)
+            unusual = np.arange(len(choice.menu.layouts)) > 0
+            self.problem.charge(choice.variable, unusual * BOUNDARY_HABIT * tensor.nbytes / self.mesh.size)
+        return self.boundaries[key]
+
+    def options(self, tensors: Iterable[Tensor]) -> list[Layout]:
+        return [layout for t in tensors if t in self.choices for layout in self.choices[t].menu.layouts]
+
+    def open_choice(self, tensor: Tensor, trips: float, also: Sequence[Layout] = ()) -> Choice:
+        if self.scale.is_small(tensor.size) and not also:
+            return self.fixed(Layout(self.mesh, tensor.shape))
+        return self.problem.choice([*self.candidates(tensor.shape), *also], tensor.dtype.itemsize, trips)
+
+    def define(self, tensor: Tensor, choice: Choice, trips: float) -> None:
+        if not self.scale.is_small(tensor.size) or (
+            choice.variable == self.constant and choice.menu.layouts[0].splits
+        ):
+            self.choices[tensor], self.made_at[tensor] = choice, trips
+
+    def demand(self, tensor: Tensor, wanted: Choice, trips: float) -> None:
+        """A reshard is made once for each layout, and outside the loops that do not change the tensor."""
+        if tensor in self.choices and (tensor, wanted) not in self.flows:
+            self.flows.add((tensor, wanted))
+            self.problem.flow(
+                self.choices[tensor], wanted, tensor.dtype.itemsize, min(trips, self.made_at[tensor])
+            )
+
+    def finish(self, body: Graph, ends: list[Choice], trips: float) -> None:
+        self.ends[body] = ends
+        for tensor, end in zip(body.outputs, ends):
+            self.demand(tensor, end, trips)
+
+    def visit(self, graph: Graph, trips: float) -> None:
+        for op in graph.ops:
+            signature = op.signature
+            if isinstance(signature, Scan | While):
+                self.loop(op, trips)
+            elif isinstance(signature, Cond):
+                self.branches(op, trips)
+            elif op.kind == "barrier":
+                self.barrier(op, trips)
+            elif isinstance(signature, Pinned):
+                self.settle(op, strategies.pinned(op, signature), trips)
+            elif isinstance(signature, Annotation | Derived):
+                self.select(op, trips)
+            elif signature is None or all(self.scale.is_small(t.size) for t in (*op.inputs, *op.outputs)):
+                self.settle(op, strategies.whole(op, self.mesh), trips)
+            elif isinstance(signature, Fft):
+                self.fft(op, trips)
+            elif isinstance(signature, Indexing):
+                self.indexing(op, trips)
+            elif not self.is_free(op):
+                self.select(op, trips)
+
+    def is_free(self, op: Op) -> bool:
+        if len(op.outputs) != 1 or op.effectful or any(tensor in self.choices for tensor in op.inputs):
+            return False
+        if isinstance(signature := op.signature, Einsum):
+            movable = not signature.exchange or op.kind == "move"
+            return (
+                movable
+                and not signature.reduction
+                and None not in signature.outputs[0]
+                and (all(op.output.size >= tensor.size for tensor in op.inputs))
+            )
+        return isinstance(signature, Reshape)
+
+    def settle(self, op: Op, strategy: Strategy, trips: float) -> None:
+        for tensor, layout in zip(op.inputs, strategy.inputs):
+            if layout and tensor in self.choices:
+                self.demand(tensor, self.fixed(layout), trips)
+        for tensor, layout in zip(op.outputs, strategy.outputs):
+            if layout.splits or not self.scale.is_small(tensor.size):
+                self.define(tensor, self.fixed(layout), trips)
+                if not isinstance(op.signature, Pinned):  # what is made whole can be cut in any way
+                    self.define(tensor, self.open_choice(tensor, trips), trips)
+        self.readouts[op] = lambda: (0, strategy)
+
+    def select(self, op: Op, trips: float) -> None:
+        placed = [i for i, tensor in enumerate(op.inputs) if tensor in self.choices]
+        if isinstance(op.signature, Derived):
+            placed = placed[:1] if 0 in placed else []
+        position = max(placed, key=lambda i: op.inputs[i].size, default=None)
+        leader = None if position is None else self.choices[op.inputs[position]]
+        shapes = tuple((tensor.shape, tensor.dtype.itemsize) for tensor in (*op.inputs, *op.outputs))
+        if (key := (op.signature, shapes, position, leader and leader.menu)) not in self.cache:
+            self.cache[key] = self.tabulate(op, position, leader)
+        follows, table = self.cache[key]  # type: ignore[misc]
+        if follows and leader:  # type: ignore[has-type]
+            variable = leader.variable
+        elif len(table.strategies) == 1:  # type: ignore[has-type]
+            variable = self.constant
+        else:
+            variable = self.problem.variable(len(table.strategies), table.costs.min())  # type: ignore[has-type]
+        self.adopt(op, variable, table, trips)  # type: ignore[has-type]
+
+    def adopt(self, op: Op, variable: int, table: _Table, trips: float) -> None:
+        self.problem.charge(variable, trips * table.costs)
+        for tensor, menu in zip(op.inputs, table.inputs):
+            if menu:
+                self.demand(tensor, Choice(variable, menu), trips)
+        for tensor, menu in zip(op.outputs, table.outputs):
+            self.define(tensor, Choice(variable, menu), trips)
+        self.readouts[op] = lambda: (index := self.problem.values[variable], table.strategies[index])
+
+    def tabulate(self, op: Op, position: int | None, leader: Choice | None) -> tuple[bool, _Table]:
+        led: list[Strategy | None] = []
+        follows = False
+        if leader and position is not None:
+            led = [strategies.following(op, position, layout) for layout in leader.menu.layouts]
+            follows = all(led) and not self.deserves_a_choice(op, position)
+        if not follows:
+            led = list(dict.fromkeys([*strategies.unprompted(op, self.candidates), *led]))
+        found = [strategy for strategy in led if strategy] or [strategies.whole(op, self.mesh)]
+        inputs = [
+            None if None in layouts else self.problem.menu(layouts) for layouts in zip(*(s.inputs for s in found))
+        ]
+        outputs = [
+            self.problem.menu(layout.settled for layout in each) for each in zip(*(s.outputs for s in found))
+        ]
+        return follows, _Table(found, np.array([self.price(op, strategy) for strategy in found]), inputs, outputs)
+
+    def deserves_a_choice(self, op: Op, position: int) -> bool:
+        """Whether following could hide a much better strategy."""
+        signature, leader = op.signature, op.inputs[position]
+        if not isinstance(signature, Einsum):
+            return False
+        if any(
+            not self.scale.is_large(leader.size) and self.scale.is_large(t.size) for t in (*op.inputs, *op.outputs)
+        ):
+            return True
+        sizes = {label: size for t, own in zip(op.outputs, signature.outputs) for label, size in zip(own, t.shape)}
+        new = [size for label, size in sizes.items() if label not in signature.inputs[position]]
+        if max(new, default=0) > 4 * max(leader.shape, default=1):
+            return True
+        return bool(signature.exchange and op.kind != "move") or bool(signature.reduction and len(op.inputs) > 1)
+
+    def price(self, op: Op, strategy: Strategy) -> float:
+        cost = self.costs.sending(strategy.traffic)
+        for tensor, layout in zip(op.outputs, strategy.outputs):
+            cost += self.costs.holding(layout, tensor.dtype.itemsize)
+            cost += self.costs.resharding(layout, layout.settled, tensor.dtype.itemsize)
+        for tensor, wanted in zip(op.inputs, strategy.inputs):
+            if wanted:  # free inputs have no cost of their own, yet must be held
+                cost += self.costs.holding(wanted, tensor.dtype.itemsize) / 4
+        return cost
+
+    def source_of(self, tensor: Tensor, trips: float) -> Choice:
+        return self.choices.get(tensor) or self.open_choice(tensor, trips)
+
+    def fft(self, op: Op, trips: float) -> None:
+        key = (op.signature, op.inputs[0].shape, op.output.shape, op.output.dtype.itemsize)
+        paths = self.cache.setdefault(key, FftPaths(op, self.candidates, self.costs))
+        assert isinstance(paths, FftPaths)
+        source = self.source_of(op.inputs[0], trips)
+        result = self.problem.choice(paths.layouts(op.output.shape), op.output.dtype.itemsize, trips)
+        self.problem.tie(source, result, key, lambda a, b: paths.between(a, b).cost, trips)
+        self.define(op.output, result, trips)
+
+        def readout() -> tuple[int, Strategy]:
+            target = self.problem.chosen(result)
+            passes = paths.between(self.problem.chosen(source), target).passes
+            return self.problem.values[result.variable], Strategy(
+                "passes", (passes[0].source,), (target,), (), passes
+            )
+
+        self.readouts[op] = readout
+
+    def indexing(self, op: Op, trips: float) -> None:
+        assert isinstance(op.signature, Indexing)
+        grid, *per_row = op.inputs
+        key = (op.signature, tuple(t.shape for t in (*op.inputs, op.output)), grid.dtype.itemsize)
+        ways = self.cache.setdefault(key, IndexingWays(op, self.candidates, self.costs, self.halo))
+        assert isinstance(ways, IndexingWays)
+        like = Tensor(rows_shape(op), grid.dtype)
+        rows = self.open_choice(like, trips, self.options(t for t in per_row if t.shape == like.shape))
+        if (key, rows.menu) not in self.cache:
+            operands = zip(*(row_operands(op, layout) for layout in rows.menu.layouts))
+            self.cache[key, rows.menu] = [self.problem.menu(layouts) for layouts in operands]
+        for tensor, menu in zip(per_row, self.cache[key, rows.menu]):  # type: ignore[call-overload]
+            self.demand(tensor, Choice(rows.variable, menu), trips)
+        held = self.source_of(grid, trips)
+        self.problem.tie(held, rows, key, lambda a, b: ways.best(a, b)[0], trips)
+        self.define(op.output, held if op.signature.combine else rows, trips)
+
+        def readout() -> tuple[int, Strategy]:
+            _, strategy = ways.best(self.problem.chosen(held), self.problem.chosen(rows))
+            return ("local", "masked", "routed").index(strategy.name), strategy
+
+        self.readouts[op] = readout
+
+    def barrier(self, op: Op, trips: float) -> None:
+        ends = [self.source_of(tensor, trips) for tensor in op.inputs]
+        self.ported(op, ends, ends, trips)
+
+    def ported(self, op: Op, inputs: Sequence[Choice], outputs: Sequence[Choice], trips: float) -> None:
+        for tensor, choice in zip(op.inputs, inputs):
+            self.demand(tensor, choice, trips)
+        for tensor, choice in zip(op.outputs, outputs):
+            self.define(tensor, choice, trips)
+        chosen = self.problem.chosen
+        self.readouts[op] = lambda: (0, Strategy(op.kind, tuple(map(chosen, inputs)), tuple(map(chosen, outputs))))
+
+    def annotated_in(self, op: Op, tensor: Tensor) -> list[Layout]:
+        """The layouts that annotations inside `op` give to tensors of this shape."""
+        if op not in self.cache:
+            inside = (inner.signature for body in op.bodies for inner, _ in body.walk())
+            self.cache[op] = [signature.layout for signature in inside if isinstance(signature, Annotation)]
+        return [layout for layout in self.cache[op] if layout.shape == tensor.shape]  # type: ignore[attr-defined]
+
+    def loop(self, op: Op, trips: float) -> None:
+        *tests, step = op.bodies
+        count = op.signature.carries if isinstance(op.signature, Scan) else len(op.inputs)
+        inner = trips * max(op.trips, 1)
+        carries = [
+            self.open_choice(tensor, trips, [*self.options([tensor]), *self.annotated_in(op, tensor)])
+            for tensor in op.inputs[:count]
+        ]
+        sliced = [self.element_choice(t, op.trips, trips) for t in step.inputs[count:]]
+        for body in op.bodies:
+            for tensor, choice in zip(body.inputs, [*carries, *sliced]):
+                self.ports[tensor] = choice
+                self.define(tensor, choice, inner)
+            self.visit(body, inner)
+        for test in tests:
+            self.finish(test, [self.fixed(Layout(self.mesh, ()))], inner)
+        stacked = [self.element_choice(t, op.trips, trips, self.options([t])) for t in step.outputs[count:]]
+        self.finish(step, [*carries, *stacked], inner)
+
+        def stack(choice: Choice) -> Choice:
+            return Choice(
+                choice.variable, self.problem.menu(each.stacked(op.trips) for each in choice.menu.layouts)
+            )
+
+        self.ported(op, [*carries, *map(stack, sliced)], [*carries, *map(stack, stacked)], trips)
+
+    def element_choice(self, element: Tensor, length: int, trips: float, also: Sequence[Layout] = ()) -> Choice:
+        if self.scale.is_small(element.size) and not self.scale.is_large(length * element.size):
+            return self.fixed(Layout(self.mesh, element.shape))
+        choice = self.problem.choice([*self.candidates(element.shape), *also], element.dtype.itemsize, trips)
+        held = [self.costs.holding(each.stacked(length), element.dtype.itemsize) for each in choice.menu.layouts]
+        self.problem.charge(choice.variable, trips * np.array(held))
+        return choice
+
+    def branches(self, op: Op, trips: float) -> None:
+        for body in op.bodies:
+            self.visit(body, trips)
+        ends = [
+            self.open_choice(tensor, trips, self.options(body.outputs[i] for body in op.bodies))
+            for i, tensor in enumerate(op.outputs)
+        ]
+        for body in op.bodies:
+            self.finish(body, ends, trips)
+        self.ported(op, [self.fixed(Layout(self.mesh, ()))], ends, trips)

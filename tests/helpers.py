@@ -1,0 +1,50 @@
+import math
+import re
+
+import jax
+import numpy as np
+from jax.sharding import Mesh
+
+import autopm
+
+COLLECTIVES = ("all-gather", "all-reduce", "all-to-all", "collective-permute", "reduce-scatter")
+
+
+def mesh_of(*shape):
+    return Mesh(np.array(jax.devices()[: math.prod(shape)]).reshape(shape), ("x", "y", "z")[: len(shape)])
+
+
+def noise(*shape, seed=0, dtype=float):
+    return np.random.default_rng(seed).normal(size=shape).astype(dtype)
+
+
+def assert_close(got, want):
+    """Equal pytrees, shapes and types; equal values, up to rounding where there is any."""
+    assert jax.tree.structure(got) == jax.tree.structure(want)
+    for ours, theirs in zip(jax.tree.leaves(got), jax.tree.leaves(want)):
+        if jax.dtypes.issubdtype(jax.typeof(theirs).dtype, jax.dtypes.prng_key):
+            ours, theirs = jax.random.key_data(ours), jax.random.key_data(theirs)
+        ours, theirs = np.asarray(ours), np.asarray(theirs)
+        assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype)
+        if theirs.dtype.kind not in "fc":
+            np.testing.assert_array_equal(ours, theirs)
+            continue
+        tolerance = 1e-10 if np.finfo(theirs.dtype).bits == 64 else 1e-4
+        scale = np.abs(theirs[np.isfinite(theirs)]).max(initial=0)
+        np.testing.assert_allclose(ours, theirs, rtol=tolerance, atol=tolerance * scale)
+
+
+def assert_same(fn, *args, mesh=(2, 2), **options):
+    """Runs `fn` on one device and on the mesh, and returns the parallel function."""
+    run = autopm.parallelize(fn, mesh_of(*mesh), **options)
+    assert_close(run(*args), jax.jit(fn)(*args))
+    return run
+
+
+def planned_ops(run, *args):
+    return [op for op, _ in run._prepare(args, {}).program.graph.walk()]
+
+
+def collectives(run, *args):
+    """The kinds of collective in the compiled program, once for each that it has."""
+    return re.findall(rf" ({'|'.join(COLLECTIVES)})(?:-start)?\(", run.lower(*args).compile().as_text())
