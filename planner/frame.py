@@ -42,7 +42,7 @@ class Frame:
     def wide(self) -> Layout:
         """All devices' blocks with their halos, side by side, as the layout of one tensor."""
         layout = self.layout
-        if not any(self.halo):
+        if not self.schedules:
             return layout
         axes = [layout.axes_of(dim) for dim in range(len(layout.shape))]
         shape = [size * layout.mesh.parts(own) for size, own in zip(self.local_shape, axes)]
@@ -55,12 +55,12 @@ class Frame:
 
     @property
     def schedules(self) -> list[tuple[int, Schedule]]:
-        """One halo exchange for each dimension that has a halo, in the order of filling."""
+        """The halo exchanges, in the order of filling. Padding counts as halo: it wraps around the box."""
         layout = self.layout
         return [
             (dim, halo_schedule(layout.shape[dim], layout.mesh.parts(layout.axes_of(dim)), width, width))
             for dim, width in enumerate(self.halo)
-            if width
+            if width or (dim in self.routed_dims and layout.is_padded(dim))
         ]
 
     def traffic(self, itemsize: int) -> tuple[Traffic, ...]:

@@ -19,8 +19,8 @@ from planner.views import View
 
 # A tensor with this many components a row is not worth storing.
 WIDE = 8
-# How many tensors back a region looks for something narrower to start from.
-HORIZON = 300
+# How many levels back a region looks for something narrower to start from.
+HORIZON = 2
 # Weights of a byte in the cut: already stored, stored for this region, a grid to be read again.
 STORED, NEW, REREAD = 2, 3, 5
 
@@ -218,13 +218,13 @@ class _Finder:
         queue = list(dict.fromkeys(wanted))
         flow: nx.DiGraph = nx.DiGraph()
         flow.add_edges_from(((tensor, "out"), "region") for tensor in queue)
-        seen, made = set(queue), []
+        crossed, made = dict.fromkeys(queue, 0), []
         for tensor in queue:
             maker = None if tensor in self.stored else self.makers.get(tensor)
             flow.add_edge(
                 (tensor, "in"), (tensor, "out"), capacity=tensor.local_bytes * (NEW if maker else STORED)
             )
-            if maker is None or len(made) > HORIZON:
+            if maker is None or crossed[tensor] > HORIZON:
                 flow.add_edge("memory", (tensor, "in"))
                 continue
             made.append(maker)
@@ -232,14 +232,15 @@ class _Finder:
             for source in maker.inputs:
                 if source in joined:
                     flow.add_edge((source, "out"), (tensor, "in"))
-                    queue += [] if source in seen else [source]
-                    seen.add(source)
+                    if source not in crossed:
+                        queue.append(source)
+                        crossed[source] = crossed[tensor] + (self.level.get(source, 0) < self.level[tensor])
                 elif self.is_data(source):
                     flow.add_edge("memory", (source, "grid"), capacity=source.local_bytes * REREAD)
                     flow.add_edge((source, "grid"), (tensor, "in"))
         if "memory" not in flow:
             return made
-        _, (_, near) = nx.minimum_cut(flow, "memory", "region")
+        _, (_, near) = nx.minimum_cut(flow, "memory", "region", flow_func=nx.flow.edmonds_karp)
         return [op for op in made if (op.output, "in") in near]
 
     def free_ops(self, inside: Sequence[Op]) -> list[Op]:

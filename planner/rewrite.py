@@ -165,7 +165,7 @@ class _Rewriter:
         if not combine:
             if self.widened.get((grid, frame)) not in self.depth:
                 wide = self.reshaped(grid, frame.layout, op)
-                if any(frame.halo):
+                if frame.schedules:
                     wide = self.insert("halo_fill", op, wide, frame.wide, **halo)
                 self.widened[grid, frame] = wide
             return self.add(op.but(inputs=(self.widened[grid, frame], *per_row), params=params))
@@ -179,7 +179,7 @@ class _Rewriter:
             wide = self.insert("identity", op, grid, frame.wide, inputs=(), params={"combine": combine})
         result = Tensor(wide.shape, wide.dtype, frame.wide)
         wide = self.add(op.but(inputs=(wide, *per_row), outputs=(result,), params=params))
-        total = self.insert("halo_fold", op, wide, frame.layout, **halo) if any(frame.halo) else wide
+        total = self.insert("halo_fold", op, wide, frame.layout, **halo) if frame.schedules else wide
         total = self.reshaped(total, grid.layout, op)
         if op.output.layout.partial:
             summed = self.insert("copy", op, total, op.output.layout, name="partial")

@@ -80,7 +80,7 @@ def convert(builder: Builder, equation: Equation) -> Tensor | tuple[Tensor, ...]
 def add(builder: Builder, equation: Equation) -> Tensor | tuple[Tensor, ...]:
     """Gradients sum puts into zeros and pads with zeros; as one chain or one array they move less."""
     a, b = equation.inputs
-    if a.shape == b.shape and not builder.scale.is_small(a.size):
+    if a.shape == b.shape and equation.primitive.name == "add_any":
         simpler = _chained(builder, a, b) or _chained(builder, b, a) or _side_by_side(builder, a, b)
         if simpler:
             return simpler
@@ -92,8 +92,6 @@ def _is_zero(builder: Builder, tensor: Tensor | None) -> bool:
 
 
 def _chained(builder: Builder, total: Tensor, term: Tensor) -> Tensor | None:
-    if builder.name != "add_any":  # elsewhere the term may have other readers, and be put twice
-        return None
     op = builder.made_by(term, "put")
     if (
         op
@@ -107,7 +105,7 @@ def _chained(builder: Builder, total: Tensor, term: Tensor) -> Tensor | None:
 
 def _side_by_side(builder: Builder, a: Tensor, b: Tensor) -> Tensor | None:
     first, second = builder.made_by(a, "move"), builder.made_by(b, "move")
-    if builder.name != "add_any" or not first or not second:
+    if not first or not second:
         return None
     (one, sources, fill), (other, more, other_fill) = ops.moves(first), ops.moves(second)
     if one.dim != other.dim or not _is_zero(builder, fill) or not _is_zero(builder, other_fill):

@@ -48,8 +48,10 @@ class Widening:
         if dim is not None and (value := builder.values.get(tensor)) is not None:
             if value.tobytes() != value.take([0] * value.shape[dim], dim).tobytes():
                 raise NotByRows
-            row = builder.constant(value.take([0], dim))
-            return ops.broadcast(builder, row, self._resized(tensor, dim), range(tensor.ndim))
+            # Undo the folding of a broadcast, so that a short piece comes out as a long one does.
+            dims = [d for d in range(value.ndim) if value.tobytes() != value.take([0] * value.shape[d], d).tobytes()]
+            core = value[tuple(slice(None) if d in dims else 0 for d in range(value.ndim))]
+            return ops.broadcast(builder, builder.constant(core), self._resized(tensor, dim), dims)
         if op is None or op.bodies or op.effectful:
             raise NotByRows
         if dim is None:
