@@ -2,29 +2,42 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.extend import core
 
 from autopm import compat
 from autopm.emit.regions import Region
 from autopm.rules.registry import LOWERINGS
+from autopm.runtime import host
 from autopm.runtime.blocks import is_key, masked
 from autopm.settings import Settings
 from planner.graph import Graph, Op, Tensor
 from planner.signature import Cond, Scan, While
 
 Env = Mapping[Tensor, Any]
+HOST_KINDS = ("callback", "host_operator")
+
+
+def calls_host(ops: Sequence[Op]) -> bool:
+    return any(op.kind in HOST_KINDS or any(calls_host(body.ops) for body in op.bodies) for op in ops)
 
 
 class Emitter:
+    """`status` is that of the calls to the host so far, if there were any. Loops end early once one has failed."""
+
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
+        self.status: Array | None = None
+        self.fetched: dict[Tensor, set[int]] = {}  # by a callback's ticket, the large results that are read
 
     def run(self, graph: Graph, blocks: Sequence[Array], outer: Env) -> list[Array]:
+        self.note_fetches(graph)
         env = {tensor: outer[tensor] for tensor in graph.captures} | dict(zip(graph.inputs, blocks))
         for op in graph.ops:
             results = self.lower(op, [env[tensor] for tensor in op.inputs], env)
@@ -32,28 +45,100 @@ class Emitter:
                 env[tensor] = self.checked(op, tensor, block)
         return [compat.with_weak_type(jnp.asarray(env[tensor]), False) for tensor in graph.outputs]
 
+    def note_fetches(self, graph: Graph) -> None:
+        for op in graph.ops:
+            if op.kind == "from_host":
+                self.fetched.setdefault(op.inputs[0], set()).add(op.params["index"])
+
     def lower(self, op: Op, blocks: list[Array], env: Env) -> Sequence[Array]:
+        if self.status is None and calls_host([op]):
+            self.status = host.all_well()
         if op.kind == "region":
-            return Region(op, blocks, self.settings.platform).run()[0]
+            return self.region(op, blocks)
         if isinstance(op.signature, Scan):
             return self.scan(op, op.signature.carries, blocks, env)
         if isinstance(op.signature, While):
-            test, step = op.bodies
+            return self.while_loop(op, blocks, env)
+        if isinstance(op.signature, Cond):
+            return self.cond(op, blocks[0], env)
+        if op.kind == "callback":
+            return self.callback(op, blocks)
+        if op.kind == "from_host":
+            return [host.deliver(blocks[0], op.params["index"], op.output.layout, op.output.dtype)]
+        if op.kind == "host_operator":
+            self.status, results = LOWERINGS[op.kind](op, self.status, *blocks)
+            return results
+
+        def lowered() -> list[Array]:
+            results = LOWERINGS[op.kind](op, *blocks)
+            return list(results) if isinstance(results, list | tuple) else [results]
+
+        if self.status is not None and op.kind == "bind" and list(core.jaxprs_in_params(op.params["params"])):
+            # A small loop may never end on the zeros that a failed callback leaves.
+            return lax.cond(host.is_well(self.status), lowered, lambda: list(map(self.blank, op.outputs)))
+        return lowered()
+
+    def region(self, op: Op, blocks: list[Array]) -> Sequence[Array]:
+        return Region(op, blocks, self.settings.platform).run()[0]
+
+    def callback(self, op: Op, blocks: list[Array]) -> list[Array]:
+        assert self.status is not None
+        params = op.params
+        operands = [(block, tensor.layout) for block, tensor in zip(blocks[: params["operands"]], op.inputs)]
+        label, kept = f"{op.source}: {op.name}", self.fetched.get(op.outputs[0], ())
+        self.status, ticket, results = host.call_once(
+            params["fn"], label, self.status, operands, params["types"], params["direct"], kept, self.settings.mesh
+        )
+        return [ticket, *results]
+
+    def run_from(
+        self, status: Array | None, graph: Graph, blocks: Sequence[Array], env: Env
+    ) -> tuple[Array | None, list[Array]]:
+        """Runs a body, and returns its status too."""
+        before, self.status = self.status, status
+        results = self.run(graph, blocks, env)
+        after, self.status = self.status, before
+        return after, results
+
+    def scan(self, op: Op, carries: int, blocks: list[Array], env: Env) -> list[Array]:
+        def step(state: tuple[Array | None, list[Array]], xs: list[Array]) -> tuple[Any, list[Array]]:
+            status, results = self.run_from(state[0], op.bodies[0], [*state[1], *xs], env)
+            return (status, results[:carries]), results[carries:]
+
+        start, xs = (self.status, blocks[:carries]), blocks[carries:]
+        if self.status is None:
+            (_, state), ys = lax.scan(step, start, xs, op.trips, **op.params)
+        else:
+            ys = [self.blank(tensor) for tensor in op.outputs[carries:]]
+            (self.status, state), ys = _scan_while_well(step, start, xs, ys, op.trips, op.params["reverse"])
+        return [*state, *ys]
+
+    def while_loop(self, op: Op, blocks: list[Array], env: Env) -> list[Array]:
+        test, step = op.bodies
+        if self.status is None:
             return lax.while_loop(
                 lambda state: self.run(test, state, env)[0], lambda state: self.run(step, state, env), blocks
             )
-        if isinstance(op.signature, Cond):
-            return lax.switch(blocks[0], [lambda body=body: self.run(body, (), env) for body in op.bodies])
-        results = LOWERINGS[op.kind](op, *blocks)
-        return results if isinstance(results, list | tuple) else [results]
 
-    def scan(self, op: Op, carries: int, blocks: list[Array], env: Env) -> list[Array]:
-        def step(state: list[Array], xs: list[Array]) -> tuple[list[Array], list[Array]]:
-            results = self.run(op.bodies[0], [*state, *xs], env)
-            return results[:carries], results[carries:]
+        # The test may call the host too, so it runs where it can pass its status on.
+        def tested(status: Any, state: list[Array]) -> tuple[Array, Any, list[Array]]:
+            status, (going,) = self.run_from(status, test, state, env)
+            return going & host.is_well(status), status, state
 
-        state, ys = lax.scan(step, blocks[:carries], blocks[carries:], op.trips, **op.params)
-        return [*state, *ys]
+        _, self.status, state = lax.while_loop(
+            lambda each: each[0],
+            lambda each: tested(*self.run_from(each[1], step, each[2], env)),
+            tested(self.status, blocks),
+        )
+        return state
+
+    def cond(self, op: Op, index: Array, env: Env) -> list[Array]:
+        branches = [lambda body=body: self.run_from(self.status, body, (), env) for body in op.bodies]
+        self.status, results = lax.switch(index, branches)
+        return results
+
+    def blank(self, tensor: Tensor) -> Array:
+        return jnp.zeros(tensor.layout.local_shape, tensor.dtype)
 
     def checked(self, op: Op, tensor: Tensor, block: Array) -> Array:
         if (block.shape, block.dtype) != (tensor.layout.local_shape, tensor.dtype):
@@ -65,3 +150,24 @@ class Emitter:
             inexact = jnp.issubdtype(tensor.dtype, jnp.inexact)
             return masked(block, tensor.layout, None, np.nan if inexact else np.array(77).astype(tensor.dtype))
         return block
+
+
+def _scan_while_well(
+    step: Callable[..., Any], start: Any, xs: list[Array], ys: list[Array], length: int, reverse: bool
+) -> tuple[Any, list[Array]]:
+    """A scan that stops when the status, which leads its state, tells of a failure."""
+
+    def turn(each: tuple[Array, Any, list[Array]]) -> tuple[Array, Any, list[Array]]:
+        count, state, ys = each
+        at = length - 1 - count if reverse else count
+        state, made = step(state, [lax.dynamic_index_in_dim(x, at, keepdims=False) for x in xs])
+        return (
+            count + 1,
+            state,
+            jax.tree.map(lambda y, new: lax.dynamic_update_index_in_dim(y, new, at, 0), ys, made),
+        )
+
+    def is_going(each: tuple[Array, Any, list[Array]]) -> Array:
+        return (each[0] < length) & host.is_well(each[1][0])
+
+    return lax.while_loop(is_going, turn, (jnp.zeros((), np.int32), start, ys))[1:]

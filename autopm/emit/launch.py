@@ -1,29 +1,100 @@
-"""Wraps a plan's graph in `shard_map`."""
+"""Wraps a plan's graph in `shard_map`: in one, or in several if global ops lie between.
+
+Between them a value is the array that its blocks form side by side, whatever its layout.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Callable, Sequence
 
 import jax
-from jax import Array
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.sharding import NamedSharding, PartitionSpec
 
 from autopm import compat
-from autopm.emit.emitter import Emitter
+from autopm.emit.emitter import Emitter, Env, calls_host
 from autopm.meshes import partition_spec
+from autopm.runtime import host
 from autopm.settings import Settings
-from planner.graph import Graph
+from planner.graph import Graph, Op, Tensor
 
 
-def launch(graph: Graph, settings: Settings, arrays: Sequence[Array]) -> list[Array]:
+def launch(
+    graph: Graph, settings: Settings, arrays: Sequence[Array], emitter: Callable[[Settings], Emitter] = Emitter
+) -> list[Array]:
     """The graph on whole sharded arrays, for use under `jit`."""
+    launcher = _Launcher(emitter(settings))
+    arrays = [compat.with_weak_type(array, False) for array in arrays]
+    if any(map(_has_global, graph.ops)):
+        results = launcher.run(graph, arrays, {})
+    else:
+        results = launcher.on_each_device(graph, arrays)
+    if launcher.status is not None:
+        specs = (PartitionSpec(), _specs(graph.outputs))
+        jax.shard_map(
+            host.raise_unless_well, mesh=settings.devices, in_specs=specs, out_specs=None, check_vma=False
+        )(launcher.status, results)
+    return results
 
-    def per_device(*blocks: Array) -> list[Array]:
-        return Emitter(settings).run(graph, [compat.with_weak_type(block, False) for block in blocks], {})
 
-    return jax.shard_map(
-        per_device,
-        mesh=settings.devices,
-        in_specs=tuple(partition_spec(tensor.layout) for tensor in graph.inputs),
-        out_specs=[partition_spec(tensor.layout) for tensor in graph.outputs],
-        check_vma=False,
-    )(*arrays)
+def _has_global(op: Op) -> bool:
+    return op.is_global or any(_has_global(inner) for body in op.bodies for inner in body.ops)
+
+
+def _specs(tensors: Sequence[Tensor]) -> list[PartitionSpec]:
+    return [partition_spec(tensor.layout) for tensor in tensors]
+
+
+class _Launcher(Emitter):
+    """Runs global ops, and the loops and branches around them, on whole arrays. The rest goes to `inner`."""
+
+    def __init__(self, inner: Emitter) -> None:
+        super().__init__(inner.settings)
+        self.inner = inner
+        self.constants: dict[Tensor, Op] = {}
+
+    def run(self, graph: Graph, blocks: Sequence[Array], outer: Env) -> list[Array]:
+        self.inner.note_fetches(graph)
+        self.constants |= {op.output: op for op in graph.ops if op.kind == "constant"}
+        env = dict(outer) | dict(zip(graph.inputs, map(self.held, graph.inputs, blocks)))
+        last_read = {tensor: i for i, op in enumerate(graph.ops) for tensor in op.reads}
+        last_read |= dict.fromkeys(graph.outputs, len(graph.ops))
+        done = 0
+        for is_global, group in itertools.groupby(graph.ops, _has_global):
+            ops = tuple(group)
+            done += len(ops)
+            if is_global:
+                for op in ops:
+                    results = self.lower(op, [self.held(tensor, env[tensor]) for tensor in op.inputs], env)
+                    env.update(zip(op.outputs, map(self.held, op.outputs, results), strict=True))
+                continue
+            outputs = tuple(tensor for op in ops for tensor in op.outputs if last_read.get(tensor, -1) >= done)
+            read = Graph((), ops, outputs).captures
+            # Constants are made again, so that they stay known while tracing.
+            inputs = tuple(tensor for tensor in read if tensor not in self.constants)
+            ops = (*(self.constants[tensor] for tensor in read if tensor in self.constants), *ops)
+            env.update(zip(outputs, self.on_each_device(Graph(inputs, ops, outputs), [env[t] for t in inputs])))
+        return [env[tensor] for tensor in graph.outputs]
+
+    def on_each_device(self, graph: Graph, arrays: Sequence[Array]) -> list[Array]:
+        if self.status is None and calls_host(graph.ops):
+            self.status = host.all_well()
+        self.status, results = jax.shard_map(
+            lambda status, blocks: self.inner.run_from(status, graph, blocks, {}),
+            mesh=self.settings.devices,
+            in_specs=(PartitionSpec(), _specs(graph.inputs)),
+            out_specs=(PartitionSpec(), _specs(graph.outputs)),
+            check_vma=False,
+        )(self.status, list(arrays))
+        return results
+
+    def held(self, tensor: Tensor, array: Array) -> Array:
+        sharding = NamedSharding(self.settings.devices, partition_spec(tensor.layout))
+        return lax.with_sharding_constraint(compat.with_weak_type(array, False), sharding)
+
+    def blank(self, tensor: Tensor) -> Array:
+        layout = tensor.layout
+        shape = [size * layout.mesh.parts(layout.axes_of(dim)) for dim, size in enumerate(layout.local_shape)]
+        return self.held(tensor, jnp.zeros(shape, tensor.dtype))

@@ -1,1 +1,146 @@
-"""Rules."""
+"""Callbacks and prints. Each runs once in the job, on whole values, on the host of the first device."""
+
+from __future__ import annotations
+
+import math
+import weakref
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from jax import Array, ShapeDtypeStruct
+from jax.extend import core
+
+from autopm import compat
+from autopm.rules.registry import Equation, Type, lowering, rule
+from autopm.tracing.builder import Builder
+from autopm.tracing.importer import DELICATE
+from autopm.tracing.sources import best_source
+from planner.findings import Finding
+from planner.graph import Op, Source, Tensor
+from planner.layout import Layout
+from planner.signature import Einsum, Pinned, Traffic
+
+CALLBACKS = ("pure_callback", "io_callback", "debug_callback", "debug_print")
+DELICATE.update(CALLBACKS)
+_effects: weakref.WeakKeyDictionary[Any, set[Hashable]] = weakref.WeakKeyDictionary()
+
+
+@dataclass(frozen=True)
+class Streamed:
+    """So many bytes of so many arrays pass every device, a block at a time."""
+
+    size: int
+    arrays: int
+
+    def traffic(self, inputs: Sequence[Layout], outputs: Sequence[Layout], itemsize: int) -> list[Traffic]:
+        mesh = outputs[0].mesh
+        return [Traffic(self.size, self.arrays * mesh.size, mesh.live_axes)] if self.size and mesh.size > 1 else []
+
+
+@rule(*CALLBACKS, how="once, on whole values; large ones go to and from the host block by block")
+def callback(builder: Builder, equation: Equation) -> Sequence[Tensor]:
+    """One op calls the host. Each large result is fetched by an op of its own, in any layout."""
+    if has_happened(builder, equation):
+        return unrepeatable(builder, equation)
+    mesh, is_small = builder.settings.mesh, builder.scale.is_small
+    sent = [tensor for tensor in equation.inputs if not is_small(tensor.size)]
+    direct = [i for i, result in enumerate(equation.results) if is_small(math.prod(result.shape))]
+    returned = [Type((), np.dtype(np.int32)), *(equation.results[i] for i in direct)]
+    # Equinox and diffrax raise errors in this way: it costs nothing in a run that succeeds.
+    is_guard = not equation.effectful and any(getattr(scope, "is_branch", False) for scope in builder.scopes)
+    if not equation.effectful and not is_guard:
+        _warn_if_large(builder, equation)
+
+    after = preceding_effect(builder) if equation.effectful else []
+    signature = Pinned(
+        (*(Layout(mesh, t.shape) if is_small(t.size) else None for t in equation.inputs), *(None for _ in after)),
+        tuple(Layout(mesh, result.shape) for result in returned),
+        Streamed(sum(tensor.nbytes for tensor in sent), len(sent)) if sent and not is_guard else None,
+    )
+    params = {
+        "fn": _function(equation),
+        "operands": len(equation.inputs),
+        "types": tuple(ShapeDtypeStruct(*result) for result in equation.results),
+        "direct": tuple(direct),
+    }
+    note = "whole operands on one host" + ", if this branch is taken" * is_guard if sent else ""
+    ticket, *small = builder.add(
+        "callback",
+        [*equation.inputs, *after],
+        returned,
+        signature,
+        params,
+        effectful=equation.effectful,
+        note=note,
+    )
+    results = dict(zip(direct, small))
+    for i, result in enumerate(equation.results):
+        if i not in results:
+            streamed = Streamed(0 if is_guard else math.prod(result.shape) * result.dtype.itemsize, 1)
+            anyhow = Einsum(((),), (tuple(range(len(result.shape))),), exchange=streamed)
+            (results[i],) = builder.add("from_host", [ticket], [result], anyhow, {"index": i})
+    return [results[i] for i in range(len(results))]
+
+
+def _function(equation: Equation) -> Callable[..., Sequence[Any]]:
+    if "callback" in equation.params:
+        return equation.params["callback"]
+    return lambda *values: equation.primitive.impl(*values, **equation.params)
+
+
+def _warn_if_large(builder: Builder, equation: Equation) -> None:
+    arrays = [*equation.inputs, *(Tensor(*result) for result in equation.results)]
+    large = [tensor for tensor in arrays if builder.scale.is_large(tensor.size)]
+    if large and builder.settings.mesh.size > 1:
+        total = sum(tensor.nbytes for tensor in large)
+        message = f"pure_callback holds {large[0]} whole on one host, {total:,} bytes in all."
+        remedy = "If it can work block by block, make it an autopm.Operator with def_callback."
+        builder.findings.append(Finding("warning", "host-callback", builder.source, message, remedy))
+
+
+def preceding_effect(builder: Builder) -> list[Tensor]:
+    """A result of the last op with an effect. Reading it keeps the planner from changing their order."""
+    earlier = (op for scope in reversed(builder.scopes) for op in reversed(scope.ops))
+    last = next((op for op in earlier if op.effectful and op.outputs), None)
+    return [min(last.outputs, key=lambda tensor: tensor.size)] if last else []
+
+
+def has_happened(builder: Builder, equation: Equation) -> bool:
+    """Whether this is an effect of the forward pass, which a derivative program is running again."""
+    if builder.repeats is None or not equation.effectful:
+        return False
+    if builder.repeats not in _effects:
+        _effects[builder.repeats] = set(_marks_in(builder.repeats, Source()))
+    return not _effects[builder.repeats].isdisjoint(_marks(equation.primitive, equation.params, builder.source))
+
+
+def _marks(primitive: core.Primitive, params: dict[str, Any], source: Source) -> Iterator[Hashable]:
+    # A custom rule traces the function again, which makes a new callback on the same line.
+    yield primitive.name, source, params.get("fmt"), repr(params.get("static_args"))
+    if "callback" in params:
+        yield id(params["callback"])
+
+
+def _marks_in(jaxpr: compat.Jaxpr, enclosing: Source) -> Iterator[Hashable]:
+    for each in compat.opened(jaxpr)[0].eqns:
+        if each.effects:
+            source = best_source(compat.frames(each), enclosing)
+            yield from _marks(each.primitive, each.params, source)
+            nested = [each.params["variant"].root.jaxpr] if "variant" in each.params else []
+            for body in (*core.jaxprs_in_params(each.params), *nested):
+                yield from _marks_in(body, source)
+
+
+def unrepeatable(builder: Builder, equation: Equation) -> Sequence[Tensor]:
+    """Stands for an effect that must not happen again. It is dead code, unless the derivative needs its results."""
+    return builder.add("unrepeatable", [], equation.results, None) if equation.results else []
+
+
+@lowering("unrepeatable")
+def refuse_to_repeat(op: Op) -> Array:
+    raise NotImplementedError(
+        f"{op.source}: the derivative needs the result of {op.name}, and would have to call it a second time. "
+        "Differentiate inside, as parallelize(jax.grad(f)), or pass that value in as an argument."
+    )

@@ -1,0 +1,229 @@
+"""Calls to the host from inside `shard_map`.
+
+An exception on one device would leave the others waiting in their next collective. So it is caught,
+and its text becomes the *status*: bytes that all devices share, zero while all is well. Each call
+reads the status of the one before, which also keeps the calls in order.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import logging
+import traceback
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, ShapeDtypeStruct, lax
+from jax.experimental import io_callback
+
+from autopm.runtime.blocks import is_key, position
+from autopm.runtime.combine import from_device
+from planner.layout import Layout
+from planner.mesh import ProcessMesh
+
+STATUS = ShapeDtypeStruct((2048,), np.uint8)
+TICKET = ShapeDtypeStruct((), np.int32)
+
+# Whole arrays on their way in or out, by ticket and position. Several runs may be under way.
+_held: dict[int, dict[int, Any]] = {}
+_tickets = itertools.count()
+
+
+class CallbackError(RuntimeError):
+    """Carries a callback's exception to every device. JAX reraises it as a runtime error."""
+
+
+# JAX would log it once for each device, and then raise it anyway.
+logging.getLogger("jax._src.callback").addFilter(
+    lambda record: not (record.exc_info and isinstance(record.exc_info[1], CallbackError))
+)
+
+
+def all_well() -> Array:
+    return jnp.zeros(STATUS.shape, STATUS.dtype)
+
+
+def is_well(status: Array) -> Array:
+    return status[0] == 0
+
+
+def raise_unless_well(status: Array, results: Sequence[Array]) -> None:
+    """Raises on all devices, once they have their `results` and so have left every collective."""
+
+    def fail(text: Array, *_: Array) -> list[Any]:
+        raise CallbackError(np.asarray(text).tobytes().rstrip(b"\0").decode(errors="ignore"))
+
+    # An index that XLA cannot know makes it wait for all of each result.
+    at = status[0].astype(np.int32)
+    samples = [lax.dynamic_slice(x, [at] * x.ndim, [1] * x.ndim) for x in map(_data, results) if x.size]
+    _when(~is_well(status), fail, [], status, *samples)
+
+
+def call_once(
+    fn: Callable[..., Sequence[Any]],
+    label: str,
+    status: Array,
+    operands: Sequence[tuple[Array, Layout]],
+    types: Sequence[ShapeDtypeStruct],
+    direct: Sequence[int],
+    kept: Collection[int],
+    mesh: ProcessMesh,
+) -> tuple[Array, Array, list[Array]]:
+    """Runs `fn` on whole operands, on the first device's host. Returns a status, a ticket and the `direct` results.
+
+    The results at the positions `kept` stay on the host, until `deliver` is given the ticket for each.
+    """
+    active = (position(mesh, mesh.live_axes) == 0) & is_well(status)
+    split = [i for i, (_, layout) in enumerate(operands) if layout.splits]
+    whole = [i for i in range(len(operands)) if i not in split]
+    ticket = _when(active, _open, [TICKET])[0] if split else jnp.zeros((), np.int32)
+    for i in split:
+        ticket = _collect(active, ticket, i, *operands[i])
+
+    def run(ticket: Array, *values: Array) -> list[Any]:
+        arrived = _held.pop(int(ticket), {})
+        for value in arrived.values():
+            if isinstance(value, MemoryError):
+                raise value
+        given = dict(zip(whole, values)) | {i: jnp.asarray(value) for i, value in arrived.items()}
+        results = checked(fn(*(given[i] for i in range(len(operands)))), types)
+        (issued,) = _open({i: results[i] for i in kept}) if kept else (np.int32(0),)
+        return [issued, *(results[i] for i in direct)]
+
+    returned = [TICKET, *(types[i] for i in direct)]
+    values = (_data(operands[i][0]) for i in whole)
+    found = _when(active, _caught(run, label, returned), [STATUS, *returned], ticket, *values)
+    failure, ticket, *results = (from_device(value, 0, mesh, mesh.live_axes) for value in found)
+    return status | failure, ticket, results
+
+
+def deliver(ticket: Array, index: int, layout: Layout, dtype: Any) -> Array:
+    """This device's block of a result that `call_once` kept; zeros if the call failed."""
+    mesh, kind = layout.mesh, ShapeDtypeStruct(layout.local_shape, dtype)
+    active, parts = (position(mesh, mesh.live_axes) == 0) & (ticket != 0), mesh.parts(layout.axes)
+
+    def cut(ticket: Array, at: Array) -> list[Any]:
+        held, block = _held[int(ticket)], np.zeros(kind.shape, dtype)
+        there, here = _views(held[index], block, layout, int(at))
+        here[...] = there
+        if int(at) == parts - 1:
+            del held[index]
+            if not held:
+                _held.pop(int(ticket), None)
+        return [block]
+
+    def step(at: Array, block: Array) -> Array:
+        piece = from_device(_when(active, cut, [kind], ticket, at)[0], 0, mesh, mesh.live_axes)
+        return jnp.where(position(mesh, layout.axes) == at, piece, block)
+
+    return lax.fori_loop(np.int32(0), np.int32(parts), step, jnp.zeros(kind.shape, dtype))
+
+
+def call_for_each_block(
+    fn: Callable[..., Sequence[Any]],
+    label: str,
+    status: Array,
+    blocks: Sequence[Array],
+    types: Sequence[ShapeDtypeStruct],
+    mesh: ProcessMesh,
+    axes: Collection[int],
+) -> tuple[Array, list[Array]]:
+    """Runs `fn(device, *blocks)` on each device's own host; of those that agree along `axes`, only the first."""
+    copies = tuple(axis for axis in mesh.live_axes if axis not in axes)
+    active, device = (position(mesh, copies) == 0) & is_well(status), position(mesh, mesh.live_axes)
+    failure, *results = _when(active, _caught(fn, label, types), [STATUS, *types], device, *map(_data, blocks))
+    first = lax.pmin(jnp.where(is_well(failure), mesh.size, device), mesh.names(mesh.live_axes))
+    shared = [from_device(result, 0, mesh, copies) if copies else result for result in results]
+    return status | from_device(failure, first, mesh, mesh.live_axes), shared
+
+
+def checked(results: Sequence[Any], types: Sequence[ShapeDtypeStruct]) -> list[np.ndarray]:
+    arrays = [np.asarray(result) for result in results]
+    arrays = [array.astype(jax.dtypes.canonicalize_dtype(array.dtype), copy=False) for array in arrays]
+    if described(arrays) != described(types):
+        raise TypeError(f"It returned {described(arrays)}, but has to return {described(types)}.")
+    return arrays
+
+
+def described(types: Sequence[Any]) -> str:
+    return ", ".join(f"{each.dtype}{list(each.shape)}" for each in types) or "nothing"
+
+
+def _data(block: Array) -> Array:
+    return jax.random.key_data(block) if is_key(block.dtype) else block
+
+
+def _when(
+    active: Array, fn: Callable[..., list[Any]], types: Sequence[ShapeDtypeStruct], *args: Any
+) -> list[Array]:
+    return lax.cond(
+        active,
+        lambda: io_callback(fn, list(types), *args),
+        lambda: [jnp.zeros(each.shape, each.dtype) for each in types],
+    )
+
+
+def _caught(
+    fn: Callable[..., Sequence[Any]], label: str, types: Sequence[ShapeDtypeStruct]
+) -> Callable[..., list[Any]]:
+    """`fn` with a status in front of its results."""
+
+    def run(*args: Array) -> list[Any]:
+        try:
+            return [np.zeros(STATUS.shape, STATUS.dtype), *fn(*args)]
+        except BaseException as error:
+            frames = [each for each in traceback.extract_tb(error.__traceback__) if each.filename != __file__]
+            text = f"{label} failed with {type(error).__name__}: {error}\n"
+            text += "".join(traceback.format_list(frames[-3:]))
+            data = text.encode(errors="replace")[: STATUS.size].ljust(STATUS.size, b"\0")
+            return [np.frombuffer(data, np.uint8), *(np.zeros(each.shape, each.dtype) for each in types)]
+
+    return run
+
+
+def _open(arrays: dict[int, Any] | None = None) -> list[Any]:
+    ticket = next(_tickets) % (2**31 - 1) + 1
+    _held[ticket] = arrays or {}
+    return [np.int32(ticket)]
+
+
+def _collect(active: Array, ticket: Array, index: int, block: Array, layout: Layout) -> Array:
+    """The blocks go to the host one at a time, so no device has room set aside for the whole."""
+
+    def step(at: Array, ticket: Array) -> Array:
+        piece = from_device(_data(block), at, layout.mesh, layout.axes)
+        return _when(active, functools.partial(_place, index, layout), [TICKET], ticket, at, piece)[0]
+
+    return lax.fori_loop(np.int32(0), np.int32(layout.mesh.parts(layout.axes)), step, ticket)
+
+
+def _place(index: int, layout: Layout, ticket: Array, at: Array, block: Array) -> list[Any]:
+    held = _held[int(ticket)]
+    if index not in held:
+        try:
+            held[index] = np.empty((*layout.shape, *block.shape[len(layout.shape) :]), block.dtype)
+        except MemoryError as error:
+            held[index] = error
+    if isinstance(held[index], np.ndarray):
+        there, here = _views(held[index], np.asarray(block), layout, int(at))
+        there[...] = here
+    return [ticket]
+
+
+def _views(whole: np.ndarray, block: np.ndarray, layout: Layout, at: int) -> tuple[np.ndarray, np.ndarray]:
+    """The elements that block number `at` has in common with the whole, as they lie in each."""
+    mesh, factors = layout.mesh, [factor for own in layout.factors for factor in own]
+    sizes = [mesh.shape[axis] for axis in layout.axes]
+    place = dict(zip(layout.axes, np.unravel_index(at, sizes))) if sizes else {}
+    there = []
+    for factor in factors:
+        number = functools.reduce(lambda n, axis: n * mesh.shape[axis] + int(place[axis]), factor.axes, 0)
+        there.append(slice(number * factor.block, (number + 1) * factor.block))
+    words = whole.shape[len(layout.shape) :]
+    common = whole.reshape([*(factor.size for factor in factors), *words])[(*there, ...)]
+    folded = block.reshape([*(factor.block for factor in factors), *words])
+    return common, folded[(*map(slice, common.shape), ...)]
