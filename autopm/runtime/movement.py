@@ -33,7 +33,7 @@ def move(
 def fold(wide: Array, how: str, dim: int, schedule: Schedule, mesh: ProcessMesh, axes: Axes) -> Array:
     """The transpose of a halo's `move`: each element is combined into the one that it is a copy of."""
     link, start = _Link(mesh, axes, dim), identity(how, wide.dtype)
-    shape = [schedule.pitch if other == dim else size for other, size in enumerate(wide.shape)]
+    shape = [schedule.source_blocks[0] if other == dim else size for other, size in enumerate(wide.shape)]
     result = None
     for each in sorted((each.reversed() for each in schedule.rounds), key=lambda each: not each.is_uniform):
         strip = link.carry(wide, each)
@@ -42,8 +42,7 @@ def fold(wide: Array, how: str, dim: int, schedule: Schedule, mesh: ProcessMesh,
             result = placed if result is None else BINARY[how](result, placed)
         else:
             result = link.land(jnp.full(shape, start) if result is None else result, strip, each, BINARY[how])
-    assert result is not None
-    return result
+    return jnp.full(shape, start) if result is None else result
 
 
 def fill_halo(block: Array, frame: Frame) -> Array:
