@@ -1,0 +1,108 @@
+"""A plan as a graph: op by op, and folded by source line and loop."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+
+import networkx as nx
+
+from planner.report.records import OpRecord, PlanRecord, TensorRecord
+
+
+def network(plan: PlanRecord) -> nx.MultiDiGraph:
+    """Nodes are ops by id, and arguments, constants and results by name; edges are tensors by id.
+
+    It has no cycles: data flows through the bodies of a loop, branch or region and then into its op.
+    """
+    graph: nx.MultiDiGraph = nx.MultiDiGraph(name=plan.name, mesh=plan.mesh)
+    makers: dict[int, Hashable] = {}
+    reads: list[tuple[TensorRecord, Hashable]] = []
+    for kind, ports in (("argument", plan.arguments), ("constant", plan.constants)):
+        for port in ports:
+            graph.add_node(port.name, type=kind, tensor=port.tensor)
+            makers[port.tensor.id] = port.name
+    for op in plan.ops:
+        graph.add_node(op.id, type=op.type, source=str(op.source), op=op)
+        makers |= {tensor.id: op.id for tensor in op.outputs}
+        for body in op.bodies:
+            makers |= {
+                inner.id: makers[outer.id] for inner, outer in zip(body.inputs, op.inputs) if outer.id in makers
+            }
+            reads += [(tensor, op.id) for tensor in body.outputs]
+        reads += [(tensor, op.id) for tensor in op.inputs]
+    for port in plan.results:
+        graph.add_node(port.name, type="result", tensor=port.tensor)
+        reads.append((port.tensor, port.name))
+    for tensor, reader in reads:
+        if tensor.id in makers:
+            facts = {"tensor": tensor, "dims_mapping": tensor.dims_mapping, "bytes": tensor.local_bytes}
+            graph.add_edge(makers[tensor.id], reader, tensor.id, **facts)
+    return graph
+
+
+@dataclass
+class Fold:
+    """The ops of one source line inside one loop or branch, or else an argument, constant or result."""
+
+    label: str
+    loop: int | None
+    ops: list[OpRecord] = field(default_factory=list)
+    tensors: list[TensorRecord] = field(default_factory=list)
+
+    @property
+    def tensor(self) -> TensorRecord | None:
+        """The largest that it makes, and of those the last."""
+        return max(reversed(self.tensors), key=lambda each: each.local_bytes.bit_length(), default=None)
+
+    @property
+    def moved_bytes(self) -> int:
+        return sum(op.moved_bytes * op.trips for op in self.ops)
+
+    @property
+    def names(self) -> list[str]:
+        """Of its ops, those that communicate first."""
+        telling = (op for op in self.ops if op.collectives or op.halo is not None)
+        return list(dict.fromkeys(op.serves for op in (*telling, *reversed(self.ops))))
+
+
+@dataclass
+class Folded:
+    """`edges` has the bytes that a device passes from one fold to another; `loops` has branches too."""
+
+    folds: list[Fold]
+    edges: dict[tuple[int, int], int]
+    loops: dict[int, tuple[OpRecord, int | None]]
+
+
+def folded(plan: PlanRecord) -> Folded:
+    graph = network(plan)
+    places: dict[Hashable, int] = {}
+    numbers: dict[Hashable, int] = {}
+    result = Folded([], {}, {})
+    # A particle region is how autopm runs its lines, not a loop of the user's.
+    enclosing: dict[int | None, int | None] = {None: None}
+    for node, facts in graph.nodes(data=True):
+        if (op := facts.get("op")) is None:
+            key, fold = node, Fold(node, None, tensors=[facts["tensor"]])
+        else:
+            loop = enclosing[op.parent]
+            if op.bodies and op.kind != "region":
+                result.loops[op.id], loop = (op, loop), op.id
+            enclosing[op.id] = loop
+            key, fold = (loop, op.source), Fold(str(op.source), loop)
+        if key not in places:
+            places[key] = len(result.folds)
+            result.folds.append(fold)
+        numbers[node] = places[key]
+        if op:
+            result.folds[places[key]].ops.append(op)
+            result.folds[places[key]].tensors += op.outputs
+    crossing = {(numbers[a], numbers[b], key): size for a, b, key, size in graph.edges(keys=True, data="bytes")}
+    edges: Counter[tuple[int, int]] = Counter()
+    for (a, b, _), size in crossing.items():
+        if a != b:
+            edges[a, b] += size
+    result.edges = dict(edges)
+    return result

@@ -1,0 +1,89 @@
+"""Where each layout came from.
+
+The solver weighs all layouts at once, so a reason is found afterwards: ops that move nothing tie
+their tensors' layouts together, and among tied tensors the nearest of the strongest demands explains them.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+
+from planner.graph import Graph, Op, Tensor
+from planner.scale import Scale
+from planner.signature import Annotation, Derived, Fft, Indexing, Pinned
+
+ANNOTATION, DEMAND, ALIGNMENT, BOUNDARY, CHOICE = range(5)
+SMALL = "it is small, so every device holds all of it"
+
+
+def reasons(graph: Graph, scale: Scale, arguments: Sequence[str], results: Sequence[str]) -> dict[Tensor, str]:
+    ops = list(dict.fromkeys(op for op, _ in graph.walk()))
+    tied: dict[Tensor, list[Tensor]] = defaultdict(list)
+    seeds: dict[int, dict[Tensor, str]] = defaultdict(dict)
+    for op in ops:
+        for a, b in _ties(op):
+            if set(a.layout.axes) == set(b.layout.axes) and (a.layout.axes or not _small(scale, a, b)):
+                tied[a].append(b)
+                tied[b].append(a)
+        for strength, tensors, reason in _demands(op):
+            for tensor in tensors:
+                if strength == ANNOTATION or tensor.layout.axes or not _small(scale, tensor):
+                    seeds[strength].setdefault(tensor, reason)
+    for tensor, name in zip((*graph.inputs, *graph.outputs), (*arguments, *results)):
+        if tensor.layout.axes or not _small(scale, tensor):
+            seeds[BOUNDARY].setdefault(tensor, f"the layout of {name} outside the program")
+    found: dict[Tensor, str] = {}
+    for strength in sorted(seeds):
+        queue = [tensor for tensor in seeds[strength] if tensor not in found]
+        found |= {tensor: seeds[strength][tensor] for tensor in queue}
+        for tensor in queue:
+            for other in tied.get(tensor, ()):
+                if other not in found:
+                    found[other] = found[tensor]
+                    queue.append(other)
+    for op in reversed(ops):
+        if op.kind == "reshard" and op.inputs[0] not in found and op.inputs[0].layout.axes:
+            found[op.inputs[0]] = f"a stop on the way to layout {op.output.layout}"
+    usual = "the cheapest layout that the planner found"
+    return {t: found.get(t) or (SMALL if _small(scale, t) else usual) for t in graph.tensors()}
+
+
+def _small(scale: Scale, *tensors: Tensor) -> bool:
+    return any(scale.is_small(tensor.size) for tensor in tensors)
+
+
+def _ties(op: Op) -> Iterable[tuple[Tensor, Tensor]]:
+    if op.kind in ("reshard", "region"):
+        return ()
+    if op.bodies:
+        entering = (pair for body in op.bodies for pair in zip(op.inputs, body.inputs))
+        return [*entering, *zip(op.bodies[-1].outputs, op.outputs)]
+    if op.kind == "barrier":
+        return zip(op.inputs, op.outputs)
+    if isinstance(op.signature, Indexing):
+        grid, *rows = op.inputs
+        if op.signature.combine:
+            return [(grid, op.output), *((tensor, rows[-1]) for tensor in rows)]
+        return ((tensor, op.output) for tensor in rows)
+    return ((a, b) for a in op.inputs for b in op.outputs)
+
+
+def _demands(op: Op) -> Iterator[tuple[int, Sequence[Tensor], str]]:
+    signature, tensors = op.signature, (*op.inputs, *op.outputs)
+    if op.bodies or op.kind in ("constant", "barrier"):
+        return
+    if isinstance(signature, Annotation):
+        yield ANNOTATION, tensors, f"the annotation at {op.source}"
+    elif isinstance(signature, Pinned | Derived):
+        yield DEMAND, tensors, f"{op.name} at {op.source} declares it"
+    elif isinstance(signature, Fft):
+        yield DEMAND, tensors, f"{op.name} at {op.source} needs dimensions {list(signature.dims)} whole"
+    elif op.implementation == "replicated":
+        yield (CHOICE if signature else DEMAND), tensors, f"{op.name} at {op.source} runs on whole operands"
+    elif op.implementation == "routed":
+        yield ALIGNMENT, tensors, f"{op.name} at {op.source} works near each device's block of the grid"
+    elif op.kind != "reshard":
+        yield CHOICE, op.outputs, f"the cheapest layout for {op.name} at {op.source}"
+    elif op.inputs[0].layout.partial:
+        yield CHOICE, op.outputs, f"it combines the devices' partial results of {op.source}"

@@ -1,0 +1,159 @@
+"""From a rewritten graph to the records of a plan."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import itertools
+import ntpath
+from collections.abc import Callable, Sequence
+
+from planner.findings import Finding
+from planner.graph import Graph, Op, Source, Tensor
+from planner.layout import Layout
+from planner.mesh import ProcessMesh
+from planner.report.reasons import reasons
+from planner.report.records import Body, OpRecord, PlanRecord, Port, TensorRecord
+from planner.scale import Scale
+from planner.signature import Annotation, Cond, Fft, Indexing
+
+# The kinds of op that the rewriter adds on behalf of another.
+HELPERS = ("reshard", "halo_fill", "halo_fold", "identity", "combine", "region")
+
+
+def record(
+    name: str,
+    graph: Graph,
+    mesh: ProcessMesh,
+    scale: Scale,
+    arguments: Sequence[str],
+    results: Sequence[str],
+    findings: Sequence[Finding],
+    peak_bytes: int,
+    as_layout: Callable[[Layout], Layout],
+) -> PlanRecord:
+    """The graph's inputs beyond the named `arguments` are constants. Layouts pass through `as_layout`."""
+    inputs = [*arguments, *(f"constant {i}" for i in range(len(graph.inputs) - len(arguments)))]
+    recorder = _Recorder(graph, mesh, scale, reasons(graph, scale, inputs, results), as_layout)
+    ports = tuple(map(Port, inputs, recorder.define(graph.inputs)))
+    ops = recorder.visit(graph, None, 0, 1)
+    return PlanRecord(
+        name,
+        mesh,
+        peak_bytes,
+        moved_bytes(graph),
+        ports[: len(arguments)],
+        ports[len(arguments) :],
+        tuple(map(Port, results, recorder.known(graph.outputs))),
+        tuple(ops),
+        tuple(dataclasses.replace(finding, source=_portable(finding.source)) for finding in findings),
+    )
+
+
+def moved_bytes(graph: Graph) -> int:
+    """Of a `cond`, only the dearest branch counts."""
+    total = 0
+    for op in graph.ops:
+        inside = [moved_bytes(body) for body in op.bodies]
+        total += sum(each.size for each in op.traffic)
+        total += max(inside) if isinstance(op.signature, Cond) else op.trips * sum(inside)
+    return int(total)
+
+
+@functools.lru_cache(maxsize=4096)
+def _portable(source: Source) -> Source:
+    """Without its folder, so that plans made on two machines compare equal."""
+    return Source(ntpath.basename(source.file), source.line)
+
+
+class _Recorder:
+    def __init__(
+        self,
+        graph: Graph,
+        mesh: ProcessMesh,
+        scale: Scale,
+        why: dict[Tensor, str],
+        as_layout: Callable[[Layout], Layout],
+    ) -> None:
+        self.mesh, self.scale, self.why, self.as_layout = mesh, scale, why, functools.cache(as_layout)
+        self.tensors: dict[Tensor, TensorRecord] = {}
+        self.tensor_ids, self.op_ids = itertools.count(), itertools.count()
+        ops = [op for op, _ in graph.walk()]
+        self.annotated = {
+            t for op in ops if isinstance(op.signature, Annotation) for t in (*op.inputs, *op.outputs)
+        }
+        own = [op for op in ops if op.kind not in HELPERS and op.origin >= 0]
+        telling = [op for op in own if isinstance(op.signature, Fft | Indexing | Annotation)]
+        self.names = {(op.origin, op.source): op.name for op in (*own, *telling)}
+        self.dtype_name = functools.cache(lambda dtype: str(dtype.name))
+
+    def define(self, tensors: Sequence[Tensor]) -> tuple[TensorRecord, ...]:
+        for tensor in tensors:
+            self.tensors[tensor] = TensorRecord(
+                next(self.tensor_ids),
+                self.dtype_name(tensor.dtype),
+                tensor.dtype.itemsize,
+                self.as_layout(tensor.layout),
+                tensor.annotated or tensor in self.annotated,
+                tensor.parameter,
+                self.why[tensor],
+            )
+        return self.known(tensors)
+
+    def known(self, tensors: Sequence[Tensor]) -> tuple[TensorRecord, ...]:
+        return tuple(self.tensors[tensor] for tensor in tensors)
+
+    def visit(
+        self, graph: Graph, parent: int | None, branch: int, trips: int, tiled: bool = False
+    ) -> list[OpRecord]:
+        records = []
+        for op in graph.ops:
+            number, inputs, is_region = next(self.op_ids), self.known(op.inputs), op.kind == "region"
+            inside, bodies = [], []
+            for index, body in enumerate(op.bodies):
+                # A region computes again some tensors that also exist outside it.
+                outer = {t: self.tensors[t] for each in body.ops for t in each.outputs if t in self.tensors}
+                taken = inputs if is_region else self.define(body.inputs)
+                inside += self.visit(body, number, index, trips * op.trips, is_region)
+                bodies.append(Body(taken, self.known(body.outputs)))
+                self.tensors |= outer
+            outputs = self.define(op.outputs)
+            frame = op.params.get("frame")
+            made = OpRecord(
+                id=number,
+                type=op.name or op.kind,
+                kind=op.kind,
+                original_id=op.origin,
+                serves=self.names.get((op.origin, op.source), op.name) if op.kind in HELPERS else op.name,
+                source=_portable(op.source),
+                mesh=self.mesh,
+                mesh_annotated=bool(op.params.get("mesh_annotated")),
+                inputs=inputs,
+                outputs=outputs,
+                bodies=tuple(bodies),
+                parent=parent,
+                branch=branch,
+                implementation=op.implementation or op.kind,
+                implementation_index=int(op.implementation_index),
+                chunk_id=int(op.chunk),
+                trips=int(trips),
+                moved_bytes=int(sum(each.size for each in op.traffic)),
+                collectives=int(sum(each.collectives for each in op.traffic)),
+                halo=frame and tuple(map(int, frame.halo)),
+                replicates=not tiled and any(self.is_replicated(tensor) for tensor in op.outputs),
+                note=op.note,
+                why=self.reason(op),
+            )
+            records += [made, *inside]
+        return records
+
+    def is_replicated(self, tensor: Tensor) -> bool:
+        return tensor.layout.replicas > 1 and self.scale.is_large(tensor.size)
+
+    def reason(self, op: Op) -> str:
+        tensors = (*op.outputs, *op.inputs)
+        if not tensors:
+            return "it has no operands"
+        if op.kind == "reshard":
+            return f"from {op.inputs[0].layout} to {op.output.layout}: {self.why[op.output]}"
+        return self.why[max(tensors, key=lambda tensor: (bool(tensor.layout.axes), tensor.size))]

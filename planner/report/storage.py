@@ -1,0 +1,288 @@
+"""The plan file: JSON with a format version. Its schema is spelled out here, apart from the records."""
+
+from __future__ import annotations
+
+import json
+import math
+import os
+from collections.abc import Callable, Iterable
+from typing import Annotated, Any, TypeVar
+
+import msgspec
+
+from planner.findings import Finding
+from planner.graph import Source
+from planner.layout import Layout, Split, digits_fit, in_order
+from planner.mesh import ProcessMesh
+from planner.report.records import Body, OpRecord, PlanRecord, Port, TensorRecord
+from planner.report.words import clipped, in_bytes, printable
+
+FORMAT, VERSION = "autopm-plan", 1
+# A plan of 28,000 ops, the largest program seen, takes about a twentieth of this.
+MAX_FILE_BYTES = 2**28
+MAX_RANK, MAX_NESTING = 64, 100
+MAX_NUMBER = 2**256
+
+Count = Annotated[int, msgspec.Meta(ge=0)]
+Positive = Annotated[int, msgspec.Meta(ge=1)]
+Ids = tuple[Count, ...]
+T = TypeVar("T")
+
+
+class _Mesh(msgspec.Struct):
+    shape: tuple[int, ...]
+    axis_names: tuple[str, ...]
+    link_costs: tuple[float, ...]
+
+
+class _Split(msgspec.Struct):
+    dim: Count
+    stride: Positive
+    size: Positive
+    axes: Ids
+
+
+class _Layout(msgspec.Struct):
+    shape: Annotated[Ids, msgspec.Meta(max_length=MAX_RANK)]
+    splits: tuple[_Split, ...]
+    partial: Ids
+    reduction: str
+
+
+class _Tensor(msgspec.Struct):
+    dtype: str
+    itemsize: Count
+    layout: Count
+    annotated: bool
+    parameter: bool
+    why: str
+
+
+class _Body(msgspec.Struct):
+    inputs: Ids
+    outputs: Ids
+
+
+class _Op(msgspec.Struct):
+    type: str
+    kind: str
+    original_id: int
+    serves: str
+    file: str
+    line: int
+    inputs: Ids
+    outputs: Ids
+    implementation: str
+    implementation_index: int
+    trips: Count
+    why: str
+    bodies: tuple[_Body, ...]
+    parent: Count | None
+    branch: Count
+    mesh_annotated: bool
+    chunk_id: int
+    moved_bytes: Count
+    collectives: Count
+    halo: Ids | None
+    replicates: bool
+    note: str
+
+
+class _Port(msgspec.Struct):
+    name: str
+    tensor: Count
+
+
+class _Finding(msgspec.Struct):
+    severity: str
+    code: str
+    file: str
+    line: int
+    message: str
+    remedy: str
+
+
+class _File(msgspec.Struct):
+    format: str
+    version: int
+    name: str
+    mesh: _Mesh
+    peak_bytes: Count
+    moved_bytes: Count
+    arguments: list[_Port]
+    constants: list[_Port]
+    results: list[_Port]
+    findings: list[_Finding]
+    layouts: list[_Layout]
+    tensors: list[_Tensor]
+    ops: list[_Op]
+
+
+# What an op's record and its entry in the file spell alike.
+_SHARED = tuple(
+    name for name in _Op.__struct_fields__ if name not in ("file", "line", "inputs", "outputs", "bodies")
+)
+
+
+def to_json(plan: PlanRecord) -> str:
+    """ASCII, with a line for each layout, tensor and op, so that `diff` compares two plans."""
+    ports = (plan.arguments, plan.constants, plan.results)
+    made = [t for op in plan.ops for t in (*op.outputs, *(t for body in op.bodies for t in body.inputs))]
+    by_id = {tensor.id: tensor for tensor in (*(port.tensor for side in ports for port in side), *made)}
+    tensors = [by_id[number] for number in range(len(by_id))]
+    layouts = {layout: i for i, layout in enumerate(dict.fromkeys(tensor.layout for tensor in tensors))}
+    arguments, constants, results = ([_Port(port.name, port.tensor.id) for port in side] for side in ports)
+    document = _File(
+        FORMAT,
+        VERSION,
+        plan.name,
+        _Mesh(plan.mesh.shape, tuple(map(str, plan.mesh.axis_names)), plan.mesh.link_costs),
+        plan.peak_bytes,
+        plan.moved_bytes,
+        arguments,
+        constants,
+        results,
+        [_Finding(f.severity, f.code, *f.source, f.message, f.remedy) for f in plan.findings],
+        [_Layout(e.shape, tuple(_Split(*split) for split in e.splits), e.partial, e.reduction) for e in layouts],
+        [_Tensor(t.dtype, t.itemsize, layouts[t.layout], t.annotated, t.parameter, t.why) for t in tensors],
+        [_stored(op) for op in plan.ops],
+    )
+
+    def entry(key: str, value: Any) -> str:
+        rows = isinstance(value, list) and value
+        return f' "{key}": ' + (
+            "[\n  " + ",\n  ".join(map(json.dumps, rows)) + "\n ]" if rows else json.dumps(value)
+        )
+
+    return (
+        "{\n" + ",\n".join(entry(*item) for item in msgspec.to_builtins(document, enc_hook=int).items()) + "\n}\n"
+    )
+
+
+def _ids(tensors: Iterable[TensorRecord]) -> tuple[int, ...]:
+    return tuple(tensor.id for tensor in tensors)
+
+
+def _stored(op: OpRecord) -> _Op:
+    return _Op(
+        file=op.source.file,
+        line=op.source.line,
+        inputs=_ids(op.inputs),
+        outputs=_ids(op.outputs),
+        bodies=tuple(_Body(_ids(body.inputs), _ids(body.outputs)) for body in op.bodies),
+        **{name: getattr(op, name) for name in _SHARED},
+    )
+
+
+def read(path: str | os.PathLike[str], as_layout: Callable[[Layout], Layout]) -> PlanRecord:
+    """Whatever is wrong with the file's contents is a `ValueError` of one line."""
+    name, again = printable(os.fspath(path)), "Write it again with plan.to_json(path) or `autopm plan --json`."
+    with open(path, "rb") as file:
+        size = os.fstat(file.fileno()).st_size
+        data = file.read(MAX_FILE_BYTES + 1) if size <= MAX_FILE_BYTES else b""
+    if max(size, len(data)) > MAX_FILE_BYTES:
+        raise ValueError(f"{name} is past the limit of {in_bytes(MAX_FILE_BYTES)} for a plan file.")
+    try:
+        document = json.loads(data)
+    except (ValueError, RecursionError) as error:
+        cause = (
+            "it is nested too deeply" if isinstance(error, RecursionError) else error if data else "it is empty"
+        )
+        raise ValueError(f"{name} is damaged or not JSON: {cause}. {again}") from None
+    if not isinstance(document, dict) or document.get("format") != FORMAT:
+        raise ValueError(f'{name} is not a plan file: it lacks "format": "{FORMAT}". {again}')
+    version = document.get("version")
+    if type(version) is int and version > VERSION:
+        raise ValueError(
+            f"{name} has format version {clipped(str(version), 20)}, and this autopm reads up to {VERSION}. "
+            "Upgrade autopm to open it."
+        )
+    try:
+        return _restored(msgspec.convert(document, _File), as_layout)
+    except (ValueError, msgspec.ValidationError) as error:
+        raise ValueError(
+            f"{name} is damaged: {clipped(printable(str(error)).rstrip('.'), 200)}. {again}"
+        ) from None
+
+
+def _require(condition: object, complaint: str) -> None:
+    if not condition:
+        raise ValueError(complaint)
+
+
+def _at(items: list[T], number: int, what: str) -> T:
+    if number >= len(items):
+        raise ValueError(f"it refers to {what} {number}, but has only {len(items)}")
+    return items[number]
+
+
+def _layout(mesh: ProcessMesh, stored: _Layout, number: int) -> Layout:
+    splits = tuple(Split(each.dim, each.stride, each.size, each.axes) for each in stored.splits)
+    axes = [*(axis for split in splits for axis in split.axes), *stored.partial]
+    _require(
+        len(set(axes)) == len(axes)
+        and all(axis < mesh.ndim for axis in axes)
+        and all(split.axes and split.dim < len(stored.shape) and stored.shape[split.dim] for split in splits)
+        and math.prod(size or 1 for size in stored.shape) < MAX_NUMBER
+        and splits == in_order(splits)
+        and digits_fit(stored.shape, splits),
+        f"layout {number} does not fit its shape or the mesh",
+    )
+    return Layout(mesh, stored.shape, splits, stored.partial, stored.reduction)
+
+
+def _restored(file: _File, as_layout: Callable[[Layout], Layout]) -> PlanRecord:
+    _require(file.version >= 1, f"there is no format version {file.version}")
+    counts = [file.peak_bytes, file.moved_bytes, *(tensor.itemsize for tensor in file.tensors)]
+    counts += [count for op in file.ops for count in (op.moved_bytes, op.trips)]
+    _require(max(counts) < MAX_NUMBER, "a count is past the limit of 2**256")
+    mesh = ProcessMesh(file.mesh.shape, file.mesh.axis_names, file.mesh.link_costs)
+    layouts = [as_layout(_layout(mesh, stored, number)) for number, stored in enumerate(file.layouts)]
+    tensors = [
+        TensorRecord(
+            number, t.dtype, t.itemsize, _at(layouts, t.layout, "layout"), t.annotated, t.parameter, t.why
+        )
+        for number, t in enumerate(file.tensors)
+    ]
+
+    def found(ids: Iterable[int]) -> tuple[TensorRecord, ...]:
+        return tuple(_at(tensors, number, "tensor") for number in ids)
+
+    ops: list[OpRecord] = []
+    depths: dict[int | None, int] = {None: 0}
+    for number, op in enumerate(file.ops):
+        inside = op.parent is None or (op.parent < number and op.branch < len(ops[op.parent].bodies))
+        _require(inside, f"op {number} is not in a body of an earlier op")
+        depths[number] = depths[op.parent] + 1
+        _require(depths[number] <= MAX_NESTING, f"its loops are nested past the limit of {MAX_NESTING}")
+        ops.append(
+            OpRecord(
+                id=number,
+                source=Source(op.file, op.line),
+                mesh=mesh,
+                inputs=found(op.inputs),
+                outputs=found(op.outputs),
+                bodies=tuple(Body(found(body.inputs), found(body.outputs)) for body in op.bodies),
+                **{name: getattr(op, name) for name in _SHARED},
+            )
+        )
+    made = [port.tensor for port in (*file.arguments, *file.constants)]
+    for op in file.ops:
+        made += [*op.outputs, *(t for body in op.bodies if op.kind != "region" for t in body.inputs)]
+    _require(sorted(made) == list(range(len(tensors))), "not every tensor is made exactly once")
+    arguments, constants, results = (
+        tuple(Port(port.name, _at(tensors, port.tensor, "tensor")) for port in side)
+        for side in (file.arguments, file.constants, file.results)
+    )
+    findings = (Finding(f.severity, f.code, Source(f.file, f.line), f.message, f.remedy) for f in file.findings)
+    return PlanRecord(
+        file.name,
+        mesh,
+        file.peak_bytes,
+        file.moved_bytes,
+        arguments,
+        constants,
+        results,
+        tuple(ops),
+        tuple(findings),
+    )

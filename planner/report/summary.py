@@ -1,0 +1,142 @@
+"""A plan on one screen: totals, then the steps that communicate or replicate, by source line."""
+
+from __future__ import annotations
+
+import textwrap
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from planner.graph import WHILE_TRIPS
+from planner.report.records import OpRecord, PlanRecord, TensorRecord
+from planner.report.words import clipped, counted, in_bytes, printable, table
+
+WIDTH, MAX_STEPS, MAX_FINDINGS, FINDING_LINES = 120, 22, 3, 3
+COLUMNS = ("line", "op", "array", "layout", "how", "trips", "moved")
+NOUNS = {
+    "all_to_all": "transpose",
+    "all_reduce": "all-reduce",
+    "all_gather": "all-gather",
+    "permute": "permutation",
+    "route": "routed reshard",
+}
+
+
+class Step(NamedTuple):
+    """What the ops of one name on one line do between devices, over all their trips."""
+
+    ops: list[OpRecord]
+
+    @property
+    def moved_bytes(self) -> int:
+        return sum(op.moved_bytes * op.trips for op in self.ops)
+
+    @property
+    def replicates(self) -> bool:
+        return any(op.replicates for op in self.ops)
+
+    @property
+    def tensor(self) -> TensorRecord | None:
+        """The array that tells most: a replicated one, the grid of a paint or read, or the last to move."""
+        for op in self.ops:
+            if op.replicates and op.outputs:
+                return max(op.outputs, key=lambda tensor: tensor.local_bytes)
+        for op in self.ops:
+            if op.kind in ("halo_fill", "halo_fold"):
+                return next(iter(op.inputs if op.kind == "halo_fill" else op.outputs), None)
+        lead = max(reversed(self.ops), key=lambda op: op.moved_bytes.bit_length())
+        return next(iter(lead.inputs if lead.halo is not None else lead.outputs or lead.inputs), None)
+
+    @property
+    def how(self) -> str:
+        words = ["REPLICATED"] * self.replicates
+        for op in self.ops:
+            if op.halo is not None:
+                widths = [str(width) for width in op.halo if width]
+                halo = "x".join(widths if len(set(widths)) > 1 else widths[:1])
+                words.append(f"halo {halo}, strays routed" if halo else "routed")
+        moving = [op for op in self.ops if op.collectives and op.halo is None]
+        kinds = Counter(NOUNS.get(op.type, "exchange") if op.kind == "reshard" else "exchange" for op in moving)
+        words += [counted(count, noun) for noun, count in kinds.items()]
+        words += [text for op in moving for tensor in op.outputs for text in _padding(tensor)]
+        return ", ".join(dict.fromkeys([*words, *(op.note for op in self.ops if op.note)]))
+
+    def cells(self) -> list[str]:
+        op, tensor = self.ops[0], self.tensor
+        array = (tensor.type, str(tensor.layout.settled)) if tensor else ("", "")
+        cells = (str(op.source), op.serves, *array, self.how, f"{op.trips:,}", in_bytes(self.moved_bytes))
+        return [printable(cell) for cell in cells]
+
+
+def _padding(tensor: TensorRecord) -> list[str]:
+    layout = tensor.layout
+    return [
+        f"{size}->{layout.local_shape[dim] * layout.mesh.parts(layout.axes_of(dim))}"
+        for dim, size in enumerate(layout.shape)
+        if layout.is_padded(dim)
+    ]
+
+
+def steps_of(plan: PlanRecord) -> list[Step]:
+    groups = defaultdict(list)
+    for op in plan.ops:
+        if op.collectives or op.replicates or op.halo is not None or op.note:
+            groups[op.source, op.serves, op.trips].append(op)
+    return [Step(ops) for ops in groups.values()]
+
+
+def headline(plan: PlanRecord) -> str:
+    copies = [tensor.local_bytes for op in plan.ops if op.replicates for tensor in op.outputs]
+    replicated = f"arrays of up to {in_bytes(max(copies))} REPLICATED" if copies else "nothing replicated"
+    return printable(
+        f"{plan.name} on mesh {plan.mesh}: {in_bytes(plan.peak_bytes)} a device, "
+        f"{in_bytes(plan.moved_bytes)} moved a call, {replicated}"
+    )
+
+
+def remarks(plan: PlanRecord) -> list[str]:
+    """What the totals take for granted."""
+    communicating = {op.parent for op in plan.ops if op.collectives}
+    for op in reversed(plan.ops):
+        if op.id in communicating:
+            communicating.add(op.parent)
+    kinds = {op.kind for op in plan.ops if op.id in communicating}
+    said = {
+        f"A while loop counts as {WHILE_TRIPS} trips.": "while" in kinds,
+        "The total has the dearest branch of each cond.": "cond" in kinds,
+        "Strays are not counted.": any(op.halo is not None for op in plan.ops),
+    }
+    return [text for text, applies in said.items() if applies]
+
+
+def summary(plan: PlanRecord) -> str:
+    steps = steps_of(plan)
+    ranked = sorted(range(len(steps)), key=lambda i: (not steps[i].replicates, -steps[i].moved_bytes))
+    shown, rest = sorted(ranked[:MAX_STEPS]), ranked[MAX_STEPS:]
+    lines = [*textwrap.wrap(headline(plan), WIDTH, max_lines=2), ""]
+    lines += _fitted([COLUMNS, *(steps[i].cells() for i in shown)]) if steps else ["No step communicates."]
+    if rest:
+        left = in_bytes(sum(steps[i].moved_bytes for i in rest))
+        lines.append(
+            f"... and {counted(len(rest), 'smaller step')}, {left} in all: see plan.ops or the HTML page."
+        )
+    if said := remarks(plan):
+        lines += ["", " ".join(said)]
+    if plan.findings:
+        lines.append("")
+    for finding in plan.findings[:MAX_FINDINGS]:
+        text = printable(
+            f"{finding.severity} [{finding.code}] {finding.source}: {finding.message} {finding.remedy}"
+        )
+        lines += textwrap.wrap(text, WIDTH, subsequent_indent="  ", max_lines=FINDING_LINES, placeholder=" ...")
+    if (more := len(plan.findings) - MAX_FINDINGS) > 0:
+        lines.append(f"... and {more:,} more in plan.findings.")
+    return "\n".join(lines)
+
+
+def _fitted(rows: Sequence[Sequence[str]]) -> list[str]:
+    """Clips the widest columns until the table fits the screen."""
+    widths = [max(map(len, column)) for column in zip(*rows)]
+    room = WIDTH - 2 * (len(widths) - 1)
+    limit = next((n for n in range(WIDTH, 12, -1) if sum(min(n, width) for width in widths) <= room), 12)
+    return table([[clipped(cell, limit) for cell in row] for row in rows], right=(5, 6))
