@@ -11,6 +11,7 @@ import jax
 from jax.sharding import AbstractMesh
 
 from autopm import compat
+from autopm.overflow import advice_on_overflow
 
 
 @dataclass(frozen=True)
@@ -95,8 +96,8 @@ def _not_an_array(name: str, given: dict[int | str, Any]) -> str:
                 _type(leaf)
             except TypeError:
                 return (
-                    f"Argument {key!r}{jax.tree_util.keystr(path)} of {name} is a {type(leaf).__name__}, which is not "
-                    "an array. Pass an array, or mark the argument with static_argnums or static_argnames."
+                    f"Argument {key!r}{jax.tree_util.keystr(path)} of {name} is a {type(leaf).__name__}, which "
+                    "is not an array. Pass an array, or mark the argument with static_argnums or static_argnames."
                 )
     raise AssertionError
 
@@ -107,7 +108,8 @@ def trace(fn: Callable[..., Any], call: Call, mesh: AbstractMesh) -> tuple[compa
 
     def flat(*leaves: Any) -> list[Any]:
         args, kwargs = call.arguments(leaves)
-        results, tree = jax.tree.flatten(fn(*args, **kwargs))
+        with advice_on_overflow():
+            results, tree = jax.tree.flatten(fn(*args, **kwargs))
         trees.append(tree)
         return results
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+import inspect
 import reprlib
 import traceback
 from collections.abc import Iterator, Sequence
@@ -27,7 +28,7 @@ _BRIEF.maxother = 80
 
 def caller() -> Source:
     """The user's line from which autopm has been called."""
-    frames = traceback.walk_stack(None)
+    frames = traceback.walk_stack(inspect.currentframe())
     return best_source(((f.f_code.co_filename, line.__int__) for f, line in frames if line), Source())
 
 
