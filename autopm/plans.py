@@ -17,13 +17,14 @@ from jax.sharding import AbstractMesh, Mesh, NamedSharding
 
 from autopm import layouts, meshes
 from autopm.layouts import Layout
-from planner.report import memory, network, recorder, storage, summary
+from autopm.ranking import rank_meshes
+from planner.report import graphviz, memory, network, page, recorder, storage, summary
 from planner.report.records import PlanRecord, Port
 
 if TYPE_CHECKING:
     from autopm.parallel import Prepared
 
-__all__ = ["Layout", "Plan", "load_plan"]
+__all__ = ["Layout", "Plan", "load_plan", "rank_meshes"]
 
 Path = str | os.PathLike[str]
 
@@ -94,7 +95,18 @@ class Plan(PlanRecord):
 
     def to_json(self, path: Path | None = None) -> str:
         """The text of a plan file, which `load_plan` reads; it is also written to `path`, if given."""
-        return _saved(storage.to_json(self), path)
+        return saved(storage.to_json(self), path)
+
+    def to_html(self, path: Path | None = None) -> str:
+        """One web page that loads nothing else; it is also written to `path`, if given."""
+        return saved(page.to_html(self), path)
+
+    def to_dot(self, path: Path | None = None, *, by_line: bool = True) -> str:
+        """For Graphviz, with a node for each source line or else each op; also written to `path`, if given."""
+        return saved(graphviz.to_dot(self, by_line), path)
+
+    def _repr_html_(self) -> str:
+        return page.fragment(self)
 
     def _argument_shardings(self) -> dict[int | str, Any]:
         flat = self._shardings(self.arguments)
@@ -171,7 +183,7 @@ def _leaf_names(stem: str, tree: Any) -> list[str]:
     return names if len(set(names)) == tree.num_leaves else [f"{stem}[{i}]" for i in range(tree.num_leaves)]
 
 
-def _saved(text: str, path: Path | None) -> str:
+def saved(text: str, path: Path | None) -> str:
     if path is not None:
         with open(path, "w", encoding="utf-8", newline="\n") as file:
             file.write(text)

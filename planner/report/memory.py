@@ -1,19 +1,137 @@
-"""How much memory a device needs at once."""
+"""How much memory a device needs at once: arguments, results and temporaries, as XLA counts them.
+
+The estimate follows the compiler. Cheap ops are fused into their readers and store nothing. Every
+other result lives until its last reader, which writes over it if it can. Transforms and transposes
+need a copy to work in, and a loop's carries stay reserved for as long as it turns.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Collection, Sequence
 
-from planner.graph import Graph
+from planner import views
+from planner.graph import Graph, Op, Tensor
+from planner.signature import Fft, Scan, While
+
+# Each element of the result needs only a few of the operands', so the reader can compute it on the way.
+FUSED = frozenset(
+    [
+        "elementwise",
+        "broadcast",
+        "iota",
+        "reshape",
+        "transpose",
+        "copy",
+        "combine",
+        "identity",
+        "random_bits",
+        "move",
+    ]
+)
+# These only say where elements are, so repeating them costs nothing.
+RELABELLING = frozenset(["broadcast", "reshape", "copy"])
+# Rows in a region's tile, at most and as a share of all its rows, and the bytes that each takes there.
+CPU_TILE, ACCELERATOR_TILE, MIN_TILES, TILE_ROW_BYTES = 4096, 2**21, 16, 400
 
 
 def peak_bytes(graph: Graph, donated: Sequence[int] = (), platform: str = "gpu") -> int:
-    last = {tensor: i for i, op in enumerate(graph.ops) for tensor in op.reads}
-    live = peak = sum(tensor.local_bytes for tensor in graph.inputs)
-    for i, op in enumerate(graph.ops):
-        live += sum(tensor.local_bytes for tensor in op.outputs)
-        peak = max(peak, live)
-        live -= sum(
-            t.local_bytes for t in set(op.reads) if last[t] == i and not t.parameter and t not in graph.outputs
-        )
-    return peak
+    arguments = sum(tensor.local_bytes for tensor in graph.inputs)
+    results = sum(tensor.local_bytes for tensor in graph.outputs)
+    spare, reused = [graph.inputs[i].local_bytes for i in donated], 0
+    for tensor in graph.outputs:
+        if tensor.local_bytes in spare:
+            spare.remove(tensor.local_bytes)
+            reused += tensor.local_bytes
+    tile = CPU_TILE if platform == "cpu" else ACCELERATOR_TILE
+    return int(arguments - reused + _peak(graph, tile, reserved=results))
+
+
+def _is_fused(op: Op) -> bool:
+    if op.kind == "reshard":
+        return op.implementation == "slice"
+    return op.kind in FUSED and not op.traffic and len(op.outputs) == 1
+
+
+def _stored(graph: Graph) -> list[tuple[Op, list[Tensor]]]:
+    """The ops that write to memory, each with the stored tensors that it reads, through whatever is fused."""
+    results = set(graph.outputs)
+    readers: dict[Tensor, set[Op]] = defaultdict(set)  # the writing ops that need a tensor; two tell enough
+    demanded: set[Tensor] = set()
+    weight: dict[Tensor, int] = {}  # the largest stored operand behind a fusible tensor
+    for op in graph.ops:
+        if _is_fused(op):
+            weight[op.output] = max((weight.get(t, t.local_bytes) for t in op.inputs), default=0)
+    fused: dict[Tensor, Op] = {}
+    for op in reversed(graph.ops):
+        writers = {op}
+        if _is_fused(op) and op.output not in results and op.output not in demanded:
+            cheap = op.kind in RELABELLING or 4 * weight[op.output] < op.output.local_bytes
+            if cheap or len(readers[op.output]) < 2:
+                fused[op.output], writers = op, readers[op.output]
+        for tensor in op.reads:
+            if len(readers[tensor]) < 2:
+                readers[tensor] |= writers
+            if not _is_fused(op) and op.kind not in ("reduce", "take", "halo_fill"):
+                demanded.add(tensor)
+
+    def behind(op: Op) -> list[Tensor]:
+        queue = list(dict.fromkeys(op.reads))
+        seen = set(queue)
+        for tensor in queue:
+            more = [t for t in fused[tensor].inputs if t not in seen] if tensor in fused else []
+            seen.update(more)
+            queue += more
+        return [tensor for tensor in queue if tensor not in fused]
+
+    return [(op, behind(op)) for op in graph.ops if not (op.outputs and op.outputs[0] in fused)]
+
+
+def _peak(graph: Graph, tile: int, reserved: int = 0, placed: Collection[Tensor] = ()) -> int:
+    """The most that the graph's own ops hold at once. The `placed` tensors have a home outside it."""
+    steps = _stored(graph)
+    last = {tensor: i for i, (_, reads) in enumerate(steps) for tensor in reads}
+    last |= dict.fromkeys(graph.outputs, len(steps))
+    held: dict[Tensor, int] = {}
+    live = peak = 0
+    for i, (op, reads) in enumerate(steps):
+        dying = [held.pop(tensor) for tensor in reads if last[tensor] == i and tensor in held]
+        made = {tensor: 0 if tensor in placed else tensor.local_bytes for tensor in op.outputs}
+        live += sum(made.values())
+        peak = max(peak, live - _overwritten(op, dying, list(made.values())) + _scratch(op, tile))
+        live -= sum(dying) + sum(size for tensor, size in made.items() if tensor not in last)
+        held |= made
+    return max(peak, reserved)
+
+
+def _overwritten(op: Op, dying: list[int], made: list[int]) -> int:
+    """The bytes of results that take the place of operands which nothing reads again."""
+    if op.kind == "region":
+        makers = {each.output: each for each in op.bodies[0].ops}
+        made = [size for tensor, size in zip(op.outputs, made) if makers[tensor].kind == "put"]
+    elif not (
+        _is_fused(op)
+        or isinstance(op.signature, Scan | While)
+        or op.kind in ("put", "dynamic_update_slice", "barrier")
+    ):
+        return 0
+    free, total = list(dying), 0
+    for size in made:
+        if size in free:
+            free.remove(size)
+            total += size
+    return total
+
+
+def _scratch(op: Op, tile: int) -> int:
+    """What an op needs while it runs, beyond its operands and results."""
+    if op.kind == "region":
+        rows = max(map(views.row_count, op.params["views"].values()))
+        return min(tile, -(-rows // MIN_TILES)) * TILE_ROW_BYTES
+    if op.bodies:
+        count = op.signature.carries if isinstance(op.signature, Scan) else None
+        return max(_peak(body, tile, placed=set(body.outputs[:count])) for body in op.bodies)
+    if isinstance(op.signature, Fft):
+        trailing = op.signature.dims == tuple(range(op.output.ndim - len(op.signature.dims), op.output.ndim))
+        return 0 if trailing else op.inputs[0].local_bytes
+    return sum(each.size for each in op.traffic)

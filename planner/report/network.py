@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 import networkx as nx
 
 from planner.report.records import OpRecord, PlanRecord, TensorRecord
+from planner.report.words import counted
 
 
 def network(plan: PlanRecord) -> nx.MultiDiGraph:
@@ -74,15 +75,28 @@ class Folded:
     folds: list[Fold]
     edges: dict[tuple[int, int], int]
     loops: dict[int, tuple[OpRecord, int | None]]
+    trips: dict[int | None, int]
+
+    @property
+    def tensors(self) -> list[TensorRecord]:
+        return [tensor for fold in self.folds for tensor in fold.tensors]
 
 
-def folded(plan: PlanRecord) -> Folded:
+def loop_title(op: OpRecord, graph: Folded) -> str:
+    trips = graph.trips.get(op.id)
+    count = "" if trips is None or op.kind == "cond" else f", {counted(trips, 'trip')} a call"
+    return f"{op.type} at {op.source}{count}" + " (assumed)" * (op.kind == "while")
+
+
+def folded(plan: PlanRecord, by_line: bool = True) -> Folded:
+    """Unless `by_line`, each op is a fold of its own."""
     graph = network(plan)
     places: dict[Hashable, int] = {}
     numbers: dict[Hashable, int] = {}
-    result = Folded([], {}, {})
+    result = Folded([], {}, {}, {op.parent: op.trips for op in plan.ops})
     # A particle region is how autopm runs its lines, not a loop of the user's.
     enclosing: dict[int | None, int | None] = {None: None}
+    passed: Counter[int | None] = Counter()  # a line that runs before a loop and after it is two folds
     for node, facts in graph.nodes(data=True):
         if (op := facts.get("op")) is None:
             key, fold = node, Fold(node, None, tensors=[facts["tensor"]])
@@ -90,8 +104,9 @@ def folded(plan: PlanRecord) -> Folded:
             loop = enclosing[op.parent]
             if op.bodies and op.kind != "region":
                 result.loops[op.id], loop = (op, loop), op.id
+                passed[enclosing[op.parent]] += 1
             enclosing[op.id] = loop
-            key, fold = (loop, op.source), Fold(str(op.source), loop)
+            key, fold = (loop, passed[loop], op.source if by_line else op.id), Fold(str(op.source), loop)
         if key not in places:
             places[key] = len(result.folds)
             result.folds.append(fold)

@@ -85,12 +85,15 @@ def steps_of(plan: PlanRecord) -> list[Step]:
     return [Step(ops) for ops in groups.values()]
 
 
-def headline(plan: PlanRecord) -> str:
+def replication(plan: PlanRecord) -> str:
     copies = [tensor.local_bytes for op in plan.ops if op.replicates for tensor in op.outputs]
-    replicated = f"arrays of up to {in_bytes(max(copies))} REPLICATED" if copies else "nothing replicated"
+    return f"arrays of up to {in_bytes(max(copies))} REPLICATED" if copies else "nothing replicated"
+
+
+def headline(plan: PlanRecord) -> str:
     return printable(
         f"{plan.name} on mesh {plan.mesh}: {in_bytes(plan.peak_bytes)} a device, "
-        f"{in_bytes(plan.moved_bytes)} moved a call, {replicated}"
+        f"{in_bytes(plan.moved_bytes)} moved a call, {replication(plan)}"
     )
 
 

@@ -1,0 +1,3 @@
+from autopm.cli import main
+
+raise SystemExit(main())

@@ -1,0 +1,1 @@
+"""The parts of the command line: reading its values, finding the program, and `plan` and `check`."""

@@ -1,0 +1,121 @@
+"""Which shape to give a mesh of so many devices."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+import operator
+import re
+import warnings
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from autopm import meshes, review
+from autopm.settings import Settings
+from planner.costs import Costs
+from planner.graph import Graph
+from planner.mesh import MAX_DEVICES, ProcessMesh
+from planner.report.words import in_bytes, table
+
+if TYPE_CHECKING:
+    from autopm.parallel import Parallel
+    from autopm.plans import Plan
+
+
+class MeshOption(NamedTuple):
+    """`cost` is the planner's, as a multiple of the cheapest shape's."""
+
+    mesh: ProcessMesh
+    cost: float
+    fits: bool
+    plan: Plan
+
+
+class Ranking(tuple[MeshOption, ...]):
+    """The shapes that fit come first, each group from cheap to dear."""
+
+    def __str__(self) -> str:
+        rows = [
+            (
+                "x".join(map(str, mesh.shape)),
+                f"{cost:,.2f}",
+                in_bytes(plan.peak_bytes),
+                in_bytes(plan.moved_bytes),
+                "yes" if fits else "no",
+                "replicates" if any(op.replicates for op in plan.ops) else "",
+            )
+            for mesh, cost, fits, plan in self
+        ]
+        return "\n".join(table([("mesh", "cost", "a device", "moved a call", "fits", ""), *rows], right=(1, 2, 3)))
+
+    __repr__ = __str__
+
+
+def rank_meshes(
+    fn: Callable[..., Any], devices: int, /, *args: Any, memory_limit: float | str | None = None, **kwargs: Any
+) -> Ranking:
+    """Plans `fn(*args, **kwargs)` on every mesh ("x", "y") of `devices` devices. Print the result.
+
+    `fn` is a plain function, or a parallel one whose options are kept. `memory_limit` is for one
+    device, in bytes or as in "80GiB".
+    """
+    from autopm.plans import plan_of
+
+    limit = math.inf if memory_limit is None else checked_bytes(memory_limit)
+    found = []
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", review.ReplicationWarning)  # the table says which shapes replicate
+        for mesh in shapes_for(devices):
+            prepared = on_mesh(fn, mesh, strict=False)._prepare(args, kwargs)
+            plan, program = plan_of(prepared), prepared.program
+            found.append((mesh, _cost(program.graph, Costs(mesh, program.imported.scale)), plan))
+    cheapest = min(cost for _, cost, _ in found) or 1.0
+    options = (MeshOption(mesh, cost / cheapest, plan.peak_bytes <= limit, plan) for mesh, cost, plan in found)
+    return Ranking(sorted(options, key=lambda option: (not option.fits, round(option.cost, 6))))
+
+
+def shapes_for(devices: int) -> list[ProcessMesh]:
+    """The squarest first."""
+    if isinstance(devices, bool) or not hasattr(devices, "__index__"):
+        raise TypeError(f"devices is a number of devices, such as 64, not {devices!r:.80}.")
+    count = operator.index(devices)
+    if not 1 <= count <= MAX_DEVICES:
+        raise ValueError(f"The number of devices must be from 1 to the limit of {MAX_DEVICES:,}, not {count:,}.")
+    sides = [side for side in range(math.isqrt(count), 0, -1) if count % side == 0]
+    shapes = (shape for side in sides for shape in ((count // side, side), (side, count // side)))
+    return [ProcessMesh(shape) for shape in dict.fromkeys(shapes)]
+
+
+def on_mesh(fn: Callable[..., Any], mesh: ProcessMesh, halo: Any = None, **changes: Any) -> Parallel:
+    """`fn` for another mesh. If it is parallel already, it keeps its other options."""
+    from autopm.parallel import Parallel, parallelize
+
+    given: Parallel = fn if isinstance(fn, Parallel) else parallelize(fn, mesh)
+    settings = given._settings if isinstance(given._settings, Settings) else given._settings(mesh)
+    width = settings.target.halo if halo is None else meshes.checked_halo(halo)
+    target, devices = meshes.resolve(mesh, width)
+    if mesh.axis_names == settings.mesh.axis_names:
+        target = dataclasses.replace(target, real_space=settings.target.real_space)
+    moved = dataclasses.replace(settings, target=target, devices=devices, **changes)
+    return Parallel(given._fn, moved, given._static, given._donated)
+
+
+def checked_bytes(amount: float | str) -> float:
+    """GB and G count in thousands, and GiB in 1,024s."""
+    count: Any = amount
+    if isinstance(amount, str):
+        match = re.fullmatch(r"\s*(\d+(?:\.\d*)?(?:e\+?\d+)?)\s*(?:([kmgtp])(i?))?b?\s*", amount, re.I | re.A)
+        power = " kmgtp".index((match[2] or " ").lower()) if match else 0
+        count = match and float(match[1]) * (1024 if match[3] else 1000) ** power
+    if isinstance(count, bool) or not hasattr(count, "__float__") or not count > 0:
+        raise ValueError(
+            f"A memory limit is a positive number of bytes, or a size such as 80GiB, not {amount!r:.80}."
+        )
+    return float(count)
+
+
+def _cost(graph: Graph, costs: Costs) -> float:
+    return sum(
+        trips * (costs.sending(op.traffic) + sum(costs.holding(t.layout, t.dtype.itemsize) for t in op.outputs))
+        for op, trips in graph.walk()
+    )

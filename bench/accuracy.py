@@ -1,0 +1,139 @@
+"""Compares what plans predict with the compiled programs. Nothing is run.
+
+python -m bench.accuracy [-n 128] [--mesh 4x2] [corpus.force peers.jaxpm_lpt ...]
+"""
+
+from __future__ import annotations
+
+import argparse
+import functools
+import importlib
+import math
+import pkgutil
+import re
+from collections import defaultdict
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax.sharding import Mesh
+
+import autopm
+from autopm.commands import values
+from planner.graph import WHILE_TRIPS
+from planner.report.words import in_bytes
+
+MOVED_TOLERANCE, PEAK_FACTOR = 0.05, 1.5
+COLLECTIVE = re.compile(
+    r" = (.*?) (all-gather|all-reduce|all-to-all|collective-permute|reduce-scatter)(?:-done)?\("
+)
+
+
+class Accuracy(NamedTuple):
+    planned_moved: int
+    compiled_moved: int
+    planned_peak: int
+    compiled_peak: int
+
+    @property
+    def moved_ratio(self) -> float:
+        return max(self.planned_moved, 1) / max(self.compiled_moved, 1)
+
+    @property
+    def peak_ratio(self) -> float:
+        return self.planned_peak / self.compiled_peak
+
+    @property
+    def holds(self) -> bool:
+        return abs(self.moved_ratio - 1) <= MOVED_TOLERANCE and 1 / PEAK_FACTOR <= self.peak_ratio <= PEAK_FACTOR
+
+
+def collective_bytes(hlo: str) -> int:
+    """The results of a compiled program's collectives, times their trip counts, strays aside."""
+    bodies: dict[str, list[str]] = defaultdict(list)
+    name = entry = ""
+    for line in hlo.splitlines():
+        if header := re.match(r"(ENTRY )?%([\w.-]+) \(.*\{$", line):
+            name = header[2]
+            entry = name if header[1] else entry
+        else:
+            bodies[name].append(line)
+
+    def routes_strays(body: str) -> bool:
+        found = filter(None, map(COLLECTIVE.search, bodies[body]))
+        return any(each[2] == "all-to-all" and "s32[" in each[1] for each in found)
+
+    @functools.cache
+    def total(computation: str) -> int:
+        count = 0
+        for line in bodies[computation]:
+            called = re.findall(r"\b(?:body|condition|calls|to_apply)=%([\w.-]+)", line)
+            if found := COLLECTIVE.search(line):
+                arrays = re.findall(r"\b(?:[a-z]+(\d+)|pred)\[([\d,]*)\]", found[1])
+                count += sum(
+                    int(bits or 8) // 8 * math.prod(map(int, re.findall(r"\d+", dims))) for bits, dims in arrays
+                )
+            elif " while(" in line:
+                known = re.search(r"known_trip_count\W+n\W+(\d+)", line)
+                trips = int(known[1]) if known else 0 if any(map(routes_strays, called)) else WHILE_TRIPS
+                count += trips * sum(map(total, called))
+            elif " conditional(" in line:
+                branches = " ".join(re.findall(r"computations?=(\{.*?\}|%[\w.-]+)", line))
+                count += max(map(total, re.findall(r"%([\w.-]+)", branches)))
+            else:
+                count += sum(map(total, called))
+        return count
+
+    return total(entry)
+
+
+def accuracy(run: Any, *args: Any) -> Accuracy:
+    plan, compiled = run.plan(*args), run.lower(*args).compile()
+    used = compiled.memory_analysis()
+    peak = (
+        used.argument_size_in_bytes
+        + used.output_size_in_bytes
+        + used.temp_size_in_bytes
+        - used.alias_size_in_bytes
+    )
+    return Accuracy(plan.moved_bytes, collective_bytes(compiled.as_text()), plan.peak_bytes, peak)
+
+
+def programs() -> list[str]:
+    return [
+        f"{folder}.{module.name}"
+        for folder in ("corpus", "peers")
+        for module in pkgutil.iter_modules([str(Path(__file__).parent / folder)])
+        if not module.name.startswith("_")
+    ]
+
+
+def built(name: str, n: int) -> tuple[Any, Any]:
+    return importlib.import_module(f"bench.{name}").build(n)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", default=programs())
+    parser.add_argument("-n", type=int, default=128)
+    parser.add_argument("--mesh", type=values.mesh, default="4x2")
+    options = parser.parse_args()
+    jax.config.update("jax_num_cpu_devices", options.mesh.size)
+    mesh = Mesh(np.array(jax.devices("cpu")).reshape(options.mesh.shape), options.mesh.axis_names)
+    print(f"{'program':26}{'moved':>10}{'/compiled':>11}{'peak':>11}{'/compiled':>11}")
+    failures = 0
+    for name in options.names:
+        fn, args = built(name, options.n)
+        found = accuracy(autopm.parallelize(fn, mesh), *args)
+        failures += not found.holds
+        print(
+            f"{name:26}{in_bytes(found.planned_moved):>10}{found.moved_ratio:11.3f}"
+            f"{in_bytes(found.planned_peak):>11}{found.peak_ratio:11.2f}{'' if found.holds else '  out of bounds'}",
+            flush=True,
+        )
+    return int(failures > 0)
+
+
+if __name__ == "__main__":
+    raise SystemExit(main())

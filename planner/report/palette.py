@@ -1,0 +1,61 @@
+"""One colour for each way of cutting arrays, the same in Graphviz and on the web page."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from planner.layout import Layout
+from planner.report.records import TensorRecord
+
+WHOLE, GREY = "whole on every device", "#d5d9de"
+COLOURS = (
+    "#8ec1ee",
+    "#f5b971",
+    "#8fd3ae",
+    "#e7a1c8",
+    "#ece07a",
+    "#b4a7ea",
+    "#f09a8a",
+    "#7fd4d9",
+    "#c4d98a",
+    "#d2b398",
+)
+
+
+class Swatch(NamedTuple):
+    colour: str
+    example: TensorRecord
+
+
+def layout_name(tensor: TensorRecord | None) -> str:
+    """Whole dimensions at the end do not make another way of cutting."""
+    if not tensor or not tensor.layout.splits:
+        return WHOLE
+    return re.sub(r"(, -1)*\]$", ", ...]", str(tensor.layout.settled))
+
+
+def swatches(tensors: Iterable[TensorRecord]) -> dict[str, Swatch]:
+    """By layout, in order of first use, each with the array that fills most of the program."""
+    alike: dict[Layout, list[TensorRecord]] = defaultdict(list)
+    for tensor in tensors:
+        alike[tensor.layout].append(tensor)
+    named: dict[str, list[list[TensorRecord]]] = defaultdict(list)
+    for group in alike.values():
+        named[layout_name(group[0])].append(group)
+    examples = {
+        name: max(groups, key=lambda group: len(group) * group[0].layout.local_size)[0]
+        for name, groups in named.items()
+    }
+    order = sorted(examples, key=lambda name: name == WHOLE)
+    return {
+        name: Swatch(GREY if name == WHOLE else COLOURS[i % len(COLOURS)], examples[name])
+        for i, name in enumerate(order)
+    }
+
+
+def stroke_width(size: int, largest: int) -> float:
+    return round(0.6 + 5 * math.sqrt(size / max(largest, 1)), 2)
