@@ -10,6 +10,8 @@ import jax
 from jax._src import config as _config
 from jax._src import core as _core
 from jax._src import debugging as _debugging
+from jax._src import dispatch as _dispatch
+from jax._src import distributed as _distributed
 from jax._src import mesh as _mesh
 from jax._src.lax import lax as _lax
 from jax.extend import core
@@ -115,3 +117,27 @@ def register_batching(primitive: core.Primitive, rule: Callable[..., Any]) -> No
         return results, [None] * len(results) if primitive.multiple_results else None
 
     batching.fancy_primitive_batchers[primitive] = batcher
+
+
+def job_store() -> Any:
+    """The key-value store of `jax.distributed`'s coordinator, or `None` outside a job."""
+    return _distributed.global_state.client
+
+
+def lowers_with_devices(primitive: core.Primitive) -> None:
+    """`custom_partitioning` inside the primitive's lowering needs to know the devices."""
+    _dispatch.prim_requires_devices_during_lowering.add(primitive)
+
+
+def gamma_of_key(key: jax.Array, alpha: jax.Array, log_space: bool) -> jax.Array:
+    """One sample of `random_gamma`, which splits its key into one for each element first."""
+    from jax._src.random import core as samplers
+
+    return samplers._gamma_one(key, alpha, log_space)
+
+
+def poisson_loops(keys: jax.Array, rates: jax.Array, dtype: Any) -> jax.Array:
+    """What `random_poisson`, a primitive since 0.12.1, stands for."""
+    from jax._src.random import core as samplers
+
+    return samplers._poisson_impl_local(keys, rates, dtype=dtype)

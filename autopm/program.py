@@ -61,6 +61,7 @@ class Program:
         open_vars = [var for var, const in zip(self.jaxpr.constvars, self.consts) if const is None]
         self.in_types = [var.aval for var in (*open_vars, *self.jaxpr.invars)]
         self.out_types = [var.aval for var in self.jaxpr.outvars]
+        self._agreed = False
         self.variant: Any = None  # what stands for it under JAX's transformations
 
     def separate(self, args: Sequence[Any]) -> tuple[list[Any], list[Any]]:
@@ -115,7 +116,6 @@ class Program:
 
     @cached_property
     def in_shardings(self) -> list[NamedSharding]:
-        cluster.agree(self.settings, self.name, self.graph)
         return self.shardings(self.graph.inputs)
 
     def distributed(self, *arrays: Array) -> list[Array]:
@@ -158,12 +158,20 @@ class Program:
         with compat.mesh_context():
             return self.executable.trace(*types).lower(**options)  # type: ignore[attr-defined]
 
+    def agree(self, args: Sequence[Any] = ()) -> None:
+        """Before its first run, the processes of a job check that they have the same program."""
+        with _dispatch:
+            if not self._agreed:
+                cluster.agree(self.settings, self.name, self.graph, self.imported.constants, args)
+                self._agreed = True
+
     def __call__(self, *args: Any, executable: Callable[..., list[Array]] | None = None) -> list[Array]:
         if not isinstance(self.settings.devices, Mesh):
             raise TypeError(
                 f"{self.name} was parallelized for {self.settings.mesh}, a mesh without devices, which can plan "
                 "but not run. To run it, pass a jax.sharding.Mesh."
             )
+        self.agree(args)
         with compat.mesh_context():
             executable, constants = executable or self.executable, self.constants
             with _dispatch:

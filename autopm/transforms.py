@@ -22,6 +22,7 @@ from jax.interpreters import ad, mlir
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 from autopm import compat
+from autopm.overflow import advice_on_overflow
 from autopm.program import Program
 from autopm.rules.registry import Equation, rule
 from autopm.tracing.builder import Builder
@@ -56,7 +57,7 @@ class Variant:
     def program(self) -> Program:
         if self.fn is None:
             return self.root
-        with compat.mesh_context():
+        with compat.mesh_context(), advice_on_overflow():
             jaxpr = compat.trace(self.fn, *map(_struct, self.in_types))
         return Program(jaxpr, self.root.settings, self.root.name, root=self.root if self.is_derivative else None)
 
@@ -133,11 +134,13 @@ def _types(*_: Any, variant: Variant) -> tuple[list[Any], set[Any]]:
 
 def _inlined(_: Array, *args: Array, variant: Variant) -> list[Array]:
     program = variant.program
+    program.agree()
     with compat.mesh_context(program.settings.abstract_mesh):
         return program.distributed(*args, *map(jnp.asarray, program.imported.constants))
 
 
 mlir.register_lowering(parallel_p, mlir.lower_fun(_inlined, multiple_results=True))
+compat.lowers_with_devices(parallel_p)
 DELICATE.add(parallel_p.name)
 
 

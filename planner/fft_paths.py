@@ -81,7 +81,9 @@ class FftPaths:
         return ends
 
     def _work(self, step: Pass) -> float:
-        return self._costs.holding(step.target, self._itemsize) + WORK * step.target.local_size * self._itemsize
+        """By the dimension, with only a little for each pass: a transform of several is hardly cheaper."""
+        extra = WORK * step.target.local_size * self._itemsize * (len(step.fft.dims) - 0.95)
+        return self._costs.holding(step.target, self._itemsize) + extra
 
     def _passes(self, layout: Layout, left: tuple[int, ...]) -> Iterator[Pass]:
         kind, real = self._fft.kind, self._fft.dims[-1]

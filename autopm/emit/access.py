@@ -138,9 +138,9 @@ class Near(_Access):
 class Far(_Access):
     """Serves the indices of the `active` rows at the devices that own them."""
 
-    def __init__(self, active: Array, *args: Any) -> None:
+    def __init__(self, active: Array, platform: str, *args: Any) -> None:
         super().__init__(*args)
-        self._active = active
+        self._active, self._platform = active, platform
         self._fetched: dict[tuple[Op, View], Cells] = {}
 
     def _post(self, frame: Frame, messages: Sequence[tuple[list[Vector], list[Vector]]]) -> Post:
@@ -157,7 +157,9 @@ class Far(_Access):
             owners.append(self.offset(homes, parts))
             offsets.append(self.offset(local, frame.local_shape))
         active = [self.all_of([self._active, *masks]) for _, masks in messages]
-        return Post(layout.mesh, frame.axes, self.joined(owners), self.joined(offsets), self.joined(active))
+        return Post(
+            layout.mesh, frame.axes, self.joined(owners), self.joined(offsets), self.joined(active), self._platform
+        )
 
     def take(self, op: Op, view: View) -> Cells:
         frame, inner = frame_of(op), views.inner_shape(op.output.layout.local_shape, view)
@@ -167,9 +169,9 @@ class Far(_Access):
         if (op, view) not in self._fetched:
             alike = [other for other in self._body.ops if _reads_alike(other, op)]
             post = self._post(frame, [(indices, masks) for indices, masks, _ in self.components(op, view)])
-            for other, found in zip(alike, post.fetch([self.grid(other) for other in alike])):
-                pieces = iter(jnp.split(found, found.size // len(self.numbers)))
-                self._fetched[other, view] = cells(inner, lambda _, pieces=pieces: next(pieces))  # type: ignore[misc]
+            found = post.fetch([self.grid(other) for other in alike]).reshape(*inner, -1, len(alike))
+            for column, other in enumerate(alike):
+                self._fetched[other, view] = _components(found, column)
         return self._fetched[op, view]
 
     def put(self, grid: Array, writes: Sequence[Write], how: str) -> Array:
@@ -188,4 +190,14 @@ class Far(_Access):
 def _reads_alike(one: Op, other: Op) -> bool:
     """Takes at the same places share their routing."""
     same_places = one.kind == "take" and one.inputs[1:] == other.inputs[1:] and one.params == other.params
-    return same_places and one.output.layout == other.output.layout
+    return same_places and (one.output.layout, one.output.dtype) == (other.output.layout, other.output.dtype)
+
+
+def _components(found: Array, column: int) -> Cells:
+    """`found` has the inner dimensions, then the rows, then a column for each take."""
+    *inner, count, _ = found.shape
+
+    def vector(at: tuple[int, ...]) -> Array:
+        return lax.slice(found, (*at, 0, column), (*(i + 1 for i in at), count, column + 1)).reshape(count)
+
+    return cells(tuple(inner), vector)

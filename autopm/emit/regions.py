@@ -7,7 +7,7 @@ flagged; the second loop does those rows again with their indices routed, and us
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -16,9 +16,8 @@ from jax import Array, lax
 from autopm.emit.access import Far, Near, frame_of
 from autopm.emit.rows import Rows, as_rows
 from autopm.runtime import strays
-from autopm.runtime.combine import everywhere_max
 from autopm.runtime.indexing import counted_once
-from autopm.runtime.routing import NOWHERE
+from autopm.runtime.routing import NOWHERE, rounds_for
 from planner import views
 from planner.graph import Op
 from planner.layout import ceil_div
@@ -29,6 +28,8 @@ from planner.views import View
 CPU_TILE, ACCELERATOR_TILE = 4096, 2**21
 # A tile's temporaries are some hundred bytes a row, so it is at most this share of the rows.
 MIN_TILES = 16
+
+Observer = Callable[[Near, Array], Any]
 
 
 class _Chain(NamedTuple):
@@ -48,7 +49,7 @@ class Region:
         (self.body,) = op.bodies
         self.views: dict[Op, View] = op.params["views"]
         self.stored = dict(zip(op.inputs, blocks))
-        self.outputs = op.outputs
+        self.outputs, self.platform = op.outputs, platform
         self.mesh = op.outputs[0].layout.mesh
         makers = {each.output: each for each in self.body.ops}
         self.sinks = [makers[tensor] for tensor in op.outputs if makers[tensor].kind != "put"]
@@ -65,18 +66,23 @@ class Region:
         self.tiles = ceil_div(self.total, self.tile)
         self.leaks = any(each.kind in ("take", "put") and frame_of(each).leaky_dims for each in self.body.ops)
 
-    def run(self, observe: Callable[[Near, Array], Array] | None = None) -> tuple[list[Array], Array | None]:
-        """`observe` sees each tile and its fresh rows; what it returns is stacked beside the results."""
+    def run(self, observe: Observer | None = None) -> tuple[list[Array], Any]:
+        """`observe` sees each tile and which of its rows are fresh; what it returns is stacked beside the results."""
         firsts = [chain.puts[0][0] for chain in self.chains]
         state = _State(
             [jnp.ravel(counted_once(self.stored[put.inputs[0]], put.output.layout)) for put in firsts],
             [lax.empty(self._folded(sink), sink.output.dtype) for sink in self.sinks],
         )
-        state, (words, seen) = lax.scan(
-            lambda state, index: self._tile(state, index, observe), state, lax.iota(np.int32, self.tiles)
-        )
+
+        def step(carry: tuple[_State, Array], index: Array) -> tuple[tuple[_State, Array], Any]:
+            state, rows, fresh, strayed = self._tile(carry[0], index)
+            words = strays.packed(strayed) if self.leaks else None
+            count = carry[1] if words is None else carry[1] + strays.counts(words).sum(dtype=np.int32)
+            return (state, count), (words, observe(rows, fresh) if observe else None)
+
+        (state, count), (words, seen) = lax.scan(step, (state, jnp.int32(0)), lax.iota(np.int32, self.tiles))
         if self.leaks:
-            state = self._mend(state, words)
+            state = self._mend(state, words, count)
         made = dict(zip((chain.puts[-1][0].output for chain in self.chains), state.grids))
         made |= dict(zip((sink.output for sink in self.sinks), state.columns))
         return [made[tensor].reshape(tensor.layout.local_shape) for tensor in self.outputs], seen
@@ -88,7 +94,7 @@ class Region:
 
     def _first_row(self, tile: Array) -> Array:
         """The last tile overlaps the one before it rather than run past the end."""
-        return jnp.minimum(tile * np.int32(self.tile), np.int32(self.total - self.tile))
+        return lax.min(tile * np.int32(self.tile), np.int32(self.total - self.tile))
 
     def _results(self, rows: Rows) -> list[Array]:
         results = []
@@ -98,51 +104,45 @@ class Region:
             results.append(jnp.stack([jnp.stack([rows.spread(v) for v in group], -1) for group in vectors]))
         return results
 
-    def _tile(
-        self, state: _State, index: Array, observe: Callable[[Near, Array], Array] | None
-    ) -> tuple[_State, tuple[Array | None, Array | None]]:
+    def _tile(self, state: _State, index: Array) -> tuple[_State, Near, Any, Any]:
         start = self._first_row(index)
         rows = Near(self.body, self.stored, self.total, start + lax.iota(np.int32, self.tile), start)
         results = self._results(rows)
         writes = [rows.writes(chain.puts) for chain in self.chains]
         places = [rows.places(each) for each in writes]
         fresh = rows.numbers >= index * np.int32(self.tile) if self.total % self.tile else np.True_
-        strayed = rows.strayed() & fresh if self.leaks else np.False_
-        wanted = fresh & ~strayed
-        state = _State(
-            [rows.put(*each, wanted, chain.how) for *each, chain in zip(state.grids, writes, places, self.chains)],  # type: ignore[call-arg]
-            [
-                lax.dynamic_update_slice_in_dim(old, new, start, 1, allow_negative_indices=False)
-                for old, new in zip(state.columns, results)
-            ],
-        )
-        return state, (strays.packed(strayed) if self.leaks else None, observe(rows, fresh) if observe else None)  # type: ignore[arg-type]
+        strayed = rows.all_of([rows.strayed(), fresh]) if self.leaks else np.False_
+        wanted = rows.all_of([fresh, ~strayed])
+        grids = [
+            rows.put(grid, own, at, wanted, chain.how)
+            for grid, own, at, chain in zip(state.grids, writes, places, self.chains)
+        ]
+        columns = [
+            lax.dynamic_update_slice_in_dim(old, new, start, 1, allow_negative_indices=False)
+            for old, new in zip(state.columns, results)
+        ]
+        return _State(grids, columns), rows, fresh, strayed
 
-    def _mend(self, state: _State, words: Array) -> _State:
-        per_tile, words = words.shape[1], words.ravel()
-        count = strays.counts(words).sum(dtype=np.int32)
+    def _mend(self, state: _State, words: Array, count: Array) -> _State:
+        per_tile, words = np.int32(words.shape[1]), words.ravel()
         batch = min(self.total, max(self.tile, 16 * self.mesh.size))
-        rounds = everywhere_max(ceil_div(count, batch), self.mesh)
-        totals = lax.cond(
-            count > 0, lambda: jnp.cumsum(strays.counts(words)), lambda: jnp.zeros(len(words), np.int32)
-        )
 
-        def again(index: Array, state: _State) -> _State:
-            ranks = index * np.int32(batch) + lax.iota(np.int32, batch)
-            word, bit = strays.nth_flagged(words, totals, ranks)
-            active = ranks < count
-            numbers = jnp.where(active, self._first_row(word // per_tile) + bit * per_tile + word % per_tile, 0)
-            rows = Far(active, self.body, self.stored, self.total, numbers)
-            targets = jnp.where(active, numbers, NOWHERE)
-            return _State(
-                [
-                    rows.put(grid, rows.writes(chain.puts), chain.how)
-                    for grid, chain in zip(state.grids, self.chains)
-                ],
-                [
-                    old.at[:, targets].set(new, mode="drop", wrap_negative_indices=False)
-                    for old, new in zip(state.columns, self._results(rows))
-                ],
+        def again(_: Array, carry: tuple[_State, Array]) -> tuple[_State, Array]:
+            state, start = carry
+            positions = strays.flagged(words, start, batch, self.platform)
+            active, word, bit = positions >= 0, lax.max(positions, np.int32(0)) >> 5, positions & 31
+            numbers = self._first_row(lax.div(word, per_tile)) + bit * per_tile + lax.rem(word, per_tile)
+            rows = Far(active, self.platform, self.body, self.stored, self.total, numbers)
+            targets = lax.select(active, numbers, lax.full_like(numbers, NOWHERE))
+            grids = [
+                rows.put(grid, rows.writes(chain.puts), chain.how) for grid, chain in zip(state.grids, self.chains)
+            ]
+            columns = [
+                old.at[:, targets].set(new, mode="drop", wrap_negative_indices=False)
+                for old, new in zip(state.columns, self._results(rows))
+            ]
+            return _State(grids, columns), lax.select(
+                active[-1], positions[-1] + 1, np.int32(strays.WORD * len(words))
             )
 
-        return lax.fori_loop(np.int32(0), rounds, again, state)
+        return lax.fori_loop(np.int32(0), rounds_for(count, batch, self.mesh), again, (state, np.int32(0)))[0]

@@ -97,7 +97,7 @@ def cond(builder: Builder, equation: Equation) -> Sequence[Tensor]:
         return inline(builder, branches[min(max(int(builder.values[index]), 0), len(branches) - 1)], operands)
     bodies = []
     for branch in branches:
-        with builder.scope() as scope:
+        with builder.scope(is_branch=True) as scope:
             bodies.append(scope.graph((), inline(builder, branch, operands)))
     return _nested(builder, "cond", [index], bodies, equation.results, Cond())
 
@@ -181,6 +181,8 @@ def scan(builder: Builder, equation: Equation) -> Sequence[Tensor] | None:
 
 def _is_map_over_particles(builder: Builder, body: Graph, length: int) -> bool:
     """Whether each turn is too little to split, while the turns are many."""
+    if any(op.kind in unchunk.OPAQUE_KINDS for op, _ in body.walk()):
+        return False
     sizes = [tensor.size for tensor in body.tensors()]
     return bool(body.inputs) and builder.scale.is_small(max(sizes)) and builder.scale.is_large(length * max(sizes))
 

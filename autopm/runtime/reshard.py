@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -82,7 +83,7 @@ def _route(block: Array, step: Step) -> Array:
 
     def fetch(start: Array) -> Array:
         slots = start + lax.iota(np.int32, count)
-        owners, offsets, active = np.int32(0), np.int32(0), slots < target.local_size
+        owners, offsets, active = jnp.zeros_like(slots), jnp.zeros_like(slots), slots < target.local_size
         for dim, factors in enumerate(source.factors):
             index = gather(
                 indices[dim], slots // math.prod(target.local_shape[dim + 1 :]) % target.local_shape[dim]
@@ -92,7 +93,7 @@ def _route(block: Array, step: Step) -> Array:
                 digit = index // stride % size
                 owners = owners * source.mesh.parts(axes) + digit // length
                 offsets = offsets * length + digit % length
-        return jnp.stack(Post(source.mesh, source.axes, owners, offsets, active).fetch(columns), -1)  # type: ignore[arg-type]
+        return Post(source.mesh, source.axes, owners, offsets, active, jax.default_backend()).fetch(columns)
 
     found = lax.map(fetch, np.arange(0, target.local_size, count, dtype=np.int32))
     return found.reshape(-1, len(columns))[: target.local_size]

@@ -1,7 +1,8 @@
 """Reads and writes of single elements on other devices, in rounds of fixed capacity.
 
-Messages are grouped by owner, and each round one `all_to_all` carries as many for each owner as
-fit. Memory stays that of the messages however they are spread: a crowded owner costs more rounds.
+Each message is ranked among those for its owner, and each round an `all_to_all` carries as many for
+each owner as fit. Memory stays that of the messages however they are spread: a crowded owner costs
+more rounds.
 """
 
 from __future__ import annotations
@@ -14,7 +15,6 @@ import numpy as np
 from jax import Array, lax
 
 from autopm.runtime.combine import everywhere_max, gather, scatter
-from planner.layout import ceil_div
 from planner.mesh import Axes, ProcessMesh
 
 NOWHERE = np.int32(2**31 - 1)
@@ -22,52 +22,84 @@ NOWHERE = np.int32(2**31 - 1)
 SLACK = 1.125
 
 
+def rounds_for(count: Array, capacity: int, mesh: ProcessMesh) -> Array:
+    return lax.div(everywhere_max(count, mesh) + np.int32(capacity - 1), np.int32(capacity))
+
+
 class Post:
     """Message i is for element `offsets[i]` of device `owners[i]` along `axes`, if it is `active`."""
 
-    def __init__(self, mesh: ProcessMesh, axes: Axes, owners: Array, offsets: Array, active: Array) -> None:
-        self._names, self._offsets = mesh.names(axes), offsets
-        parts, count = mesh.parts(axes), len(owners)
-        self._capacity = min(count, int(SLACK * count / parts) + 8)
-        self._order, self._starts = _grouped(jnp.where(active, owners, np.int32(parts)), parts)
-        self._rounds = everywhere_max(ceil_div(jnp.diff(self._starts).max(), self._capacity), mesh)
+    def __init__(
+        self, mesh: ProcessMesh, axes: Axes, owners: Array, offsets: Array, active: Array, platform: str
+    ) -> None:
+        self._mesh, self._axes, self._offsets = mesh, axes, offsets
+        self._parts, count = mesh.parts(axes), len(owners)
+        self._capacity = min(count, int(SLACK * count / self._parts) + 8)
+        self._owners = lax.select(active, owners, lax.full_like(owners, self._parts))
+        self._ranks, crowd = (ranks_by_counting if platform == "cpu" else ranks_by_sorting)(
+            self._owners, self._parts
+        )
+        self._rounds = rounds_for(crowd, self._capacity, mesh)
 
     def _swap(self, parcels: Array) -> Array:
-        return lax.all_to_all(parcels, self._names, 0, 0, tiled=True)
+        """The first dimension runs over owners, then slots. One axis at a time, a device has few partners."""
+        shape = parcels.shape
+        parcels = parcels.reshape(*(self._mesh.shape[axis] for axis in self._axes), -1)
+        for dim, name in enumerate(self._mesh.names(self._axes)):
+            parcels = lax.all_to_all(parcels, name, dim, dim, tiled=True)
+        return parcels.reshape(shape)
+
+    def _send(self, values: Array, slots: Array, fill: Any) -> Array:
+        return self._swap(
+            scatter(jnp.full(self._parts * self._capacity, fill, values.dtype), slots, values, "set")
+        )
 
     def _each_round(self, step: Callable[[Any, Array, Array], Any], state: Any) -> Any:
         def body(index: Array, state: Any) -> Any:
-            slots = self._starts[:-1, None] + index * self._capacity + lax.iota(np.int32, self._capacity)
-            used = slots < self._starts[1:, None]
-            messages = gather(self._order, slots)
-            asked = self._swap(jnp.where(used, gather(self._offsets, messages), NOWHERE))
-            return step(state, jnp.where(used, messages, NOWHERE), asked)
+            place = self._ranks - index * np.int32(self._capacity)
+            due = (place >= 0) & (place < self._capacity) & (self._owners < self._parts)
+            slots = lax.select(due, self._owners * np.int32(self._capacity) + place, lax.full_like(place, NOWHERE))
+            return step(state, slots, self._send(self._offsets, slots, NOWHERE))
 
         return lax.fori_loop(np.int32(0), self._rounds, body, state)
 
-    def fetch(self, blocks: Sequence[Array]) -> list[Array]:
-        """What each of these flat blocks holds at the messages' places."""
+    def fetch(self, blocks: Sequence[Array]) -> Array:
+        """What these flat blocks of one type hold at the messages' places: a column for each."""
 
-        def step(found: list[Array], messages: Array, asked: Array) -> list[Array]:
-            answers = (self._swap(gather(block, asked)) for block in blocks)
-            return [scatter(old, messages.ravel(), new.ravel(), "set") for old, new in zip(found, answers)]
+        def step(found: Array, slots: Array, asked: Array) -> Array:
+            answers = self._swap(jnp.stack([gather(block, asked) for block in blocks], -1))
+            numbers = lax.GatherDimensionNumbers((1,), (0,), (0,))
+            mine = lax.gather(answers, slots[:, None], numbers, (1, len(blocks)), mode="promise_in_bounds")
+            return jnp.where((slots != NOWHERE)[:, None], mine, found)
 
-        return self._each_round(step, [jnp.zeros(len(self._offsets), block.dtype) for block in blocks])
+        return self._each_round(step, jnp.zeros((len(self._offsets), len(blocks)), blocks[0].dtype))
 
     def deliver(self, block: Array, values: Array, how: str) -> Array:
-        def step(block: Array, messages: Array, asked: Array) -> Array:
-            return scatter(block, asked.ravel(), self._swap(gather(values, messages)).ravel(), how)
+        def step(block: Array, slots: Array, asked: Array) -> Array:
+            return scatter(block, asked, self._send(values, slots, 0), how)
 
         return self._each_round(step, block)
 
 
-def _grouped(owners: Array, parts: int) -> tuple[Array, Array]:
-    """The messages in order of owner, and where each owner's begin; owner `parts` comes last."""
-    count, bounds = len(owners), lax.iota(np.int32, parts + 1)
-    serial = lax.iota(np.int32, count)
-    if (parts + 1) * count < 2**31:  # one key sorts faster than a pair
-        keys = lax.sort(owners * np.int32(count) + serial, is_stable=False)
-        order, bounds = lax.rem(keys, np.int32(count)), bounds * np.int32(count)
-    else:
-        keys, order = lax.sort((owners, serial), num_keys=1)
-    return order, jnp.searchsorted(keys, bounds).astype(np.int32)
+def ranks_by_counting(owners: Array, parts: int) -> tuple[Array, Array]:
+    """How many earlier messages share each one's owner, and the most that an owner below `parts` has.
+
+    On a CPU this loop compiles to one kernel, which is several times as fast as a sort.
+    """
+
+    def count(state: tuple[Array, Array], owner: Array) -> tuple[tuple[Array, Array], Array]:
+        seen, crowd = state
+        rank = lax.dynamic_index_in_dim(seen, owner, keepdims=False, allow_negative_indices=False)
+        seen = lax.dynamic_update_index_in_dim(seen, rank + 1, owner, 0, allow_negative_indices=False)
+        return (seen, lax.select(owner < parts, lax.max(crowd, rank + 1), crowd)), rank
+
+    (_, crowd), ranks = lax.scan(count, (np.zeros(parts + 1, np.int32), np.int32(0)), owners)
+    return ranks, crowd
+
+
+def ranks_by_sorting(owners: Array, parts: int) -> tuple[Array, Array]:
+    """The same, with no loop: for accelerators."""
+    serial = lax.iota(np.int32, len(owners))
+    ordered, order = lax.sort((owners, serial), num_keys=1)
+    starts = jnp.searchsorted(ordered, lax.iota(np.int32, parts + 1), method="scan_unrolled").astype(np.int32)
+    return scatter(jnp.zeros_like(serial), order, serial - gather(starts, ordered), "set"), jnp.diff(starts).max()

@@ -1,7 +1,10 @@
 """Finding the few rows that strayed among the many, in time that follows their number.
 
-Rows are flagged in the bits of words, so counting and searching touch a 32nd of them.
+Rows are flagged in the bits of words, so a search touches a 32nd of them. A flag's *position* is
+32 × its word + its bit.
 """
+
+from __future__ import annotations
 
 import jax.numpy as jnp
 import numpy as np
@@ -22,14 +25,44 @@ def counts(words: Array) -> Array:
     return lax.population_count(words).astype(np.int32)
 
 
-def nth_flagged(words: Array, totals: Array, ranks: Array) -> tuple[Array, Array]:
-    """The word and the bit of the flags with these ranks; `totals` is the running count of flags."""
-    index = jnp.minimum(jnp.searchsorted(totals, ranks, side="right").astype(np.int32), len(words) - 1)
+def flagged(words: Array, start: Array, count: int, platform: str) -> Array:
+    """The positions of the next `count` flags from position `start` on; past the last, -1."""
+    return (by_walking if platform == "cpu" else by_searching)(words, start, count)
+
+
+def _from(word: Array, bit: Array) -> Array:
+    return lax.shift_left(lax.shift_right_logical(word, bit.astype(np.uint32)), bit.astype(np.uint32))
+
+
+def by_walking(words: Array, start: Array, count: int) -> Array:
+    """One scalar loop, which a CPU compiles and runs fastest."""
+
+    def step(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        at, filled, found = state
+        word = _from(
+            lax.dynamic_index_in_dim(words, at >> 5, keepdims=False, allow_negative_indices=False), at & 31
+        )
+        # An empty word has 32 zeros at its end, which leads on to the next.
+        position, hit = (at & ~31) + counts(~word & (word - 1)), word != 0
+        entry = lax.select(hit, position, np.int32(-1))
+        found = lax.dynamic_update_index_in_dim(found, entry, filled, 0, allow_negative_indices=False)
+        return position + hit, filled + hit, found
+
+    def going(state: tuple[Array, Array, Array]) -> Array:
+        return (state[0] < WORD * len(words)) & (state[1] < count)
+
+    return lax.while_loop(going, step, (start, np.int32(0), jnp.full(count, -1, np.int32)))[2]
+
+
+def by_searching(words: Array, start: Array, count: int) -> Array:
+    """The same, with no loop: for accelerators."""
+    words = _from(words, jnp.clip(start - WORD * lax.iota(np.int32, len(words)), 0, WORD))
+    totals, ranks = jnp.cumsum(counts(words)), lax.iota(np.int32, count)
+    index = jnp.searchsorted(totals, ranks, side="right", method="scan_unrolled").astype(np.int32)
     word = gather(words, index)
-    ranks = ranks - gather(totals, index) + counts(word)
-    bit = jnp.zeros_like(word)
+    ranks, bit = ranks - gather(totals, index) + counts(word), jnp.zeros_like(word)
     for width in (16, 8, 4, 2, 1):
         below = counts((word >> bit) & np.uint32(2**width - 1))
         bit += jnp.where(ranks >= below, np.uint32(width), np.uint32(0))
         ranks -= jnp.where(ranks >= below, below, 0)
-    return index, bit.astype(np.int32)
+    return jnp.where(index < len(words), WORD * index + bit.astype(np.int32), -1)

@@ -21,6 +21,7 @@ from planner.signature import Signature
 
 @dataclass
 class Scope:
+    is_branch: bool = False
     ops: list[Op] = field(default_factory=list)
     known: dict[Hashable, tuple[Tensor, ...]] = field(default_factory=dict)
 
@@ -107,9 +108,9 @@ class Builder:
         )
 
     @contextlib.contextmanager
-    def scope(self) -> Iterator[Scope]:
+    def scope(self, is_branch: bool = False) -> Iterator[Scope]:
         """The ops added meanwhile form a body."""
-        self.scopes.append(Scope())
+        self.scopes.append(Scope(is_branch))
         try:
             yield self.scopes[-1]
         finally:

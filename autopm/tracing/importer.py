@@ -16,6 +16,7 @@ from autopm import compat
 from autopm.rules.registry import RULES, Equation, Type
 from autopm.runtime.blocks import is_key
 from autopm.tracing.builder import Builder
+from autopm.tracing.chunks import chunk_of
 from autopm.tracing.sources import best_source
 from planner.graph import Tensor
 from planner.signature import Signature
@@ -70,18 +71,18 @@ def inline(
     def read(atom: Any) -> Tensor:
         return _constant(builder, atom.val, atom.aval) if isinstance(atom, core.Literal) else env[atom]
 
-    outer = builder.name, builder.source, builder.decomposing
+    outer = builder.name, builder.source, builder.decomposing, builder.chunk
     builder.decomposing = own or builder.decomposing
     for each in jaxpr.eqns:
         if not builder.decomposing:
             builder.name, builder.source = each.primitive.name, best_source(compat.frames(each), outer[1])
-            builder.origin += 1
+            builder.origin, builder.chunk = builder.origin + 1, chunk_of(each, outer[3])
         results = tuple(tensor_type(var.aval) for var in each.outvars)
         equation = Equation(
             each.primitive, each.params, tuple(map(read, each.invars)), results, bool(each.effects)
         )
         env.update(zip(each.outvars, translate(builder, equation), strict=True))
-    builder.name, builder.source, builder.decomposing = outer
+    builder.name, builder.source, builder.decomposing, builder.chunk = outer
     return list(map(read, jaxpr.outvars))
 
 

@@ -16,6 +16,8 @@ from planner.signature import Einsum, Indexing, Reshape, labels_against
 
 # Rows are followed back through at most this many ops in a line.
 MAX_DEPTH = 200
+# What the user's own code does with other shapes, or when called less often, is not known.
+OPAQUE_KINDS = ("callback", "from_host", "sharded_operator", "host_operator", "global")
 
 
 class NotByRows(Exception):
@@ -52,7 +54,7 @@ class Widening:
             dims = [d for d in range(value.ndim) if value.tobytes() != value.take([0] * value.shape[d], d).tobytes()]
             core = value[tuple(slice(None) if d in dims else 0 for d in range(value.ndim))]
             return ops.broadcast(builder, builder.constant(core), self._resized(tensor, dim), dims)
-        if op is None or op.bodies or op.effectful:
+        if op is None or op.bodies or op.effectful or op.kind in OPAQUE_KINDS:
             raise NotByRows
         if dim is None:
             return self.again(op, [None] * len(op.inputs), [each.shape for each in op.outputs])[
