@@ -14,8 +14,9 @@ from planner.mesh import Axes, ProcessMesh
 from planner.pipeline import Target
 
 AnyMesh = Mesh | AbstractMesh | ProcessMesh | NamedSharding
-# What a byte costs along an axis that leaves the process, against one that stays inside it.
-BETWEEN_PROCESSES = 4.0
+# What a byte costs along an axis that leaves the process, or the host, against one that stays inside.
+BETWEEN_PROCESSES = 2.0
+BETWEEN_HOSTS = 8.0
 
 
 def resolve(mesh: AnyMesh, halo: Halo) -> tuple[Target, Mesh | AbstractMesh]:
@@ -37,12 +38,20 @@ def resolve(mesh: AnyMesh, halo: Halo) -> tuple[Target, Mesh | AbstractMesh]:
     if len(set(mesh.devices.flat)) != mesh.size:
         raise ValueError("The mesh lists a device twice. Give each place in the mesh a device of its own.")
     auto = Mesh(mesh.devices, mesh.axis_names, (AxisType.Auto,) * mesh.devices.ndim)
-    return Target(ProcessMesh(mesh.devices.shape, mesh.axis_names, link_costs(mesh)), halo), auto
+    return Target(ProcessMesh(mesh.devices.shape, mesh.axis_names, link_costs(mesh.devices)), halo), auto
 
 
-def link_costs(mesh: Mesh) -> list[float]:
-    processes = np.vectorize(lambda device: device.process_index)(mesh.devices)
-    return [BETWEEN_PROCESSES if np.diff(processes, axis=axis).any() else 1.0 for axis in range(processes.ndim)]
+def link_costs(devices: np.ndarray) -> list[float]:
+    """JAX gives the GPUs of one host or NVLink domain, and the TPUs of one slice, the same `slice_index`."""
+    processes = np.vectorize(lambda device: device.process_index)(devices)
+    hosts = np.vectorize(lambda device: getattr(device, "slice_index", None) or 0)(devices)
+
+    def cost(axis: int) -> float:
+        if np.diff(hosts, axis=axis).any():
+            return BETWEEN_HOSTS
+        return BETWEEN_PROCESSES if np.diff(processes, axis=axis).any() else 1.0
+
+    return [cost(axis) for axis in range(devices.ndim)]
 
 
 def checked_halo(halo: Any) -> Halo:

@@ -1,0 +1,1 @@
+"""`autopm demo`: a cosmological simulation written for one device, run on many."""

@@ -1,0 +1,89 @@
+"""Measures autopm beside one-device jit, sharded jit, a hand-distributed version and JaxPM's own sharding.
+
+All is in float32 with a halo of 8. The figures are kept in DOCS/performance.json, where a subset replaces
+only its own; from that file come DOCS/img/*.png and the tables in DOCS/performance.md, each of which
+stands between <!-- bench:NAME --> and <!-- /bench -->. NAME is a subset, or "targets".
+"""
+
+from __future__ import annotations
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from bench import cases, plots, tables
+from bench.targets import Results, Row
+
+ROOT = Path(__file__).parent.parent
+# A test's or a user's settings that would change what is measured.
+UNSET = ("AUTOPM_POISON", "JAX_ENABLE_X64", "JAX_COMPILATION_CACHE_DIR")
+
+
+def measured(case: cases.Case) -> list[Row]:
+    env = {name: value for name, value in os.environ.items() if name not in UNSET}
+    env |= {"JAX_NUM_CPU_DEVICES": str(case.devices)} | ({} if case.runs else {"JAX_PLATFORMS": "cpu"})
+    with tempfile.TemporaryDirectory() as folder:
+        output = Path(folder, "figures.json")
+        command = [sys.executable, "-m", "bench.measure", case.function, json.dumps(case.options), str(output)]
+        subprocess.run(command, env=env, cwd=ROOT, check=True, capture_output=True, text=True)
+        return json.loads(output.read_text(encoding="utf-8"))
+
+
+def publish(results: Results, docs: Path) -> None:
+    record, page, pictures = docs / "performance.json", docs / "performance.md", docs / "img"
+    pictures.mkdir(parents=True, exist_ok=True)
+    kept = stored(docs) | results
+    record.write_text(json.dumps(kept, indent=1) + "\n", encoding="utf-8")
+    if page.exists():
+        page.write_text(tables.refreshed(page.read_text(encoding="utf-8"), tables.blocks(kept)), encoding="utf-8")
+    if "force" in results:
+        plots.speed(results["force"], pictures / "speed.png")
+    if "scaling" in results:
+        plots.scaling(results["scaling"], pictures / "scaling.png")
+
+
+def stored(docs: Path) -> Results:
+    record = docs / "performance.json"
+    try:
+        return dict(json.loads(record.read_text(encoding="utf-8-sig"))) if record.exists() else {}
+    except (ValueError, TypeError) as error:
+        raise SystemExit(f"{record} is damaged ({error}). Restore it, or remove it and run all subsets.") from None
+
+
+def main(arguments: list[str] | None = None) -> int:
+    names = list(cases.subsets(cases.FULL))
+    parser = argparse.ArgumentParser(
+        "python -m bench", description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument("subsets", nargs="*", metavar="SUBSET", help=f"of {', '.join(names)} (all)")
+    parser.add_argument("--quick", action="store_true", help="tiny sizes, which only show that it works")
+    parser.add_argument("--docs", type=Path, help="where to write (docs/, but nowhere with --quick)")
+    options = parser.parse_args(arguments)
+    if unknown := [name for name in options.subsets if name not in names]:
+        parser.error(f"no subset {unknown[0]!r}; choose from {', '.join(names)}")
+    docs = options.docs or (None if options.quick else ROOT / "docs")
+    if docs:
+        stored(docs)  # a damaged record is refused before the work
+    subsets, results, failed = cases.subsets(cases.QUICK if options.quick else cases.FULL), {}, False
+    for name in options.subsets or names:
+        start = time.perf_counter()
+        try:
+            results[name] = [row for case in subsets[name] for row in measured(case)]
+        except subprocess.CalledProcessError as error:
+            print(f"{error.stderr[-2000:]}\n{name} failed with status {error.returncode}.\n", file=sys.stderr)
+            failed = True
+            continue
+        print(f"## {name} ({time.perf_counter() - start:.0f} s)\n\n{tables.blocks(results)[name]}\n", flush=True)
+        if docs:
+            publish({name: results[name]}, docs)
+    print(f"## targets\n\n{tables.blocks(results)['targets']}")
+    return int(failed)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

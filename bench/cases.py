@@ -1,0 +1,80 @@
+"""What is measured, at which sizes, in subsets that can be run alone."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, NamedTuple
+
+ALL_WAYS = ("autopm", "by hand", "one device", "sharded jit")
+
+
+class Sizes(NamedTuple):
+    """`medium` and `large` grids are run; `huge` and `vast` ones are only compiled, on `wide` and `widest` meshes."""
+
+    small: int = 32
+    medium: int = 128
+    large: int = 256
+    huge: int = 1024
+    vast: int = 4096
+    wide: tuple[int, int] = (8, 8)
+    widest: tuple[int, int] = (32, 32)
+    sides: tuple[int, ...] = (2, 4, 8, 16, 32)
+    equations: tuple[int, int] = (1000, 10000)
+    rounds: int = 3
+
+
+FULL = Sizes()
+QUICK = Sizes(8, 16, 32, 32, 64, (2, 2), (4, 4), (2, 4), (24, 240), 1)
+
+
+class Case(NamedTuple):
+    """A function of measure.py. What it only compiles, it compiles for CPU devices, of which there can be any number."""
+
+    function: str
+    devices: int
+    options: dict[str, Any]
+    runs: bool = True
+
+
+def subsets(sizes: Sizes) -> dict[str, list[Case]]:
+    small, medium, large, huge, vast, wide, widest, sides, equations, rounds = sizes
+    slab, pencil, many = (2, 1), (2, 2), 3 * rounds - 2
+
+    def race(mesh: tuple[int, int], rounds: int, *entries: tuple[str, int, str]) -> Case:
+        return Case("race", math.prod(mesh), {"mesh": mesh, "entries": entries, "rounds": rounds})
+
+    def compiled(*entries: tuple[str, int, str, tuple[int, int]]) -> Case:
+        return Case("compile_only", max(math.prod(entry[-1]) for entry in entries), {"entries": entries}, False)
+
+    def forces(n: int) -> list[tuple[str, int, str]]:
+        return [*(("force", n, way) for way in ALL_WAYS), ("pm_forces", n, "autopm"), ("pm_forces", n, "JaxPM")]
+
+    rivals = [("force", "autopm"), ("force", "sharded jit"), ("pm_forces", "JaxPM")]
+    back_ends = ("autopm", "autopm, jaxDecomp's FFT")
+    return {
+        "force": [
+            race(slab, many, *forces(medium), ("runaway", medium, "autopm")),
+            race(pencil, many, *forces(medium)),
+            race(slab, rounds, *forces(large)),
+        ],
+        "programs": [
+            race(slab, rounds, *((name, medium, way) for way in ("autopm", "one device")))
+            for name in ("nbody", "inference")
+        ],
+        "catalogue": [race(slab, rounds, ("catalogue", medium // 2, "autopm"), ("catalogue", medium, "autopm"))],
+        "fft": [
+            race(pencil, many, *((name, medium, way) for name in ("force", "pm_forces") for way in back_ends))
+        ],
+        "halo": [Case("default_halo", 4, {"n": medium, "mesh": pencil})],
+        "first-call": [
+            Case("first_call", 2, {"n": small, "mesh": slab, "way": way})
+            for way in ("autopm", "one device") * min(rounds, 2)
+        ],
+        "planning": [Case("planning", 1, {"n": vast // 2, "mesh": widest, "lengths": equations}, False)],
+        "memory": [
+            compiled(*((*entry, wide) for entry in forces(huge)), ("force", vast, "autopm", widest)),
+        ],
+        "scaling": [compiled(*((name, huge, way, (side, side)) for name, way in rivals for side in sides))],
+        "step": [compiled(("step", vast, "autopm", widest))],
+        "cuda": [Case("cuda", 1, {"n": vast, "mesh": widest}, False)],
+    }

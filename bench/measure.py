@@ -1,0 +1,177 @@
+"""The measurements. `python -m bench` gives each a process of its own, with the devices that it needs."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import json
+import math
+import os
+import platform
+import sys
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import autopm
+from bench import hlo
+from bench.contenders import HALO, Contender, contender, mesh_of, program, shapes_only
+
+Figures = dict[str, Any]
+
+
+@contextlib.contextmanager
+def _timed(figures: Figures, name: str) -> Iterator[None]:
+    """Keeps the best time."""
+    start = time.perf_counter()
+    yield
+    figures[name] = min(figures.get(name, math.inf), time.perf_counter() - start)
+
+
+def _planned(run: Any, args: tuple[Any, ...], figures: Figures) -> Any:
+    run._prepare(args, {})  # tracing is JAX's time, not the planner's
+    with _timed(figures, "planning"):
+        return run.plan(*args)
+
+
+def _compiled(entry: Contender, particles: int) -> tuple[Any, Figures]:
+    figures: Figures = {}
+    with _timed(figures, "compiling"):
+        if hasattr(entry.run, "plan"):
+            _planned(entry.run, entry.args, figures)
+        lowered = entry.run.lower(*entry.args)
+        compiled = lowered.compile()
+    peak = hlo.peak_bytes(compiled)
+    return compiled, figures | {
+        "peak": peak,
+        "bytes": peak * entry.devices / particles,
+        "moved": hlo.moved_bytes(compiled),
+        "lines": lowered.as_text().count("\n"),
+    }
+
+
+def _error(got: Any, want: Any) -> float:
+    """The largest relative rms difference of any result."""
+    pairs = [map(np.float64, pair) for pair in zip(jax.tree.leaves(got), jax.tree.leaves(want), strict=True)]
+    return float(np.max([np.linalg.norm(a - b) / (np.linalg.norm(b) or 1) for a, b in pairs]))
+
+
+def race(mesh: list[int], entries: list[tuple[str, int, str]], rounds: int) -> list[Figures]:
+    """Runs each (program, size, way) once for its error, then all in turn `rounds` times for their best times."""
+    devices, built, runners, rows = mesh_of(mesh), functools.cache(program), [], []
+    for name, n, way in entries:
+        entry = contender(way, name, n, devices, built(name, n))
+        compiled, figures = _compiled(entry, n**3 // 2 if name == "catalogue" else n**3)
+        if way.startswith("autopm"):  # so that no time goes on moving the arguments
+            places = jax.tree.leaves(compiled.input_shardings)
+            leaves, tree = jax.tree.flatten(entry.args)
+            entry = entry._replace(args=tree.unflatten(map(_placed, leaves, places)))
+        runners.append(functools.partial(compiled, *entry.args))
+        rows.append({"program": name, "n": n, "mesh": mesh, "way": way, **figures})
+
+    @functools.lru_cache(1)
+    def expected(name: str, n: int) -> Any:
+        if [name, n, "one device"] in entries:
+            return jax.device_get(runners[entries.index([name, n, "one device"])]())
+        fn, args = built(name, n)
+        return jax.device_get(jax.jit(fn)(*args))
+
+    for row, run in zip(rows, runners):
+        want = expected(row["program"], row["n"])
+        row["error"] = 0.0 if row["way"] == "one device" else _error(jax.device_get(run()), want)
+    for _ in range(rounds):
+        for row, run in zip(rows, runners):
+            with _timed(row, "seconds"):
+                jax.block_until_ready(run())
+    return rows
+
+
+def _placed(value: Any, sharding: Any) -> Any:
+    return jax.device_put(value, sharding) if np.ndim(value) and sharding else value
+
+
+def compile_only(entries: list[tuple[str, int, str, list[int]]]) -> list[Figures]:
+    rows = []
+    for name, n, way, mesh in entries:
+        _, figures = _compiled(contender(way, name, n, mesh_of(mesh), shapes_only(name, n)), n**3)
+        rows.append({"program": name, "n": n, "mesh": mesh, "way": way, **figures})
+    return rows
+
+
+def cuda(n: int, mesh: list[int]) -> list[Figures]:
+    fn, args = shapes_only("step", n)
+    figures: Figures = {"program": "step", "n": n, "mesh": mesh}
+    with _timed(figures, "seconds"):
+        autopm.parallelize(fn, autopm.ProcessMesh(mesh), halo=HALO).lower(*args).as_text()
+    return [figures]
+
+
+def default_halo(n: int, mesh: list[int]) -> list[Figures]:
+    fn, args = program("force", n)
+    run = autopm.parallelize(fn, mesh_of(mesh))
+    found = hlo.collectives(run.lower(*args).compile().as_text())
+    whole = [
+        each
+        for each in found
+        if each.kind == "all-gather" or (each.kind == "all-reduce" and each.result_bytes >= n**3)
+    ]
+    return [
+        {"program": "force", "n": n, "mesh": mesh, "strays": int(run.profile(*args).strays), "whole": len(whole)}
+    ]
+
+
+def first_call(n: int, mesh: list[int], way: str) -> list[Figures]:
+    name = "peers.jaxpm_scan_rel"
+    entry = contender(way, name, n, mesh_of(mesh), program(name, n))
+    figures: Figures = {"program": name, "n": n, "mesh": mesh, "way": way}
+    with _timed(figures, "seconds"):
+        jax.block_until_ready(entry.run(*entry.args))
+    return [figures]
+
+
+def planning(n: int, mesh: list[int], lengths: list[int]) -> list[Figures]:
+    """Each is planned once, as a user would: a second time would find the planner's caches warm."""
+    grid = jax.ShapeDtypeStruct((256, 256, 256), np.float32)
+    programs = [
+        ("nbody", n, *shapes_only("nbody", n)),
+        *(("chain", 256, _chain(size), (grid,)) for size in lengths),
+    ]
+    rows = []
+    for name, size, fn, args in programs:
+        figures: Figures = {"program": name, "n": size, "mesh": mesh}
+        _planned(autopm.parallelize(fn, autopm.ProcessMesh(mesh)), args, figures)
+        rows.append(figures | {"equations": len(jax.make_jaxpr(fn)(*args).eqns)})
+    return rows
+
+
+def _chain(equations: int) -> Callable[..., Any]:
+    """Rounds of 24 equations: a pair of FFTs, a shift, a mean and arithmetic."""
+
+    def chain(x: jax.Array) -> jax.Array:
+        for i in range(-(-equations // 24)):
+            smooth = jnp.fft.irfftn(jnp.fft.rfftn(x) * 0.5, x.shape)
+            x = jnp.tanh(smooth + jnp.roll(x, 1, i % 3)) - x.sum() * 1e-9
+            for _ in range(3):
+                x = jnp.sin(x) * x + 1.0
+            x = x * x
+        return x
+
+    return chain
+
+
+def _machine() -> str:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    device = jax.devices()[0]
+    hardware = f"{cores} {platform.machine()} CPU cores" if device.platform == "cpu" else device.device_kind
+    return f"{hardware}, jax {jax.__version__}"
+
+
+if __name__ == "__main__":
+    function, options, output = sys.argv[1:]
+    found = globals()[function](**json.loads(options))
+    Path(output).write_text(json.dumps([row | {"machine": _machine()} for row in found]))

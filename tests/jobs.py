@@ -1,0 +1,61 @@
+"""Jobs of real processes that meet on the loopback interface."""
+
+import contextlib
+import os
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+ROOT = Path(__file__).parent.parent
+PATIENCE = 600
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def environment(devices=1, port=None, **more):
+    """Without the variables of any job that the tests themselves run in."""
+    own = {k: v for k, v in os.environ.items() if not k.startswith(("SLURM_", "OMPI_", "JAX_COORDINATOR_"))}
+    own |= {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": devices, "JAX_ENABLE_X64": 1, "PYTHONPATH": ROOT}
+    if port:
+        own |= {"JAX_COORDINATOR_PORT": port, "JAX_COORDINATOR_BIND_ADDRESS": f"127.0.0.1:{port}"}
+    return {name: str(value) for name, value in (own | more).items()}
+
+
+def slurm_tasks(count, devices=1):
+    """The environment that `srun` would give each task."""
+    job = {"SLURM_JOB_ID": 1, "SLURM_STEP_NODELIST": "127.0.0.1", "SLURM_NTASKS": count, "port": free_port()}
+    return [environment(devices, SLURM_PROCID=i, SLURM_LOCALID=i, **job) for i in range(count)]
+
+
+class Job(contextlib.AbstractContextManager):
+    """Starts Python with each list of arguments and environment, and leaves no process behind."""
+
+    def __init__(self, folder, arguments, environments):
+        self.logs, self.processes = [folder / f"process-{i}.log" for i in range(len(arguments))], []
+        for log, words, env in zip(self.logs, arguments, environments, strict=True):
+            with log.open("w") as out:
+                command = [sys.executable, *map(str, words)]
+                self.processes.append(subprocess.Popen(command, env=env, cwd=folder, stdout=out, stderr=out))
+
+    def __exit__(self, *_):
+        for process in self.processes:
+            process.kill()  # JAX catches SIGTERM
+            process.wait()
+
+    def said(self):
+        return [log.read_text() for log in self.logs]
+
+    def wait(self):
+        return [process.wait(PATIENCE) for process in self.processes]
+
+
+def finish(folder, arguments, environments):
+    """What each process printed, once all have succeeded."""
+    with Job(folder, arguments, environments) as job:
+        assert not any(job.wait()), "\n".join(job.said())
+        return job.said()

@@ -1,0 +1,76 @@
+import json
+
+import jax
+import jax.numpy as jnp
+import pytest
+from jax import lax
+
+from bench import cases, hlo, tables, targets
+from bench.__main__ import main, publish
+from tests.helpers import mesh_of
+
+
+@pytest.mark.core
+def test_moved_bytes_count_known_trips_only():
+    def shift(x):
+        return jnp.sin(lax.ppermute(x, "x", [(0, 1), (1, 0)]))
+
+    def local(x, turns):
+        x = lax.fori_loop(0, 5, lambda _, x: lax.fori_loop(0, 3, lambda _, x: shift(x), x), x)
+        return lax.all_to_all(lax.fori_loop(0, turns, lambda _, x: shift(x), x), "x", 1, 0, tiled=True)
+
+    specs = {"in_specs": (jax.P("x"), jax.P()), "out_specs": jax.P("x")}
+    compiled = jax.jit(jax.shard_map(local, mesh=mesh_of(2), **specs)).lower(jnp.ones((8, 6), "f4"), 7).compile()
+    assert hlo.moved_bytes(compiled) == (5 * 3 + 1) * 4 * 6 * 4
+
+
+def test_a_subset_refreshes_its_own_figures_and_keeps_the_rest(tmp_path, capsys):
+    page = tmp_path / "performance.md"
+    marked = (
+        f"<!-- bench:{name} -->\nold {name}\n<!-- /bench -->" for name in ("catalogue", "fft", "step", "targets")
+    )
+    page.write_text("\nprose\n".join(marked))
+    step = {"program": "step", "n": 4096, "mesh": [32, 32], "compiling": 61, "peak": 2**30, "machine": "abacus"}
+    publish({"step": [step]}, tmp_path)
+    assert main(["--quick", "--docs", str(tmp_path), "catalogue"]) == 0
+    text = page.read_text()
+    assert text.count("prose") == 3 and "old fft" in text and "old catalogue" not in text and "abacus" in text
+    assert "| < 60 | 61 | **no** |" in text and "| < 8 | 1 | yes |" in text and "time over 8³" in text
+    assert "time over 8³" in capsys.readouterr().out
+    rows = json.loads((tmp_path / "performance.json").read_text())["catalogue"]
+    assert len(rows) == 2 and all(row["error"] < 1e-4 and row["moved"] and row["bytes"] for row in rows)
+
+
+def test_every_race_and_compilation_has_targets_and_pictures(tmp_path):
+    def invented(case):
+        for name, n, way, *mesh in case.options["entries"]:
+            figures = dict.fromkeys(
+                ("seconds", "bytes", "peak", "moved", "lines", "compiling"), 1 if way == "autopm" else 4
+            )
+            yield {
+                "program": name,
+                "n": n,
+                "way": way,
+                "mesh": mesh[0] if mesh else case.options["mesh"],
+                "machine": "",
+                **figures,
+            }
+
+    subsets = cases.subsets(cases.FULL)
+    assert subsets.keys() == targets.JUDGES.keys()
+    results = {
+        name: [row for case in own for row in invented(case)]
+        for name, own in subsets.items()
+        if "entries" in own[0].options
+    }
+    assert all(target.holds for target in targets.targets(results))
+    assert "`force`, 128³ on 2×2 | speed over `by_hand.py` | ≥ 1.3 | 4 |" in tables.blocks(results)["targets"]
+    publish(results, tmp_path)
+    assert sorted(path.name for path in (tmp_path / "img").iterdir()) == ["scaling.png", "speed.png"]
+
+
+def test_a_damaged_record_is_refused_and_kept(tmp_path):
+    (tmp_path / "performance.json").write_text("{")
+    with pytest.raises(SystemExit, match="is damaged"):
+        main(["--quick", "--docs", str(tmp_path)])
+    assert (tmp_path / "performance.json").read_text() == "{"

@@ -1,0 +1,206 @@
+"""Real processes over gloo. One job of each shape runs all the scenarios of process_script.py."""
+
+import functools
+import importlib
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+import time
+from types import SimpleNamespace
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import autopm
+from autopm import cluster, meshes
+from autopm.demo import simulation
+from tests import jobs
+from tests.helpers import assert_close, planned_ops
+
+CORPUS = ("nbody", "runaway", "inference")
+SCENARIOS = (*CORPUS, "links", "placement", "effects", "disagreements", "planning_alone", "absence")
+DEMO = ["-c", "import sys, autopm.cli; sys.exit(autopm.cli.main())", "demo", "-n", "16", "--steps", "2"]
+# Under pytest-xdist's `--dist loadgroup`, the tests that share a job share a worker.
+shared = pytest.mark.xdist_group("processes")
+
+
+@pytest.fixture(scope="module", params=[pytest.param(2, marks=pytest.mark.core), 4], ids="{} processes".format)
+def job(request, tmp_path_factory):
+    count, folder, port = request.param, tmp_path_factory.mktemp("job"), jobs.free_port()
+    said = jobs.finish(
+        folder,
+        [["-m", "tests.process_script", port, count, i, *SCENARIOS] for i in range(count)],
+        [jobs.environment(4 // count, PYTHONHASHSEED=i) for i in range(count)],
+    )
+    seen = [json.loads((folder / f"seen-{i}.json").read_text()) for i in range(count)]
+    return SimpleNamespace(
+        count=count, folder=folder, said=said, **{name: [each[name] for each in seen] for name in SCENARIOS}
+    )
+
+
+@functools.cache
+def on_one_device(name):
+    fn, args = importlib.import_module(f"bench.corpus.{name}").build(16)
+    return jax.tree.leaves(jax.jit(fn)(*args))
+
+
+@shared
+@pytest.mark.parametrize("name", CORPUS)
+def test_same_answer_as_one_device_with_only_own_blocks(job, name):
+    for i in range(job.count):
+        with np.load(job.folder / f"{name}-{i}.npz") as saved:
+            assert_close(list(saved.values()), on_one_device(name))
+    assert getattr(job, name) == [1 / job.count] * job.count
+
+
+@shared
+def test_arguments_and_constants_come_from_anywhere(job):
+    for seen in job.placement:
+        assert max(seen["errors"]) < 1e-12
+        assert seen["shares"] == [1 / job.count] * 2
+
+
+@shared
+def test_effects_happen_once_in_the_job(job):
+    assert [total for each in job.effects for total in each["seen"]] == [16**3]
+    assert "".join(job.said).count("printed 4096") == 1
+    assert all(each["values"] == [8] for each in job.effects)
+
+
+@shared
+@pytest.mark.parametrize(
+    ("case", "message"),
+    [
+        ("op", r"0 has sin at process_script.py:\d+, and process \d has cos at process_script.py:\d+"),
+        ("nested", r"0 has sin .* has cos"),
+        ("shape", r"f64\[16,16,16\], .* f64\[8,16,16\]"),
+        ("scalar", r"the constant 2.5 .* the constant 3.5"),
+        ("table", r"values of a constant of shape \(16, 16, 16\)"),
+        ("option", r"halo=2, .* halo=3"),
+        ("seed", r"value of argument leaf 0"),
+        ("trips", r"process_script.py:\d+"),
+    ],
+)
+def test_every_process_is_told_of_a_difference(job, case, message):
+    (said,) = {each[case] for each in job.disagreements}
+    assert f"processes 0 and {job.count - 1} traced different programs" in said
+    assert re.search(message, said)
+
+
+@shared
+def test_the_job_goes_on_after_a_difference_and_one_process_may_plan_alone(job):
+    assert all(each["none"] is None for each in job.disagreements)
+    assert job.planning_alone == [pytest.approx(16**3)] * job.count
+
+
+@shared
+def test_a_process_that_never_calls_is_named(job):
+    assert "process 1 did not call it within 2 s" in job.absence[0]
+
+
+@shared
+def test_links_that_leave_a_process_are_dearer(job):
+    dear = meshes.BETWEEN_PROCESSES
+    assert job.links == [[dear, 1 if job.count == 2 else dear]] * job.count
+
+
+def test_links_that_leave_a_host_are_dearest():
+    devices = [SimpleNamespace(process_index=i // 2, slice_index=i // 4) for i in range(8)]
+    costs = meshes.link_costs(np.array(devices).reshape(2, 2, 2))
+    assert costs[0] > costs[1] > costs[2] == 1
+
+
+@pytest.mark.core
+@pytest.mark.parametrize("slow", [0, 1])
+def test_the_heavier_transposes_stay_on_fast_links(slow):
+    def spectrum(x):
+        return jnp.abs(jnp.fft.rfftn(jnp.fft.irfftn(jnp.fft.rfftn(x) ** 2, x.shape) ** 2)).max()
+
+    def bytes_along(axis, link_costs):
+        run = autopm.parallelize(spectrum, autopm.ProcessMesh((4, 4), link_costs=link_costs))
+        ops = planned_ops(run, jax.ShapeDtypeStruct((64, 64, 64), np.float32))
+        return sum(size for op in ops for size, _, axes in op.traffic if axis in axes)
+
+    costs = [8 if axis == slow else 1 for axis in (0, 1)]
+    assert bytes_along(slow, costs) <= bytes_along(1 - slow, costs)
+    assert bytes_along(slow, costs) < bytes_along(slow, costs[::-1])
+
+
+@pytest.mark.parametrize("text", ["soon", "-1", "nan", "inf"])
+def test_a_bad_wait_is_refused(text, monkeypatch):
+    monkeypatch.setenv(cluster.WAIT_VARIABLE, text)
+    with pytest.raises(ValueError, match=cluster.WAIT_VARIABLE):
+        cluster._patience()
+
+
+def assert_demo_ran(said, folder, devices):
+    assert said.count(f"on {devices} CPU devices in 2 processes") == 1
+    assert float(re.search(r"Difference from one device +(\S+)", said)[1]) < 1e-10
+    assert (folder / "cosmic-web.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_demo_with_an_explicit_coordinator(tmp_path):
+    words = [*DEMO, "--coordinator", f"127.0.0.1:{jobs.free_port()}", "--processes", 2, "--process-id"]
+    said = jobs.finish(tmp_path, [[*words, i] for i in range(2)], [jobs.environment(2)] * 2)
+    assert_demo_ran("".join(said), tmp_path, 4)
+
+
+def test_demo_under_slurm(tmp_path):
+    assert_demo_ran("".join(jobs.finish(tmp_path, [DEMO] * 2, jobs.slurm_tasks(2))), tmp_path, 2)
+
+
+@pytest.mark.skipif(not shutil.which("mpirun"), reason="needs Open MPI")
+def test_demo_under_mpirun(tmp_path):
+    if "Open MPI) 4" not in subprocess.check_output(["mpirun", "--version"], text=True):
+        pytest.skip("needs Open MPI 4")
+    local = [
+        "--host",
+        "localhost:2",
+        "--bind-to",
+        "none",
+        "--mca",
+        "oob_tcp_if_include",
+        "lo",
+        "--mca",
+        "plm",
+        "isolated",
+    ]
+    root = ["--allow-run-as-root"] if os.geteuid() == 0 else []
+    command = ["mpirun", "-n", "2", "--timeout", str(jobs.PATIENCE), *local, *root, sys.executable, *DEMO]
+    port = jobs.free_port()
+    command += ["--coordinator", f"127.0.0.1:{port}"]
+    done = subprocess.run(command, env=jobs.environment(), cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert_demo_ran(done.stdout, tmp_path, 2)
+
+
+def test_a_killed_run_ends_and_resumes_on_another_mesh(tmp_path):
+    ocp = pytest.importorskip("orbax.checkpoint")
+    steps, folder = 100, tmp_path / "checkpoints"
+    example = [jobs.ROOT / "examples" / "long_run.py", folder, "-n", 16, "--steps", steps]
+    words = [*example, "--mesh", 2, 2, "--every", 1, "--launcher", "slurm", "--heartbeat", 20]
+    with jobs.Job(tmp_path, [words] * 2, jobs.slurm_tasks(2, devices=2)) as job:
+        deadline = time.monotonic() + jobs.PATIENCE
+        while not any(path.name.isdecimal() and int(path.name) > 1 for path in folder.glob("*")):
+            assert time.monotonic() < deadline and all(p.poll() is None for p in job.processes), job.said()
+            time.sleep(0.02)
+        job.processes[1].kill()
+        assert all(job.wait())
+
+    (said,) = jobs.finish(tmp_path, [[*example, "--mesh", 1, 3, "--every", steps]], [jobs.environment(3)])
+    assert 1 < int(re.search(r"Resuming after step (\d+)", said)[1]) < steps
+    universe, times = simulation.Universe(), np.linspace(simulation.START, 1.0, steps + 1)
+    expected = jax.jit(simulation.initial_conditions, static_argnums=2)(jax.random.key(0), universe, 16)
+    for a0, a1 in zip(times, times[1:]):
+        expected = jax.jit(simulation.step)(expected, universe, a0, a1)
+    with ocp.CheckpointManager(folder) as checkpoints:
+        assert_close(checkpoints.restore(steps, args=ocp.args.StandardRestore(expected)), expected)
+
+    with jobs.Job(tmp_path, [[*example, "-n", 8]], [jobs.environment()]) as job:
+        assert job.wait() == [1] and "Choose another folder" in job.said()[0]
+    assert (folder / str(steps)).is_dir()
