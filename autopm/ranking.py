@@ -64,7 +64,7 @@ def rank_meshes(
     limit = math.inf if memory_limit is None else checked_bytes(memory_limit)
     found = []
     with warnings.catch_warnings():
-        warnings.simplefilter("ignore", review.ReplicationWarning)  # the table says which shapes replicate
+        warnings.simplefilter("ignore", review.PlanWarning)  # each plan has its own findings
         for mesh in shapes_for(devices):
             prepared = on_mesh(fn, mesh, strict=False)._prepare(args, kwargs)
             plan, program = plan_of(prepared), prepared.program

@@ -127,9 +127,10 @@ def main() -> int:
         fn, args = built(name, options.n)
         found = accuracy(autopm.parallelize(fn, mesh), *args)
         failures += not found.holds
+        verdict = "" if found.holds else "  out of bounds"
         print(
             f"{name:26}{in_bytes(found.planned_moved):>10}{found.moved_ratio:11.3f}"
-            f"{in_bytes(found.planned_peak):>11}{found.peak_ratio:11.2f}{'' if found.holds else '  out of bounds'}",
+            f"{in_bytes(found.planned_peak):>11}{found.peak_ratio:11.2f}{verdict}",
             flush=True,
         )
     return int(failures > 0)

@@ -15,11 +15,11 @@ from typing import Any, TypeVar
 
 import jax
 
-import autopm
 from autopm import plans, ranking, review
 from autopm.commands import targets, values
 from autopm.commands.targets import Job
 from autopm.commands.values import UsageError
+from autopm.validation import validate
 from planner.findings import Finding
 from planner.report.words import counted, in_bytes, printable
 
@@ -73,11 +73,11 @@ def _guarded(command: Callable[[argparse.Namespace], int]) -> Callable[[argparse
         _check_outputs(options)
         try:
             with warnings.catch_warnings(), jax.enable_x64(True) if options.x64 else contextlib.nullcontext():
-                warnings.simplefilter("ignore", review.ReplicationWarning)  # they are printed as findings
+                warnings.simplefilter("ignore", review.PlanWarning)  # they are printed as findings
                 return command(options)
         except (UsageError, BrokenPipeError):
             raise
-        except autopm.AnnotationError as error:
+        except (review.AnnotationError, review.ReplicationError) as error:
             print(error, file=sys.stderr)
             return BAD_ANNOTATION
         except MemoryError:
@@ -157,7 +157,7 @@ def _read(options: argparse.Namespace) -> plans.Plan:
 def run_check(options: argparse.Namespace) -> int:
     def check(job: Job) -> tuple[Sequence[Finding], plans.Plan | None]:
         run = _parallel(job, options)
-        findings = autopm.validate(run, run._settings.mesh, *job.args, **job.kwargs)
+        findings = validate(run, None, *job.args, **job.kwargs)
         wanted = (options.ops or options.html or options.dot) and all(f.severity != "error" for f in findings)
         return findings, run.plan(*job.args, **job.kwargs) if wanted else None
 

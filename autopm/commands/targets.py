@@ -104,7 +104,7 @@ def with_job(
         _check_call(target, fn, args, kwargs, "Give one --arg for each of its arguments.")
         return use(Job(fn, args, kwargs))
     sizes = [] if size is None else [size]
-    advice = "Give -n to a builder that returns (function, arguments), or one --arg for each argument of a plain function."
+    advice = "Give -n if it returns (function, arguments), or else one --arg for each of its arguments."
     _check_call(target, fn, sizes, {}, advice)
     results = []
     try:
@@ -127,7 +127,13 @@ def _check_call(
 
 
 def _job(target: str, builder: Callable[..., Any], sizes: Sequence[int]) -> Job:
-    built = builder(*sizes)
+    if sizes and hasattr(builder, "lower"):
+        raise UsageError(f"{target} is jitted or parallel, so no builder. Give it --arg, not -n.")
+    try:
+        built = builder(*sizes)
+    except Exception as error:
+        error.add_note(f"{target} was called as a builder. If it is a plain function, give it --arg, not -n.")
+        raise
     match built:
         case (fn, [*args]) if callable(fn):
             return Job(fn, args, {})

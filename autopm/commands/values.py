@@ -101,10 +101,10 @@ def argument(text: str) -> tuple[str | None, Any]:
         except (ValueError, SyntaxError):
             pass
     typed = re.fullmatch(r"([a-z]+)([0-9]*)\s*(\[.*\])?", text)
-    letters, bits, shape = typed.groups() if typed else ("float", "", text)
+    letters, bits, shape = typed.groups() if typed else ("float", "32", text)
     sizes = _sizes(shape) if shape and _bare(shape) else ()
     name = SHORT_TYPES.get(letters, letters) + bits
-    known = re.fullmatch(r"bool|bfloat16|float(|16|32|64)|complex(|64|128)|u?int(|8|16|32|64)", name)
+    known = re.fullmatch(r"bool|bfloat16|float(16|32|64)|complex(64|128)|u?int(8|16|32|64)", name)
     if sizes is None or not known or not text:
         raise ValueError(f"{text!r} is not an argument. Write f32[64,64,64], 64x64x64, key, 0.5 or name=i32[].")
     if max(sizes, default=0) >= 2**63:

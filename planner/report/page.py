@@ -90,8 +90,8 @@ def _card(number: int, name: str, swatch: Swatch) -> str:
     layout = swatch.example.layout
     copies = f", {layout.replicas:,} copies" if layout.replicas > 1 else ""
     return (
-        f'<figure><svg viewBox="0 0 230 150" role="img"><g id="layout{number}">{drawing(layout, swatch.colour)}</g></svg>'
-        f"<figcaption><b>{_text(name)}</b><br>{_text(swatch.example.type)}<br>"
+        f'<figure><svg viewBox="0 0 230 150" role="img"><g id="layout{number}">{drawing(layout, swatch.colour)}'
+        f"</g></svg><figcaption><b>{_text(name)}</b><br>{_text(swatch.example.type)}<br>"
         f"block {list(layout.local_shape)}{copies}</figcaption></figure>"
     )
 
@@ -126,9 +126,10 @@ class _Chart:
         while [number for number, _ in self.open] != wanted[: len(self.open)]:
             number, top = self.open.pop()
             x, width = self.span()
+            title = loop_title(self.graph.loops[number][0], self.graph)
             self.boxes.append(
                 f'<g class="loop"><rect x="{x}" y="{top}" width="{width}" height="{self.y - top}" rx="8"/>'
-                f'<text x="{x + INSET}" y="{top + 16}">{_text(loop_title(self.graph.loops[number][0], self.graph), 70)}</text></g>'
+                f'<text x="{x + INSET}" y="{top + 16}">{_text(title, 70)}</text></g>'
             )
             self.y += GAP
         for number in wanted[len(self.open) :]:
@@ -147,9 +148,10 @@ class _Chart:
         height, colour = TALL if tall else SHORT, self.colours[name].colour if name in self.colours else GREY
         parts = [f'<rect width="{width}" height="{height}" rx="5" fill="{colour}"/>']
         left = 62 if tall else 8
+        room = max(8, (width - left) // 7 - min(len(fold.label), 30) - 18)  # in letters
         parts.append(
             f'<text x="{left}" y="{18 if tall else 16}"><tspan class="place">{_text(fold.label, 30)}</tspan>'
-            f'<tspan dx="8">{_text(", ".join(fold.names), max(8, (width - left) // 7 - min(len(fold.label), 30) - 18))}</tspan></text>'
+            f'<tspan dx="8">{_text(", ".join(fold.names), room)}</tspan></text>'
         )
         if tall and tensor:
             parts.append(f'<use href="#layout{self.pictures[name]}" transform="translate(-6 -2) scale(.33)"/>')
