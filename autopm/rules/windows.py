@@ -16,7 +16,7 @@ from autopm.runtime import movement
 from autopm.runtime.blocks import along, is_real, masked
 from autopm.runtime.combine import identity
 from autopm.tracing.builder import Builder
-from autopm.tracing.importer import bound, expand
+from autopm.tracing.importer import bound
 from planner.graph import Op, Tensor
 from planner.layout import Layout
 from planner.movement import Schedule
@@ -180,17 +180,16 @@ def lower_reduce_window(op: Op, *operands: Array) -> list[Array]:
     return lax.reduce_window(wide, [np.True_, *starts], merge, **params)[1:]
 
 
-@rule("select_and_gather_add", how="as a `reduce_window` of pairs")
-def select_and_gather(builder: Builder, equation: Equation) -> list[Tensor]:
-    return expand(builder, _at_extremes, *equation.inputs, **equation.params)
+@rule("select_and_gather_add", how=HOW)
+def select_and_gather_add(builder: Builder, equation: Equation) -> tuple[Tensor, ...] | None:
+    return _windowed(builder, equation, "at_extremes", Windows(_slides(equation.params, 2), 0, 2))
 
 
-def _at_extremes(values: Array, keys: Array, select_prim: Any, **window: Any) -> Array:
-    def better(a: tuple[Array, Array], b: tuple[Array, Array]) -> tuple[Array, ...]:
-        return tuple(lax.select(select_prim.bind(a[0], b[0]), x, y) for x, y in zip(a, b))
-
-    start = identity(_extreme(select_prim), keys.dtype), np.zeros((), values.dtype)
-    return lax.reduce_window((keys, values), start, better, **window)[1]
+@lowering("at_extremes")
+def lower_at_extremes(op: Op, values: Array, keys: Array) -> list[Array]:
+    params = _local_params(op, range(keys.ndim))
+    worst = identity(_extreme(params["select_prim"]), keys.dtype)
+    return compat.bind(op.params["primitive"], params, _widened(op, values, 0), _widened(op, keys, worst))
 
 
 def _extreme(select: Any) -> str:

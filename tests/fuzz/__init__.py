@@ -1,0 +1,1 @@
+"""Seeded random programs, each compared with its own result on one device."""

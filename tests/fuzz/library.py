@@ -1,0 +1,47 @@
+"""Functions that the random programs call: what a particle-mesh code would have written for itself."""
+
+import itertools
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+
+def _corners(shape, positions, periodic, dtype):
+    cells = jnp.floor(positions)[:, None] + np.array(list(itertools.product((0, 1), repeat=len(shape))), np.int8)
+    weights = (1 - jnp.abs(positions[:, None] - cells)).prod(-1)
+    index = cells.astype(dtype) % np.array(shape, dtype) if periodic else cells.astype(dtype)
+    return tuple(index[..., dim] for dim in range(len(shape))), weights
+
+
+def paint(grid, positions, periodic, dtype):
+    index, weights = _corners(grid.shape, positions, periodic, dtype)
+    return grid.at[index].add(weights, mode="drop")
+
+
+def read(grid, positions, periodic, dtype):
+    index, weights = _corners(grid.shape, positions, periodic, dtype)
+    return (grid.at[index].get(mode="fill", fill_value=0) * weights).sum(-1)
+
+
+def chunked(body, carry, rows, chunk, remainder_first):
+    """Scans `body` over chunks of rows, with what is left over in front or behind."""
+    spare = len(rows) % chunk
+    rest, most = (
+        (rows[:spare], rows[spare:]) if remainder_first else (rows[len(rows) - spare :], rows[: len(rows) - spare])
+    )
+    results = []
+    if spare and remainder_first:
+        carry, result = body(carry, rest)
+        results.append(result)
+    carry, stacked = lax.scan(body, carry, most.reshape(-1, chunk, *rows.shape[1:]))
+    results.append(None if stacked is None else stacked.ravel())
+    if spare and not remainder_first:
+        carry, result = body(carry, rest)
+        results.append(result)
+    return carry, None if stacked is None else jnp.concatenate(results)
+
+
+def score(*arrays):
+    """A scalar to differentiate, in which neighbouring elements count differently."""
+    return sum((x.real * (np.arange(x.size) % 5 - 1).reshape(x.shape).astype(np.int8)).sum() for x in arrays)

@@ -1,0 +1,127 @@
+"""From a seed to a program, and from a program to a verdict."""
+
+import functools
+import linecache
+import random
+import traceback
+import warnings
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+import autopm
+from tests.fuzz import library
+from tests.fuzz.draft import NAMESPACE, Draft
+from tests.fuzz.steps import STEPS
+from tests.helpers import mesh_of
+
+MESHES = [(2,), (3,), (4,), (5,), (8,), (2, 2), (2, 2), (2, 3), (3, 2), (4, 2), (2, 4), (1, 4), (3, 1)]
+MESHES += [(2, 2, 2), (2, 1, 3)]
+LIBRARY = {name: getattr(library, name) for name in ("paint", "read", "chunked", "score")}
+
+
+class Program(NamedTuple):
+    """`sizes` bounds what went into each result that may have been rounded; the others must be equal."""
+
+    seed: int
+    source: str
+    arguments: dict
+    constants: dict
+    sizes: list
+    mesh: tuple
+    halo: object
+    outer_gradient: bool
+
+    def __str__(self):
+        given = {**self.arguments, **self.constants}
+        types = ", ".join(f"{name}: {x.dtype}{list(x.shape)}" for name, x in given.items())
+        order = ", gradient taken outside" if self.outer_gradient else ""
+        return f"# seed {self.seed}, mesh {self.mesh}, halo {self.halo}{order}\n# {types}\n{self.source}"
+
+    def function(self, shard):
+        name = f"<program {self.seed}>"
+        linecache.cache[name] = (len(self.source), None, self.source.splitlines(True), name)
+        namespace = {**NAMESPACE, **LIBRARY, "shard": shard}
+        namespace |= {name: jax.numpy.asarray(value) for name, value in self.constants.items()}
+        exec(compile(self.source, name, "exec"), namespace)
+        return namespace["program"]
+
+
+def generate(seed):
+    d = Draft(seed, random.Random(f"mesh {seed}").choice(MESHES))
+    d.traced |= LIBRARY
+
+    def write():
+        kinds = (None,) * 8 + ("int32", "int16", "uint8", "bool") + (() if d.wild else ("complex128",))
+        d.values.append(d.fresh(d.shape(), None if d.differentiated else d.one_of(*kinds)))
+        wanted = d.between(1, 2) if d.differentiated else d.between(2, 4)
+        while wanted:
+            wanted -= d.attempt(d.one_of(*STEPS))
+
+    jax.eval_shape(write)
+    results = [value for value in d.values if value.name not in d.read]
+    floats = [value.name for value in results if value.kind in "fc"]
+    gradient = d.differentiated and floats and any(x.dtype.kind == "f" for x in d.arguments.values())
+    returned = f"score({', '.join(floats)})" if gradient else f"[{', '.join(value.name for value in results)}]"
+    source = "\n    ".join([f"def program({', '.join(d.arguments)}):", *d.lines, f"return {returned}\n"])
+    sizes = None if gradient else [None if value.exact else 2**value.bits.whole for value in results]
+    halo = d.one_of("auto", 0, 0, 1, 1, 2, 3, (2, 0, 1))
+    return Program(seed, source, d.arguments, d.constants, sizes, d.mesh, halo, bool(gradient) and d.chance(0.3))
+
+
+class Verdict(NamedTuple):
+    """`gathers` says where an op reads a large array that was gathered for it; `fault` is empty if all is well."""
+
+    fault: str = ""
+    gathers: tuple = ()
+    differentiated: bool = False
+
+
+def judge(program):
+    args = list(program.arguments.values())
+    transform = lambda fn: fn  # noqa: E731
+    if program.sizes is None:
+        transform = functools.partial(jax.grad, argnums=[i for i, x in enumerate(args) if x.dtype.kind == "f"])
+    want = jax.jit(transform(program.function(lambda x, _: x)))(*args)
+    distribute = functools.partial(autopm.parallelize, mesh=mesh_of(*program.mesh), halo=program.halo)
+    fn = program.function(autopm.shard_tensor)
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            run = distribute(fn if program.outer_gradient else transform(fn))
+            got = (transform(run) if program.outer_gradient else run)(*args)
+            gathers = _gathers(run._prepare(args, {}).program)
+        _compare(program, got, want)
+    except Exception:
+        return Verdict(traceback.format_exc(limit=-5))
+    return Verdict("", gathers, program.sizes is None)
+
+
+def _compare(program, got, want):
+    single = "float32" in program.source or any(x.dtype == np.float32 for x in program.arguments.values())
+    single |= any(x.dtype == np.float32 for x in program.constants.values())
+    for i, (ours, theirs) in enumerate(zip(got, want, strict=True)):
+        ours, theirs, name = np.asarray(ours), np.asarray(theirs), f"result {i}"
+        assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype), name
+        size = 256 if program.sizes is None else program.sizes[i]
+        if size is None:
+            np.testing.assert_array_equal(ours, theirs, name)
+        else:
+            size = max(size, np.abs(theirs[np.isfinite(theirs)]).max(initial=0))
+            np.testing.assert_allclose(ours, theirs, 0, size * (1e-5 if single else 1e-12), err_msg=name)
+
+
+def _gathers(program):
+    """Gathers for a result that no mesh axis divides, or for an annotation that asks for one, do not count."""
+    scale, gathered, readers = program.imported.scale, set(), []
+    for op, _ in program.partitioned.walk():
+        if op.kind == "reshard":
+            spreads = op.output.layout.replicas > op.inputs[0].layout.replicas and not op.inputs[0].layout.partial
+            if scale.is_large(op.output.size) and (spreads or op.inputs[0] in gathered):
+                gathered.add(op.output)
+        elif op.implementation != "annotated" and not gathered.isdisjoint(op.inputs):
+            readers.append(
+                op.name if op.signature or op.bodies or op.kind == "barrier" else f"{op.name} (no rule)"
+            )
+    return tuple(dict.fromkeys(readers))

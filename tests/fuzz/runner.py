@@ -1,0 +1,59 @@
+"""Seeds run in a child process, which is replaced when it crashes or hangs."""
+
+import multiprocessing
+import os
+import time
+
+# A fresh child now and then returns the memory of its compiled programs.
+SEEDS_A_CHILD = 250
+# Seconds that a child may take to import JAX and write its first program.
+STARTING = 300
+# Compiling is nearly all of the cost.
+QUICK_COMPILER = (
+    "--xla_backend_optimization_level=0",
+    "--xla_cpu_opt_preset=CPU_OPT_PRESET_FAST_COMPILE",
+    "--xla_cpu_parallel_codegen_split_count=1",
+    "--xla_llvm_disable_expensive_passes=true",
+)
+
+
+def work(seeds, pipe):
+    os.environ.setdefault("XLA_FLAGS", " ".join(QUICK_COMPILER))
+    import tests.conftest  # noqa: F401
+    from tests.fuzz.programs import generate, judge
+
+    for seed in seeds:
+        began = time.process_time()
+        program = generate(seed)
+        pipe.send(str(program))
+        pipe.send((*judge(program), time.process_time() - began))
+
+
+def verdicts(seeds, patience, work=work):
+    """For each seed: itself, its program, any fault, its gathers, whether it is a gradient, and its CPU time."""
+    context, seeds = multiprocessing.get_context("spawn"), list(seeds)
+    while seeds:
+        ours, theirs = context.Pipe(duplex=False)
+        child = context.Process(target=work, args=(batch := seeds[:SEEDS_A_CHILD], theirs), daemon=True)
+        child.start()
+        theirs.close()
+        try:
+            for seed in batch:
+                seeds.pop(0)
+                text = f"# seed {seed}, which could not be generated"
+                text = _receive(ours, max(patience, STARTING))
+                yield seed, text, *_receive(ours, patience)
+        except TimeoutError:
+            yield seed, text, f"hang: no answer in {patience} s", (), False, 0.0
+        except EOFError:
+            child.join()
+            yield seed, text, f"crash: exit code {child.exitcode}", (), False, 0.0
+        finally:
+            child.kill()
+            child.join()
+
+
+def _receive(pipe, patience):
+    if not pipe.poll(patience):
+        raise TimeoutError
+    return pipe.recv()
