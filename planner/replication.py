@@ -66,7 +66,7 @@ class _Survey:
         yield from self.annotations()
         yield from self.boundaries()
         # An op that could be split runs whole only for the sake of another.
-        suspects = sorted(whole, key=lambda op: (_could_be_split(op), not self.gathered(op)))
+        suspects = sorted((op for op in whole if not _could_be_split(op)), key=self.gathered, reverse=True)
         unsplit = [op for op in suspects if self.is_news([*op.inputs, *op.outputs])]
         by_line: dict[tuple[Source, str], list[Op]] = {}
         for op in (*blind, *unsplit):
@@ -75,7 +75,7 @@ class _Survey:
         for op in sorted(self.trips, key=lambda op: op.kind == "reshard" or bool(op.bodies)):
             if self.is_news(tensors := [*op.inputs, *op.outputs]):
                 tensor = max(self.copied(tensors), key=lambda each: each.local_bytes)
-                message = f"{op.name} needs {tensor} in layout {tensor.layout}: {self.waste(tensor)}."
+                message = f"{op.name} works on {tensor} in layout {tensor.layout}: {self.waste(tensor)}."
                 remedy = "Keep the array small, or give it a dimension that this op does not work along."
                 yield Finding("warning", "replicated-tensor", op.source, message, remedy)
 
@@ -134,7 +134,8 @@ class _Survey:
 
 def _could_be_split(op: Op) -> bool:
     if isinstance(op.signature, Einsum):
-        return not any(None in labels for labels in (*op.signature.inputs, *op.signature.outputs))
+        sides = zip((*op.inputs, *op.outputs), (*op.signature.inputs, *op.signature.outputs))
+        return all(size == 1 or label is not None for t, labels in sides for size, label in zip(t.shape, labels))
     return isinstance(op.signature, Reshape)
 
 

@@ -1,0 +1,140 @@
+"""The solver against brute force."""
+
+import itertools
+
+import numpy as np
+import pytest
+
+from planner import problem, strategies
+from planner.candidates import Candidates
+from planner.costs import Costs
+from planner.elimination import minimise
+from planner.graph import Graph, Op, Tensor
+from planner.mesh import ProcessMesh
+from planner.scale import Scale
+from planner.signature import Einsum
+from planner.solver import solve
+
+
+def random_tables(rng, count, links):
+    domains = rng.integers(1, 5, count).tolist()
+    scopes = [rng.choice(count, rng.integers(1, min(count, 3) + 1), replace=False) for _ in range(links)]
+    scopes = [tuple(sorted(scope.tolist())) for scope in scopes]
+    return domains, {scope: rng.integers(0, 50, [domains[v] for v in scope]).astype(float) for scope in scopes}
+
+
+def all_costs(domains, tables):
+    """The cost of every assignment, with one dimension for each variable."""
+    total = np.zeros(domains)
+    for scope, table in tables.items():
+        total += table.reshape([size if variable in scope else 1 for variable, size in enumerate(domains)])
+    return total
+
+
+@pytest.mark.core
+def test_elimination_is_exact():
+    for seed in range(300):
+        rng = np.random.default_rng(seed)
+        domains, tables = random_tables(rng, rng.integers(1, 9), rng.integers(0, 16))
+        costs = all_costs(domains, tables)
+        assert costs[tuple(minimise(domains, tables))] == costs.min(), seed
+
+
+def test_ties_go_to_the_first_value():
+    assert minimise([3, 2, 4], {(0, 1): np.ones((3, 2))}) == [0, 0, 0]
+
+
+@pytest.mark.parametrize("limit", [1, 16])
+def test_past_the_limit_no_single_change_is_better_and_little_is_lost(limit):
+    regrets = []
+    for seed in range(200):
+        domains, tables = random_tables(np.random.default_rng(seed), 8, 16)
+        costs, values = all_costs(domains, tables), minimise(domains, tables, limit)
+        assert values == minimise(domains, tables, limit)
+        for variable in range(len(domains)):
+            assert costs[tuple(values)] == costs[(*values[:variable], slice(None), *values[variable + 1 :])].min()
+        regrets.append((costs[tuple(values)] - costs.min()) / (costs.mean() - costs.min()))
+    assert 0 < np.mean(regrets) < 0.15  # 0 is exact, and 1 is a random guess
+
+
+def test_a_variable_with_many_neighbours_is_still_exact():
+    rng = np.random.default_rng(0)
+    tables = {(0, leaf): rng.random((4, 3)) for leaf in range(1, 100)}
+    values = minimise([4] + [3] * 99, tables)
+    found = sum(table[values[0], values[leaf]] for (_, leaf), table in tables.items())
+    assert found == pytest.approx(sum(table.min(1) for table in tables.values()).min())
+
+
+def random_graph(rng, shape, count):
+    """Sums, transposes, and ops that need one dimension whole, on grids."""
+    tensors, ops, dims = [Tensor(shape, np.dtype("f4"), parameter=True)], [], tuple(range(len(shape)))
+    for _ in range(count):
+        x, kind = (
+            tensors[-1 - rng.integers(min(2, len(tensors)))],
+            rng.choice(["add", "transpose", "whole", "whole"]),
+        )
+        inputs, order = [x], dims
+        if kind == "add":
+            inputs.append(rng.choice([tensor for tensor in tensors if tensor.shape == x.shape]))
+        elif kind == "transpose":
+            order = tuple(rng.permutation(dims).tolist())
+        whole = rng.choice(dims) if kind == "whole" else None
+        labels = [tuple(None if dim == whole else dim for dim in side) for side in (dims, order)]
+        tensors.append(Tensor(tuple(x.shape[dim] for dim in order), x.dtype))
+        ops.append(Op(kind, tuple(inputs), (tensors[-1],), Einsum((labels[0],) * len(inputs), (labels[1],))))
+    return Graph((tensors[0],), tuple(ops), (tensors[-1],))
+
+
+def solved(graph, mesh, rng):
+    scale = Scale(graph.inputs[0].size)
+    candidates, costs = Candidates(graph, mesh, scale, None), Costs(mesh, scale)
+    ends = [[rng.choice(candidates.at_boundary(side[0].shape))] for side in (graph.inputs, graph.outputs)]
+    return solve(graph, candidates, costs, "auto", *ends), candidates, costs
+
+
+@pytest.mark.parametrize(("sizes", "shape"), [((4,), (16, 12, 20)), ((2, 2), (16, 16, 16)), ((4, 2), (16, 12))])
+def test_the_problems_of_random_graphs_are_solved_exactly(sizes, shape, monkeypatch):
+    sizes_seen = []
+
+    def checked(domains, tables):
+        values, costs = minimise(domains, tables), all_costs(domains, tables)
+        assert costs[tuple(values)] == pytest.approx(costs.min(), rel=1e-12)
+        sizes_seen.append(costs.size)
+        return values
+
+    monkeypatch.setattr(problem, "minimise", checked)
+    for seed in range(40):
+        rng = np.random.default_rng(seed)
+        solved(random_graph(rng, shape, 5), ProcessMesh(sizes), rng)
+    assert len(sizes_seen) == 40 and max(sizes_seen) > 20
+
+
+def excess(graph, mesh, rng):
+    """The solver's cost over the least of all: every strategy of every op is tried, and none follows another."""
+    solution, candidates, costs = solved(graph, mesh, rng)
+
+    def cost(chosen):
+        held = {graph.inputs[0]: solution.layouts[graph.inputs[0]]}
+        wanted = {(graph.outputs[0], solution.results[graph][0])}
+        for op, strategy in zip(graph.ops, chosen):
+            held[op.output] = strategy.outputs[0]
+            wanted.update(zip(op.inputs, strategy.inputs))
+        holding = sum(costs.holding(layout, 4) for layout in held.values())
+        return holding + sum(costs.resharding(held[tensor], layout, 4) for tensor, layout in wanted)
+
+    options = [dict.fromkeys(filter(None, strategies.unprompted(op, candidates))) for op in graph.ops]
+    return cost([solution.strategies[op][1] for op in graph.ops]) / min(map(cost, itertools.product(*options)))
+
+
+@pytest.mark.core
+@pytest.mark.parametrize(("sizes", "shape"), [((4,), (16, 16, 16)), ((2, 2), (16, 16, 16)), ((4, 2), (16, 16))])
+def test_the_solver_against_every_choice_of_strategies(sizes, shape):
+    """It is exact on chains. It may pay twice for a reshard that two readers share, and so miss the best."""
+    chains, forks = [], []
+    for seed in range(40):
+        rng = np.random.default_rng(seed)
+        graph = random_graph(rng, shape, 3)
+        read = [tensor for op in graph.ops for tensor in set(op.inputs)]
+        (chains if len(read) == len(set(read)) else forks).append(excess(graph, ProcessMesh(sizes), rng))
+    assert chains and chains == pytest.approx([1] * len(chains))
+    assert np.isclose(forks, 1).mean() >= 0.9 and max(forks) < 1.5
