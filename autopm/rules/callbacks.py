@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import math
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -49,7 +50,7 @@ def callback(builder: Builder, equation: Equation) -> Sequence[Tensor]:
     direct = [i for i, result in enumerate(equation.results) if is_small(math.prod(result.shape))]
     returned = [Type((), np.dtype(np.int32)), *(equation.results[i] for i in direct)]
     # Equinox and diffrax raise errors in this way: it costs nothing in a run that succeeds.
-    is_guard = not equation.effectful and any(getattr(scope, "is_branch", False) for scope in builder.scopes)
+    is_guard = not equation.effectful and any(scope.is_branch for scope in builder.scopes)
     if not equation.effectful and not is_guard:
         _warn_if_large(builder, equation)
 
@@ -113,24 +114,32 @@ def has_happened(builder: Builder, equation: Equation) -> bool:
         return False
     if builder.repeats not in _effects:
         _effects[builder.repeats] = set(_marks_in(builder.repeats, Source()))
-    return not _effects[builder.repeats].isdisjoint(_marks(equation.primitive, equation.params, builder.source))
+    name, params = equation.primitive.name, equation.params
+    return not _effects[builder.repeats].isdisjoint([_mark(name, params, builder.source), _likeness(name, params)])
 
 
-def _marks(primitive: core.Primitive, params: dict[str, Any], source: Source) -> Iterator[Hashable]:
-    # A custom rule traces the function again, which makes a new callback on the same line.
-    yield primitive.name, source, params.get("fmt"), repr(params.get("static_args"))
-    if "callback" in params:
-        yield id(params["callback"])
+def _mark(name: str, params: dict[str, Any], source: Source) -> Hashable:
+    return id(params["callback"]) if "callback" in params else (source, _likeness(name, params))
 
 
-def _marks_in(jaxpr: compat.Jaxpr, enclosing: Source) -> Iterator[Hashable]:
+def _likeness(name: str, params: dict[str, Any]) -> Hashable:
+    """What stays the same when a custom rule traces the function again: the format, or the callback's code."""
+    fn: Any = params.get("callback")
+    if inspect.isfunction(fn):
+        fn = inspect.getclosurevars(fn).nonlocals.get("callback", fn)
+    fn = getattr(fn, "callback_func", fn)
+    fn = getattr(fn, "func", fn)
+    return name, params.get("fmt"), repr(params.get("static_args")), getattr(fn, "__code__", id(fn))
+
+
+def _marks_in(jaxpr: compat.Jaxpr, enclosing: Source, is_custom: bool = False) -> Iterator[Hashable]:
     for each in compat.opened(jaxpr)[0].eqns:
         if each.effects:
-            source = best_source(compat.frames(each), enclosing)
-            yield from _marks(each.primitive, each.params, source)
+            name, source = each.primitive.name, best_source(compat.frames(each), enclosing)
+            yield _likeness(name, each.params) if is_custom else _mark(name, each.params, source)
             nested = [each.params["variant"].root.jaxpr] if "variant" in each.params else []
             for body in (*core.jaxprs_in_params(each.params), *nested):
-                yield from _marks_in(body, source)
+                yield from _marks_in(body, source, is_custom or name in ("custom_jvp_call", "custom_vjp_call"))
 
 
 def unrepeatable(builder: Builder, equation: Equation) -> Sequence[Tensor]:
