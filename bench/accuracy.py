@@ -50,7 +50,10 @@ class Accuracy(NamedTuple):
 
 
 def collective_bytes(hlo: str) -> int:
-    """The results of a compiled program's collectives, times their trip counts, strays aside."""
+    """The results of a compiled program's collectives, times their trip counts, strays aside.
+
+    As in a plan, a branch that calls the host is taken for one that raises an error, as diffrax's do.
+    """
     bodies: dict[str, list[str]] = defaultdict(list)
     name = entry = ""
     for line in hlo.splitlines():
@@ -63,6 +66,12 @@ def collective_bytes(hlo: str) -> int:
     def routes_strays(body: str) -> bool:
         found = filter(None, map(COLLECTIVE.search, bodies[body]))
         return any(each[2] == "all-to-all" and "s32[" in each[1] for each in found)
+
+    @functools.cache
+    def calls_host(computation: str) -> bool:
+        text = "\n".join(bodies[computation])
+        inner = (each for each in re.findall(r"%([\w.-]+)", text) if each in bodies and each != computation)
+        return "python_cpu_callback" in text or any(map(calls_host, inner))
 
     @functools.cache
     def total(computation: str) -> int:
@@ -80,7 +89,8 @@ def collective_bytes(hlo: str) -> int:
                 count += trips * sum(map(total, called))
             elif " conditional(" in line:
                 branches = " ".join(re.findall(r"computations?=(\{.*?\}|%[\w.-]+)", line))
-                count += max(map(total, re.findall(r"%([\w.-]+)", branches)))
+                names = re.findall(r"%([\w.-]+)", branches)
+                count += max((total(each) for each in names if not calls_host(each)), default=0)
             else:
                 count += sum(map(total, called))
         return count

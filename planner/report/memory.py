@@ -44,7 +44,7 @@ def peak_bytes(graph: Graph, donated: Sequence[int] = (), platform: str = "gpu")
             spare.remove(tensor.local_bytes)
             reused += tensor.local_bytes
     tile = CPU_TILE if platform == "cpu" else ACCELERATOR_TILE
-    return int(arguments - reused + _peak(graph, tile, reserved=results))
+    return int(arguments - reused + results + _peak(graph, tile, set(graph.outputs)))
 
 
 def _is_fused(op: Op) -> bool:
@@ -87,7 +87,7 @@ def _stored(graph: Graph) -> list[tuple[Op, list[Tensor]]]:
     return [(op, behind(op)) for op in graph.ops if not (op.outputs and op.outputs[0] in fused)]
 
 
-def _peak(graph: Graph, tile: int, reserved: int = 0, placed: Collection[Tensor] = ()) -> int:
+def _peak(graph: Graph, tile: int, placed: Collection[Tensor]) -> int:
     """The most that the graph's own ops hold at once. The `placed` tensors have a home outside it."""
     steps = _stored(graph)
     last = {tensor: i for i, (_, reads) in enumerate(steps) for tensor in reads}
@@ -101,7 +101,7 @@ def _peak(graph: Graph, tile: int, reserved: int = 0, placed: Collection[Tensor]
         peak = max(peak, live - _overwritten(op, dying, list(made.values())) + _scratch(op, tile))
         live -= sum(dying) + sum(size for tensor, size in made.items() if tensor not in last)
         held |= made
-    return max(peak, reserved)
+    return peak
 
 
 def _overwritten(op: Op, dying: list[int], made: list[int]) -> int:
@@ -130,8 +130,16 @@ def _scratch(op: Op, tile: int) -> int:
         return min(tile, -(-rows // MIN_TILES)) * TILE_ROW_BYTES
     if op.bodies:
         count = op.signature.carries if isinstance(op.signature, Scan) else None
-        return max(_peak(body, tile, placed=set(body.outputs[:count])) for body in op.bodies)
+        return max(_peak(body, tile, _in_place(body, count)) for body in op.bodies)
     if isinstance(op.signature, Fft):
         trailing = op.signature.dims == tuple(range(op.output.ndim - len(op.signature.dims), op.output.ndim))
         return 0 if trailing else op.inputs[0].local_bytes
+    if op.kind in ("halo_fill", "halo_fold") and len(op.traffic) > 1:  # a stop between one dimension and the next
+        return (op.inputs[0].local_bytes + op.output.local_bytes) // 2
     return sum(each.size for each in op.traffic)
+
+
+def _in_place(body: Graph, carries: int | None) -> set[Tensor]:
+    """The results that go straight into their carries. A region still reads the old ones while it writes."""
+    copied = {tensor for op in body.ops if op.kind == "region" for tensor in op.outputs}
+    return set(body.outputs[:carries]) - copied

@@ -51,11 +51,17 @@ class Fold:
     loop: int | None
     ops: list[OpRecord] = field(default_factory=list)
     tensors: list[TensorRecord] = field(default_factory=list)
+    tiled: list[TensorRecord] = field(default_factory=list)  # those inside a particle region, never stored
 
     @property
     def tensor(self) -> TensorRecord | None:
-        """The largest that it makes, and of those the last."""
-        return max(reversed(self.tensors), key=lambda each: each.local_bytes.bit_length(), default=None)
+        """The largest that it stores, and of those the last."""
+        stored = not self.tiled or any(tensor.layout.splits for tensor in self.tensors)
+        return max(
+            reversed(self.tensors if stored else self.tiled),
+            key=lambda each: each.local_bytes.bit_length(),
+            default=None,
+        )
 
     @property
     def moved_bytes(self) -> int:
@@ -79,7 +85,8 @@ class Folded:
 
     @property
     def tensors(self) -> list[TensorRecord]:
-        return [tensor for fold in self.folds for tensor in fold.tensors]
+        """Those that are stored, and those that folds show."""
+        return [tensor for fold in self.folds for tensor in (*fold.tensors, fold.tensor) if tensor]
 
 
 def loop_title(op: OpRecord, graph: Folded) -> str:
@@ -112,8 +119,10 @@ def folded(plan: PlanRecord, by_line: bool = True) -> Folded:
             result.folds.append(fold)
         numbers[node] = places[key]
         if op:
-            result.folds[places[key]].ops.append(op)
-            result.folds[places[key]].tensors += op.outputs
+            fold = result.folds[places[key]]
+            fold.ops.append(op)
+            is_tiled = op.parent is not None and plan.ops[op.parent].kind == "region"
+            (fold.tiled if is_tiled else fold.tensors).extend(op.outputs)
     crossing = {(numbers[a], numbers[b], key): size for a, b, key, size in graph.edges(keys=True, data="bytes")}
     edges: Counter[tuple[int, int]] = Counter()
     for (a, b, _), size in crossing.items():

@@ -88,10 +88,11 @@ def to_html(plan: PlanRecord) -> str:
 
 def _card(number: int, name: str, swatch: Swatch) -> str:
     layout = swatch.example.layout
+    shape, labels = drawing(layout, swatch.colour)
     copies = f", {layout.replicas:,} copies" if layout.replicas > 1 else ""
     return (
-        f'<figure><svg viewBox="0 0 230 150" role="img"><g id="layout{number}">{drawing(layout, swatch.colour)}'
-        f"</g></svg><figcaption><b>{_text(name)}</b><br>{_text(swatch.example.type)}<br>"
+        f'<figure><svg viewBox="0 0 230 150" role="img"><g id="layout{number}">{shape}'
+        f"</g>{labels}</svg><figcaption><b>{_text(name)}</b><br>{_text(swatch.example.type)}<br>"
         f"block {list(layout.local_shape)}{copies}</figcaption></figure>"
     )
 
@@ -154,7 +155,7 @@ class _Chart:
             f'<tspan dx="8">{_text(", ".join(fold.names), room)}</tspan></text>'
         )
         if tall and tensor:
-            parts.append(f'<use href="#layout{self.pictures[name]}" transform="translate(-6 -2) scale(.33)"/>')
+            parts.append(f'<use href="#layout{self.pictures[name]}" transform="translate(-10 -2) scale(.35)"/>')
             parts.append(
                 f'<text x="{left}" y="36" class="type">{_text(f"{tensor.type} {tensor.layout}", 62)}</text>'
             )

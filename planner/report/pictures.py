@@ -45,8 +45,8 @@ def edges_of(layout: Layout) -> list[Edge]:
     return [edges[i] for i in sorted(kept)]
 
 
-def drawing(layout: Layout, colour: str) -> str:
-    """SVG elements that fill 230 by 150 units."""
+def drawing(layout: Layout, colour: str) -> tuple[str, str]:
+    """The shape and its labels, as SVG elements that fill 230 by 150 units."""
     edges = edges_of(layout) or [Edge(1)]
     reach = (1.0, 1.0 if len(edges) > 1 else 0.25, 1.0 if len(edges) > 2 else 0.0)
     cuts = [*edges, Edge(1), Edge(1)][:3]
@@ -74,12 +74,13 @@ def drawing(layout: Layout, colour: str) -> str:
             for at in _cuts(cuts[along])
         ]
         parts.append(f'<path d="{"".join(lines)}" stroke="#39424e" stroke-width=".6" fill="none"/>')
+    labels = []
     for edge, (x, y, anchor) in zip(edges, ((57, 86, "end"), (104, 142, "middle"), (168, 130, "start"))):
         axes = clipped(printable(edge.axes), 7)
         text = f'<text x="{x}" y="{y}" text-anchor="{anchor}" font-size="11">{edge.size}'
         second = f'x="{x}" dy="13"' if anchor != "middle" else 'dx="4"'
-        parts.append(text + (f"<tspan {second}>over {escape(axes)}</tspan>" if axes else "") + "</text>")
-    return "".join(parts)
+        labels.append(text + (f"<tspan {second}>over {escape(axes)}</tspan>" if axes else "") + "</text>")
+    return "".join(parts), "".join(labels)
 
 
 def _cuts(edge: Edge) -> list[float]:
