@@ -73,12 +73,12 @@ def test_windows_and_their_derivatives(mesh):
             "min": lax.reduce_window(x, np.inf, lax.min, (2, 2, 1), (1, 3, 1), [(1, 2)] * 3, (2, 1, 1), (3, 2, 1)),
             "no neutral start": cut(lax.reduce_window(x, 2.0, lax.mul, *window), mesh),
             "gradient with ties": jax.grad(lambda x: (pool(x) ** 2).sum())(x),
-            "tangent with ties": jax.jvp(pool, (x,), (jnp.arange(x.size, dtype=float).reshape(x.shape),)),
+            "tangent": jax.jvp(pool, (x + jnp.arange(x.size).reshape(x.shape) / x.size,), (x**2,)),
         }
 
     args = noise(23, 19, 2).round(), spiked(noise(23, 19, 2))
     run = check(cases, *args, mesh=mesh)
-    assert all("exchange" in ways(run, args, kind) for kind in ("pool", "unpool", "reduce_window"))
+    assert all("exchange" in ways(run, args, kind) for kind in ("pool", "unpool", "at_extremes", "reduce_window"))
 
 
 def smoothing_gradient(x, w):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import jax.numpy as jnp
@@ -19,7 +19,7 @@ from planner.layout import Layout
 from planner.movement import slab_size
 from planner.signature import Einsum, Traffic
 
-MERGES = {
+MERGES: dict[str, Callable[..., Array]] = {
     "cumsum": BINARY["sum"],
     "cumprod": BINARY["prod"],
     "cummax": BINARY["max"],

@@ -32,9 +32,8 @@ def transpose(builder: Builder, equation: Equation) -> Tensor:
 @rule("broadcast_in_dim", how="made block by block", always=True)
 def broadcast(builder: Builder, equation: Equation) -> Tensor:
     dims = [int(dim) for dim in equation.params["broadcast_dimensions"]]
-    return ops.broadcast(
-        builder, ops.transpose(builder, equation.inputs[0], np.argsort(dims)), equation.shape, sorted(dims)
-    )  # type: ignore[arg-type]
+    x = ops.transpose(builder, equation.inputs[0], np.argsort(dims).tolist())
+    return ops.broadcast(builder, x, equation.shape, sorted(dims))
 
 
 @rule("iota", how="made block by block", always=True)

@@ -180,7 +180,7 @@ def lower_reduce_window(op: Op, *operands: Array) -> list[Array]:
     return lax.reduce_window(wide, [np.True_, *starts], merge, **params)[1:]
 
 
-@rule("select_and_gather_add", how=HOW)
+@rule("select_and_gather_add", how=HOW + "; XLA chooses among tied extremes, and may choose otherwise in a block")
 def select_and_gather_add(builder: Builder, equation: Equation) -> tuple[Tensor, ...] | None:
     return _windowed(builder, equation, "at_extremes", Windows(_slides(equation.params, 2), 0, 2))
 

@@ -71,6 +71,10 @@ def scalars(starts: Sequence[Array], access: Access) -> list[Array]:
     return [start.reshape((1,) * len(access.rows)) for start in starts]
 
 
+def _columns(starts: Sequence[Array], access: Access, stacked: bool) -> list[Array]:
+    return components(starts[0], access) if stacked else scalars(starts, access)
+
+
 def _with_an_index(
     grid: Array, indices: list[Array], passed: tuple[int | None, ...], rank: int
 ) -> tuple[Any, ...]:
@@ -138,9 +142,7 @@ def _countable(rows: Shape) -> list[list[int]]:
 
 
 def gather(grid: Array, *starts: Array, access: Access, stacked: bool, fill: Any = None) -> Array:
-    indices, passed, valid = points(
-        grid.shape, components(*starts, access) if stacked else scalars(starts, access), access
-    )  # type: ignore[call-arg, arg-type]
+    indices, passed, valid = points(grid.shape, _columns(starts, access, stacked), access)
     found = take(grid, indices, passed, access.rows)
     if access.clamps:
         return found
@@ -151,9 +153,7 @@ def gather(grid: Array, *starts: Array, access: Access, stacked: bool, fill: Any
 
 
 def scatter(grid: Array, values: Array, *starts: Array, access: Access, stacked: bool, how: str) -> Array:
-    indices, passed, valid = points(
-        grid.shape, components(*starts, access) if stacked else scalars(starts, access), access
-    )  # type: ignore[call-arg, arg-type]
+    indices, passed, valid = points(grid.shape, _columns(starts, access, stacked), access)
     return put(grid, indices, valid, -values if how == "sub" else values, passed, "sum" if how == "sub" else how)
 
 
