@@ -98,8 +98,8 @@ class _Meeting:
 
     def _absent(self, process: int) -> str:
         return (
-            f"process {process} did not call it within {self._seconds:g} s. Every process of the mesh must make the "
-            f"same calls in the same order. If that one is only slow, set {WAIT_VARIABLE} higher."
+            f"process {process} did not call it within {self._seconds:g} s. Every process of the mesh must "
+            f"make the same calls in the same order. If that one is only slow, set {WAIT_VARIABLE} higher."
         )
 
     def _difference(self, parts: list[Part], other: int, others: list[Part]) -> str:

@@ -28,8 +28,8 @@ def resolve(mesh: AnyMesh, halo: Halo) -> tuple[Target, Mesh | AbstractMesh]:
         return Target(mesh, halo), AbstractMesh(mesh.shape, mesh.axis_names, (AxisType.Auto,) * mesh.ndim)
     if not isinstance(mesh, Mesh | AbstractMesh):
         raise TypeError(
-            f"mesh must be a jax.sharding.Mesh, AbstractMesh or NamedSharding, or an autopm.ProcessMesh, not {mesh!r:.80}. "
-            "For example: jax.make_mesh((2, 2), ('x', 'y'))."
+            "mesh must be a jax.sharding.Mesh, AbstractMesh or NamedSharding, or an autopm.ProcessMesh, "
+            f"not {mesh!r:.80}. For example: jax.make_mesh((2, 2), ('x', 'y'))."
         )
     if not mesh.axis_names:
         raise ValueError("The mesh has no axes. Make one with jax.make_mesh((2, 2), ('x', 'y')), for example.")
@@ -76,7 +76,7 @@ def spec_axes(spec: PartitionSpec, mesh: ProcessMesh) -> tuple[Axes, ...]:
 
 
 def partition_spec(layout: Layout) -> PartitionSpec:
-    """The spec of the array that the devices' blocks form side by side: the tensor itself, if the layout is even."""
+    """The spec of the array that the blocks form side by side: the tensor itself, if the layout is even."""
     names = [layout.mesh.names(layout.axes_of(dim)) for dim in range(len(layout.shape))]
     while names and not names[-1]:
         names.pop()

@@ -9,7 +9,7 @@ ALL_WAYS = ("autopm", "by hand", "one device", "sharded jit")
 
 
 class Sizes(NamedTuple):
-    """`medium` and `large` grids are run; `huge` and `vast` ones are only compiled, on `wide` and `widest` meshes."""
+    """`medium` and `large` grids are run; `huge` and `vast` ones are only compiled, for the wide meshes."""
 
     small: int = 32
     medium: int = 128
@@ -28,7 +28,7 @@ QUICK = Sizes(8, 16, 32, 32, 64, (2, 2), (4, 4), (2, 4), (24, 240), 1)
 
 
 class Case(NamedTuple):
-    """A function of measure.py. What it only compiles, it compiles for CPU devices, of which there can be any number."""
+    """A function of measure.py. Unless it `runs`, it gets CPU devices, of which there can be any number."""
 
     function: str
     devices: int

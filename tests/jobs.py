@@ -51,7 +51,10 @@ class Job(contextlib.AbstractContextManager):
         return [log.read_text() for log in self.logs]
 
     def wait(self):
-        return [process.wait(PATIENCE) for process in self.processes]
+        try:
+            return [process.wait(PATIENCE) for process in self.processes]
+        except subprocess.TimeoutExpired:
+            raise AssertionError("\n".join(["The job hangs.", *self.said()])) from None
 
 
 def finish(folder, arguments, environments):

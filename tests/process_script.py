@@ -53,9 +53,10 @@ def placement():
 
     run, args = autopm.parallelize(fn, mesh()), (noise(), jax.random.key(3), 0.5)
     once = run(*args)
-    elsewhere = jax.device_put(once, jax.NamedSharding(mesh(), jax.P(None, None, ("y", "x"))))
     closed = autopm.parallelize(lambda x: x + once, mesh())
     expected = np.asarray(fn(*args))
+    along_z = jax.NamedSharding(mesh(), jax.P(None, None, ("y", "x")))
+    elsewhere = jax.make_array_from_callback(SHAPE, along_z, expected.__getitem__)
     pairs = [
         (once, expected),
         (run(once, *args[1:]), fn(expected, *args[1:])),

@@ -27,7 +27,7 @@ def test_growth_is_that_of_the_textbooks():
     assert simulation.growth(flat, 1.0) == pytest.approx(0.779, rel=1e-3)
     slope = jax.grad(simulation.growth, 1)(flat, 0.5)
     assert simulation.growth_momentum(flat, 0.5) == pytest.approx(
-        0.5**3 * simulation.expansion_rate(flat, 0.5) * slope, rel=1e-3
+        float(0.5**3 * simulation.expansion_rate(flat, 0.5) * slope), rel=1e-3
     )
 
 
@@ -72,5 +72,6 @@ def test_bad_options_get_one_line_before_any_work(arguments, message, capsys, tm
 
 
 def test_importing_the_command_leaves_the_devices_open():
-    script = "import jax, autopm.demo.command; jax.config.update('jax_num_cpu_devices', 3); print(jax.device_count('cpu'))"
+    script = "import jax, autopm.demo.command\n"
+    script += "jax.config.update('jax_num_cpu_devices', 3); print(jax.device_count('cpu'))"
     assert subprocess.check_output([sys.executable, "-c", script], text=True, timeout=300) == "3\n"

@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import itertools
 import json
 import os
 import re
@@ -63,6 +64,7 @@ def test_arguments_and_constants_come_from_anywhere(job):
     for seen in job.placement:
         assert max(seen["errors"]) < 1e-12
         assert seen["shares"] == [1 / job.count] * 2
+    assert "full rematerialization" not in "".join(job.said)  # XLA's word for gathering an array to move it
 
 
 @shared
@@ -196,7 +198,7 @@ def test_a_killed_run_ends_and_resumes_on_another_mesh(tmp_path):
     assert 1 < int(re.search(r"Resuming after step (\d+)", said)[1]) < steps
     universe, times = simulation.Universe(), np.linspace(simulation.START, 1.0, steps + 1)
     expected = jax.jit(simulation.initial_conditions, static_argnums=2)(jax.random.key(0), universe, 16)
-    for a0, a1 in zip(times, times[1:]):
+    for a0, a1 in itertools.pairwise(times):
         expected = jax.jit(simulation.step)(expected, universe, a0, a1)
     with ocp.CheckpointManager(folder) as checkpoints:
         assert_close(checkpoints.restore(steps, args=ocp.args.StandardRestore(expected)), expected)
