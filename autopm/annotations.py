@@ -118,6 +118,8 @@ def _wrapped(
 
 
 def _annotated(value: Tree, shares: Iterable[Share], like: Request) -> Tree:
+    if not compat.is_tracing():  # even an identity would convert a NumPy array
+        return value
     leaves, tree = jax.tree.flatten(value)
     marked = list(leaves)
     for i, (spec, label, fault) in enumerate(shares):
@@ -128,4 +130,4 @@ def _annotated(value: Tree, shares: Iterable[Share], like: Request) -> Tree:
                 marked[i] = annotate_p.bind(leaves[i], request=request, batched=())
         elif fault:
             annotate_p.bind(np.int32(0), request=request, batched=())
-    return value if all(new is old for new, old in zip(marked, leaves)) else tree.unflatten(marked)
+    return value if all(new is old for new, old in zip(marked, leaves)) else jax.tree.unflatten(tree, marked)

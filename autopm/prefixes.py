@@ -76,7 +76,7 @@ def deal_arguments(specs: Any, arguments: Mapping[int | str, Any], fn: Callable[
             misfit = f"has a spec for {unknown[0]!r}, but the arguments are {list(names.values())}."
     elif specs is not None and not _is_one_spec(specs):
         keywords = sorted(key for key in arguments if isinstance(key, str))
-        order = [key for key in arguments if isinstance(key, int)]
+        order: list[int | str] = [key for key in arguments if isinstance(key, int)]
         order += [*(name for name in named if name in keywords), *(key for key in keywords if key not in named)]
         given = dict(zip(order, _children(specs).values()))
         if (count := len(_children(specs))) != len(order):

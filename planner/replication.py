@@ -13,7 +13,7 @@ from planner.layout import Shape
 from planner.mesh import ProcessMesh
 from planner.report.words import in_bytes
 from planner.scale import Scale
-from planner.signature import Annotation, Einsum, Reshape
+from planner.signature import Annotation, Einsum, Fft, Reshape
 
 REPLICATED_OP = "replicated-op"
 # These have no signature, yet need no whole operands.
@@ -58,8 +58,7 @@ class _Survey:
         return size
 
     def findings(self) -> Iterator[Finding]:
-        whole = [op for op in self.trips if op.implementation == "replicated" and op.kind not in _PASSIVE]
-        whole = [op for op in whole if not op.bodies and not isinstance(op.signature, Annotation)]
+        whole = [op for op in self.trips if _runs_whole(op)]
         blind = [op for op in whole if op.signature is None and (self.is_large(op) or self.gathered(op))]
         for op in blind:
             self.is_news([*op.inputs, *op.outputs])
@@ -130,6 +129,13 @@ class _Survey:
             longest, sizes = max(tensor.shape), " and ".join(map(str, nearest_sizes(self.mesh, tensor.shape)))
             remedy = f"In place of {longest}, the nearest sizes that divide are {sizes}."
             yield Finding("warning", "indivisible-boundary", source, message, remedy)
+
+
+def _runs_whole(op: Op) -> bool:
+    if isinstance(op.signature, Fft):
+        return not op.output.layout.splits
+    passive = op.kind in _PASSIVE or op.bodies or isinstance(op.signature, Annotation)
+    return op.implementation == "replicated" and not passive
 
 
 def _could_be_split(op: Op) -> bool:

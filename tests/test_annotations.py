@@ -65,6 +65,7 @@ def test_annotations_do_nothing_outside_parallelize():
         x = shard_op(lambda a, p: a**p if a.sum() > -np.inf else a, [[9], None, None], "no", 2)(x, p=power)
         return shard_tensor(x, ["nowhere"], mesh=mesh_of(8)).sum()
 
+    assert shard_tensor(GRID, [0, 1, -1]) is GRID
     x = jnp.asarray(GRID)
     assert_close(marked(x, 2), (x**2).sum())
     assert_close(jax.grad(marked)(x, 2), 2 * x)

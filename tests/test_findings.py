@@ -187,6 +187,7 @@ def test_a_gathered_plane_is_reported_but_not_a_line_or_one_device():
 def test_an_op_whose_rule_cannot_split_it_is_reported():
     finding = only(lambda x: lax.reduce(x * 2, np.float32(0), lambda a, b: a + b + a * b, (0, 1, 2)))
     assert (finding.code, finding.message.split()[:4]) == ("replicated-op", ["reduce", "cannot", "be", "split,"])
+    assert only(lambda x: jnp.fft.fft(x.ravel())).code == "replicated-op"
 
 
 def test_a_large_tensor_that_awaits_a_sum_is_reported():
@@ -303,6 +304,6 @@ def test_other_overflows_are_left_alone():
 
 def test_the_manual_lists_every_code():
     page = (Path(__file__).parent.parent / "docs" / "annotations.md").read_text()
-    warned = "replicated-op replicated-tensor annotation-replicates reshard-in-loop mostly-padding"
+    warned = "replicated-op replicated-tensor annotation-replicates reshard-in-loop mostly-padding host-callback"
     codes = {*(code for code, *_ in ERRORS), *warned.split(), "indivisible-boundary", "integer-overflow"}
     assert set(re.findall(r"^\| `([a-z-]+)` \| (?:error|warning) ", page, re.M)) == codes
