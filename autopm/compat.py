@@ -28,7 +28,13 @@ Equation = Any
 
 def trace(fn: Callable[..., Any], *types: Any) -> Jaxpr:
     """The jaxpr of a function of flat arguments, with high-level primitives expanded."""
-    return jax.jit(fn).trace(*types).lojax.jaxpr
+    return trace_closure(fn, *types)[0]
+
+
+def trace_closure(fn: Callable[..., Any], *types: Any) -> tuple[Jaxpr, list[Any]]:
+    """Also the tracers that the function closes over, which are the jaxpr's first arguments."""
+    traced: Any = jax.jit(fn).trace(*types)
+    return traced.lojax.jaxpr, list(traced._consts)
 
 
 def opened(jaxpr: Jaxpr) -> tuple[Jaxpr, Sequence[Any]]:

@@ -13,10 +13,10 @@ from jax.sharding import Mesh
 
 from autopm import annotations as annotating
 from autopm import compat, meshes, plans, signatures, transforms
+from autopm.profiling import Profile, profile_of
 from autopm.program import Program
 from autopm.settings import Settings
 from autopm.signatures import Selection
-from planner.mesh import ProcessMesh
 
 # Each holds a plan, an executable and its large constants.
 MAX_SIGNATURES = 64
@@ -116,15 +116,14 @@ class Parallel:
     def _prepare(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Prepared:
         settings = self._settings
         if not isinstance(settings, Settings):
-            settings = settings(compat.ambient_mesh() or ProcessMesh((1,)))
+            settings = settings(compat.ambient_mesh() or Mesh(jax.local_devices()[:1], ("x",)))
         call, leaves = signatures.flatten(self._name, self._static, args, kwargs)
         with self._lock:
             if (key := (call, settings)) in self._programs:
                 self._programs.move_to_end(key)
                 program, results = self._programs[key]
                 return Prepared(program, leaves, call, results)
-            jaxpr, results = signatures.trace(self._fn, call, settings.abstract_mesh)
-            tracers = [const for const in compat.opened(jaxpr)[1] if isinstance(const, jax.core.Tracer)]
+            jaxpr, tracers, results = signatures.trace(self._fn, call, settings.abstract_mesh)
             program = Program(
                 jaxpr, settings, self._name, [len(tracers) + i for i in call.leaves_of(self._donated)]
             )
@@ -138,15 +137,18 @@ class Parallel:
         if self._is_plain():
             return self._plain(*args, **kwargs)
         program, leaves, _, results = self._prepare(args, kwargs)
-        if any(isinstance(leaf, jax.ShapeDtypeStruct) for leaf in leaves):
-            raise TypeError(
-                f"{self._name} needs arrays to run. A ShapeDtypeStruct serves for .plan() and .lower()."
-            )
+        _refuse_structs(self._name, leaves)
         return results.unflatten(transforms.call(program, leaves))
 
     def plan(self, *args: Any, **kwargs: Any) -> Any:
         """What each device will hold and send. Takes `ShapeDtypeStruct`s too, and runs nothing."""
         return plans.plan_of(self._prepare(args, kwargs))
+
+    def profile(self, *args: Any, **kwargs: Any) -> Profile:
+        """Runs the program twice: once to time it, once to count what strays past the halo. Donates nothing."""
+        program, leaves, *_ = self._prepare(args, kwargs)
+        _refuse_structs(self._name, leaves)
+        return profile_of(program, leaves)
 
     def lower(self, *args: Any, **kwargs: Any) -> Any:
         """As `jax.jit(fn).lower`. A mesh without devices lowers for CUDA."""
@@ -157,6 +159,11 @@ class Parallel:
         return _Stage(
             prepared.program.lower(**({} if has_devices else {"lowering_platforms": ("cuda",)})), prepared
         )
+
+
+def _refuse_structs(name: str, leaves: Sequence[Any]) -> None:
+    if any(isinstance(leaf, jax.ShapeDtypeStruct) for leaf in leaves):
+        raise TypeError(f"{name} needs arrays to run. A ShapeDtypeStruct serves for .plan() and .lower().")
 
 
 class _Stage:

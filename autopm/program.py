@@ -8,18 +8,19 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 import jax
-import numpy as np
 from jax import Array
 from jax.sharding import Mesh, NamedSharding
 
 from autopm import cluster, compat, review
+from autopm.emit.emitter import Emitter
 from autopm.emit.launch import launch
 from autopm.meshes import partition_spec
+from autopm.placement import placed
 from autopm.rules import families  # noqa: F401
-from autopm.runtime.blocks import on_key_data
 from autopm.settings import Settings
 from autopm.tracing.builder import Builder
 from autopm.tracing.importer import inline, survey, tensor_type
+from planner.candidates import scale_of
 from planner.findings import Finding
 from planner.graph import Graph, Tensor
 from planner.layout import Layout
@@ -50,45 +51,35 @@ class Program:
         donated: Sequence[int] = (),
         root: Program | None = None,
     ) -> None:
-        """Constants of the jaxpr that are tracers become the program's first arguments.
-
-        A program with a `root` is a derivative of that one, which has run already and had its effects.
-        """
+        """A program with a `root` is a derivative of that one, which has run already and had its effects."""
         self.root = root
-        self.jaxpr, consts = compat.opened(jaxpr)
-        self.consts = [None if isinstance(const, jax.core.Tracer) else const for const in consts]
+        self.jaxpr, self.consts = compat.opened(jaxpr)
         self.settings, self.name, self.donated = settings, name, tuple(donated)
-        open_vars = [var for var, const in zip(self.jaxpr.constvars, self.consts) if const is None]
-        self.in_types = [var.aval for var in (*open_vars, *self.jaxpr.invars)]
+        self.in_types = [var.aval for var in self.jaxpr.invars]
         self.out_types = [var.aval for var in self.jaxpr.outvars]
         self._agreed = False
         self.variant: Any = None  # what stands for it under JAX's transformations
 
-    def separate(self, args: Sequence[Any]) -> tuple[list[Any], list[Any]]:
-        """The jaxpr's constants and arguments."""
-        rest = iter(args)
-        return [next(rest) if const is None else const for const in self.consts], list(rest)
-
     def on_one_device(self, *args: Array) -> list[Array]:
-        consts, rest = self.separate(args)
-        return compat.evaluate(self.jaxpr, consts, *rest)
+        return compat.evaluate(self.jaxpr, self.consts, *args)
 
     @cached_property
     def imported(self) -> Imported:
         builder = Builder(self.settings, Scale(survey(self.jaxpr).largest))
         builder.repeats = self.root and self.root.jaxpr
         inputs = [Tensor(*tensor_type(aval), parameter=True) for aval in self.in_types]
-        consts, rest = self.separate(inputs)
         with compat.mesh_context():
-            outputs = inline(builder, self.jaxpr, rest, consts)
+            outputs = inline(builder, self.jaxpr, inputs, self.consts)
         whole = builder.scopes[0].graph(inputs, outputs)
         lifted = dict(builder.lifted.values())
         graph = prune(whole)
         self._dictated = _dictated(whole)
-        largest = max([builder.scale.largest, *(tensor.size for tensor in graph.tensors())])
         with_constants = Graph((*inputs, *graph.captures), graph.ops, graph.outputs)
         return Imported(
-            with_constants, Scale(largest), [lifted[tensor] for tensor in graph.captures], builder.findings
+            with_constants,
+            scale_of(with_constants, builder.scale.largest),
+            [lifted[tensor] for tensor in graph.captures],
+            builder.findings,
         )
 
     @cached_property
@@ -118,23 +109,25 @@ class Program:
     def in_shardings(self) -> list[NamedSharding]:
         return self.shardings(self.graph.inputs)
 
-    def distributed(self, *arrays: Array) -> list[Array]:
+    def distributed(self, *arrays: Array, emitter: Callable[[Settings], Emitter] = Emitter) -> list[Array]:
         """The program on whole sharded arrays, constants included, for use under `jit`."""
-        results = launch(self.graph, self.settings, arrays)
+        results = launch(self.graph, self.settings, arrays, emitter)
         return [compat.with_weak_type(result, aval.weak_type) for result, aval in zip(results, self.out_types)]
 
     @cached_property
     def executable(self) -> Callable[..., list[Array]]:
-        return self._jitted(self.donated)
+        return self.jitted(self.donated)
 
     @cached_property
     def sparing(self) -> Callable[..., list[Array]]:
         """The executable without donation: under a derivative the arguments are needed again."""
-        return self._jitted(()) if self.donated else self.executable
+        return self.jitted(()) if self.donated else self.executable
 
-    def _jitted(self, donated: Sequence[int]) -> Callable[..., list[Array]]:
+    def jitted(
+        self, donated: Sequence[int], emitter: Callable[[Settings], Emitter] = Emitter
+    ) -> Callable[..., list[Array]]:
         def run(*arrays: Array) -> list[Array]:
-            return self.distributed(*arrays)
+            return self.distributed(*arrays, emitter=emitter)
 
         run.__name__ = self.name
         return jax.jit(
@@ -158,6 +151,15 @@ class Program:
         with compat.mesh_context():
             return self.executable.trace(*types).lower(**options)  # type: ignore[attr-defined]
 
+    @property
+    def devices(self) -> Mesh:
+        if not isinstance(self.settings.devices, Mesh):
+            raise TypeError(
+                f"{self.name} was parallelized for {self.settings.mesh}, a mesh without devices, which can plan "
+                "but not run. To run it, pass a jax.sharding.Mesh."
+            )
+        return self.settings.devices
+
     def agree(self, args: Sequence[Any] = ()) -> None:
         """Before its first run, the processes of a job check that they have the same program."""
         with _dispatch:
@@ -166,36 +168,15 @@ class Program:
                 self._agreed = True
 
     def __call__(self, *args: Any, executable: Callable[..., list[Array]] | None = None) -> list[Array]:
-        if not isinstance(self.settings.devices, Mesh):
-            raise TypeError(
-                f"{self.name} was parallelized for {self.settings.mesh}, a mesh without devices, which can plan "
-                "but not run. To run it, pass a jax.sharding.Mesh."
-            )
+        platform = self.devices.devices.flat[0].platform
         self.agree(args)
         with compat.mesh_context():
             executable, constants = executable or self.executable, self.constants
             with _dispatch:
                 results = executable(*map(placed, args, self.in_shardings), *constants)
-                if compat.CPU_QUEUE_CAN_DEADLOCK and self.settings.platform == "cpu":
+                if compat.CPU_QUEUE_CAN_DEADLOCK and platform == "cpu":
                     jax.block_until_ready(results)
         return results
-
-
-def placed(value: Any, sharding: NamedSharding) -> Array:
-    """No process holds more of an array than it was given, and its own blocks."""
-    if isinstance(value, Array) and value.sharding == sharding:
-        return value
-    if sharding.is_fully_addressable or (isinstance(value, Array) and not value.is_fully_addressable):
-        return jax.device_put(value, sharding)
-    kind = jax.typeof(value)
-
-    def by_blocks(data: Any) -> Array:
-        host = np.asarray(data, jax.typeof(data).dtype)
-        return jax.make_array_from_callback(host.shape, sharding, host.__getitem__)
-
-    return compat.with_weak_type(
-        on_key_data(by_blocks, [value]) if hasattr(value, "dtype") else by_blocks(value), kind.weak_type
-    )
 
 
 def _dictated(graph: Graph) -> dict[Tensor, Layout]:

@@ -97,13 +97,14 @@ def call(program: Program, args: Sequence[Any]) -> list[Array]:
             f"{program.name} is called inside shard_map, where arrays are blocks already. Call it outside."
         )
 
+    typed = [mesh for mesh in (ambient, *(jax.typeof(arg).sharding.mesh for arg in args)) if mesh.explicit_axes]
+
     def staged(*arrays: Array) -> list[Array]:
         anchor = jnp.zeros((), np.int32)
-        if isinstance(devices, Mesh):
+        if isinstance(devices, Mesh) and not typed:  # an Explicit mesh has told of the devices already
             anchor = lax.with_sharding_constraint(anchor, NamedSharding(devices, PartitionSpec()))
         return parallel_p.bind(anchor, *arrays, variant=variant)
 
-    typed = [mesh for mesh in (ambient, *(jax.typeof(arg).sharding.mesh for arg in args)) if mesh.explicit_axes]
     if not typed:
         return staged(*args)
     specs = [sharding.spec for sharding in program.shardings(program.graph.outputs)]
@@ -147,8 +148,7 @@ DELICATE.add(parallel_p.name)
 @rule(parallel_p.name, how="")
 def nested(builder: Builder, equation: Equation) -> list[Tensor]:
     program = equation.params["variant"].program
-    consts, rest = program.separate(equation.inputs[1:])
-    return inline(builder, program.jaxpr, rest, consts)
+    return inline(builder, program.jaxpr, equation.inputs[1:], program.consts)
 
 
 def _smooth(types: Sequence[Any]) -> list[int]:

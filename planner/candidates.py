@@ -120,8 +120,10 @@ class Candidates:
         live = self.mesh.live_axes
         subsets = [axes for count in range(len(live), 0, -1) for axes in itertools.combinations(live, count)]
         for axes in sorted(subsets, key=self.mesh.parts, reverse=True):
-            for choice in (slots(digits), sorted(sorted(digits, key=lambda d: -d.size)[:5])):
-                if even := [layout for layout in self.dealt(shape, choice, axes) if layout.is_even]:
+            leading = [digit for digit in digits[:1] if digit not in slots(digits)]
+            for choices in ([slots(digits), leading], [sorted(sorted(digits, key=lambda d: -d.size)[:5])]):
+                dealt = (layout for choice in choices for layout in self.dealt(shape, choice, axes))
+                if even := [layout for layout in dealt if layout.is_even]:
                     return tuple(dict.fromkeys(even))
         return (Layout(self.mesh, shape),)
 
@@ -134,6 +136,13 @@ def slots(digits: Sequence[Split]) -> list[Split]:
     long = [digit for digit in digits if digit.size > 1 and (digit.size > SHORT or 2 * digit.size > longest)]
     kept = sorted(long, key=lambda digit: -digit.size)[:MAX_SLOTS]
     return [digit for digit in long if digit in kept]
+
+
+def scale_of(graph: Graph, at_least: int) -> Scale:
+    shapes = {tensor.shape for tensor in graph.tensors()}
+    long = (slots([Split(dim, 1, size, ()) for dim, size in enumerate(shape)]) for shape in shapes)
+    bulk = max([1, *(math.prod(digit.size for digit in digits) for digits in long)])
+    return Scale(max([at_least, *map(math.prod, shapes)]), bulk)
 
 
 def _merges(one: Shape, other: Shape) -> Iterator[tuple[int, Shape]]:

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from planner.candidates import Candidates, slots
 from planner.costs import ROUTING, WASTE, Costs
@@ -16,14 +17,15 @@ from planner.frame import Frame
 from planner.graph import Op
 from planner.layout import Layout, Shape, Split, ceil_div
 from planner.signature import Indexing, labels_against
-from planner.strategies import Strategy, labelled
+from planner.strategies import Strategy, labelled, whole
 
 Halo = str | int | tuple[int, ...]
 
-# The default halo, in lattice spacings: an eighth of a block, within these bounds.
+# The default halo, in lattice spacings: a sixteenth of a block, within these bounds.
 MIN_HALO, MAX_HALO = 10, 32
 # The share of aligned rows that is expected to stray all the same.
 STRAY_SHARE = 0.002
+IMPOSSIBLE = 1e60
 
 
 def rows_shape(op: Op) -> Shape:
@@ -53,6 +55,8 @@ class IndexingWays:
         if rows not in self._ways:
             self._ways[rows] = [way for used in self._grids(rows) for way in self._direct(used, rows)]
         ways = [*self._direct(grid, rows), *self._ways[rows]]
+        if not ways:  # a set cannot have rows split like this; whole ones it always can
+            return IMPOSSIBLE, whole(self._op, grid.mesh)
         prices = [cost + self._resharding(grid, used) for cost, used, _ in ways]
         return min(prices), ways[prices.index(min(prices))][2]
 
@@ -94,9 +98,7 @@ class IndexingWays:
             routed = self._routed(grid, rows) if cutting <= set(rows.axes) else None
             if routed is None:
                 return
-            name, (frame, strays) = "routed", routed
-            cost += costs.sending(frame.traffic(itemsize)) + 4 * WASTE * frame.halo_size * itemsize
-            cost += strays * ROUTING * rows.local_size * (itemsize + 4) + costs.scale.latency / grid.mesh.size
+            name, (frame, cost) = "routed", routed
         if signature.combine:
             result = grid.awaiting(signature.combine, unshared)
         else:
@@ -105,7 +107,7 @@ class IndexingWays:
         yield cost, grid, Strategy(name, (grid, *row_operands(self._op, rows)), (result,), detail=frame)
 
     def _routed(self, grid: Layout, rows: Layout) -> tuple[Frame, float] | None:
-        """The frame, and the share of rows that will stray from it."""
+        """The frame and its cost. That is reckoned at the default halo, so that `halo=` never changes a layout."""
         for digits in self._candidates.factorings(grid.shape):
             if any(
                 digit.dim not in self._signature.indexed and digit.size != grid.shape[digit.dim]
@@ -117,15 +119,27 @@ class IndexingWays:
             if layout is None or not all(map(layout.is_blocked, dims)):
                 continue
             lattice = self._aligned_lattice(layout, dims, rows)
-            widths = dict(zip(dims, self._widths(layout, dims, lattice)))
-            frame = Frame(
-                layout,
-                tuple((digit.dim, digit.stride) for digit in digits),
-                tuple(widths.get(dim, 0) for dim in range(len(digits))),
-                tuple(dim for dim in dims if layout.splits_of(dim)),
-            )
-            return frame, STRAY_SHARE if lattice else 1.0
+            places = tuple((digit.dim, digit.stride) for digit in digits)
+            bare = Frame(layout, places, (0,) * len(digits), tuple(dim for dim in dims if layout.splits_of(dim)))
+            frame = usual = _with_halo(bare, dims, _default_widths(layout, dims, lattice))
+            if not isinstance(self._halo, str):
+                frame = _with_halo(bare, dims, self._given_widths(len(dims)))
+            itemsize, costs = self._grid.dtype.itemsize, self._costs
+            cost = costs.sending(usual.traffic(itemsize)) + 4 * WASTE * usual.halo_size * itemsize
+            cost += (STRAY_SHARE if lattice else 1.0) * ROUTING * rows.local_size * (itemsize + 4)
+            return frame, cost + costs.scale.latency / grid.mesh.size
         return None
+
+    def _given_widths(self, count: int) -> tuple[int, ...]:
+        """Grids of fewer dimensions, such as lensing planes, take the first widths."""
+        assert not isinstance(self._halo, str)
+        given = (self._halo,) if isinstance(self._halo, int) else self._halo
+        if len(given) > max(count, 3):
+            raise ValueError(
+                f"{self._op.source}: halo={given} has {len(given)} widths, but the grid {self._grid} is indexed in "
+                f"{count} dimensions. Give one width for each, or a single number."
+            )
+        return tuple(given[min(i, len(given) - 1)] for i in range(count))
 
     def _aligned_lattice(self, grid: Layout, dims: Sequence[int], rows: Layout) -> Shape | None:
         """The shape of the lattice that the rows form, if it is cut as the grid is."""
@@ -139,16 +153,20 @@ class IndexingWays:
                     return tuple(digit.size for digit in lattice)
         return None
 
-    def _widths(self, grid: Layout, dims: Sequence[int], lattice: Shape | None) -> Iterator[int]:
-        for i, dim in enumerate(dims):
-            size, block = grid.shape[dim], grid.local_shape[dim]
-            if isinstance(self._halo, tuple):
-                width = self._halo[min(i, len(self._halo) - 1)]
-            elif isinstance(self._halo, int):
-                width = self._halo
-            elif lattice:
-                spacing = max(1.0, size / lattice[i])
-                width = math.ceil(min(max(MIN_HALO * spacing, block / 8), MAX_HALO * spacing))
-            else:
-                width = 0
-            yield min(width, ceil_div(size - block, 2))
+
+def _with_halo(frame: Frame, dims: Sequence[int], widths: Sequence[int]) -> Frame:
+    """No wider than it takes to cover the whole dimension."""
+    layout, halo = frame.layout, list(frame.halo)
+    for dim, width in zip(dims, widths):
+        halo[dim] = min(width, ceil_div(layout.shape[dim] - layout.local_shape[dim], 2))
+    return replace(frame, halo=tuple(halo))
+
+
+def _default_widths(grid: Layout, dims: Sequence[int], lattice: Shape | None) -> list[int]:
+    if not lattice:  # rows in no order stray whatever the halo
+        return [0] * len(dims)
+    spacings = (max(1.0, grid.shape[dim] / points) for dim, points in zip(dims, lattice))
+    return [
+        math.ceil(min(max(MIN_HALO * spacing, grid.local_shape[dim] / 16), MAX_HALO * spacing))
+        for dim, spacing in zip(dims, spacings)
+    ]

@@ -1,4 +1,4 @@
-"""The collectives that turn one layout into another without ever holding more than the larger."""
+"""The collectives that turn one layout into another; a block grows only if the target has replicas."""
 
 from __future__ import annotations
 

@@ -1,13 +1,19 @@
 """Small and large, relative to a program's largest tensor: a 16³ test plans as a 4096³ run does."""
 
+import math
 from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
 class Scale:
-    """With n³ the `largest` size, lines (n) are small, grids are large, and planes (n²) are neither."""
+    """With n³ the `largest` size, lines (n) are small, grids are large, and planes (n²) are neither.
+
+    `bulk` is the largest size without components, corners and other short dimensions, which on a tiny
+    grid would make the grid itself look less than large.
+    """
 
     largest: int
+    bulk: float = math.inf
 
     def is_small(self, size: int) -> bool:
         """Small tensors are replicated without a thought."""
@@ -15,7 +21,7 @@ class Scale:
 
     def is_large(self, size: int) -> bool:
         """Large tensors are split if they can be at all, and reported if they are not."""
-        return size > 1 and size**3 > self.largest**2
+        return not self.is_small(size) and (size**3 > self.largest**2 or 2 * size > self.bulk)
 
     @property
     def latency(self) -> float:

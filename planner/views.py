@@ -10,16 +10,26 @@ import math
 
 from planner.candidates import SHORT
 from planner.graph import Op, Tensor
-from planner.layout import Shape
+from planner.layout import Shape, ceil_div
 from planner.signature import Einsum, Indexing, Labels, Reshape, labels_against
 
 View = tuple[tuple[int, int] | None, ...]
 
 # Inner dimensions are unrolled, so their product is bounded: 6³ corners.
 MAX_WIDTH = 216 * 3
+# Rows in a tile. On a CPU a tile's vectors stay in cache; an accelerator needs enough to fill it.
+CPU_TILE, ACCELERATOR_TILE = 4096, 2**21
+# A tile's temporaries are some hundred bytes a row, so it is at most this share of the rows.
+MIN_TILES = 16
 ROW_KINDS = frozenset(
     {"elementwise", "broadcast", "reshape", "transpose", "move", "reduce", "copy", "take", "put"}
 )
+
+
+def tile_rows(total: int, platform: str) -> int:
+    """A multiple of 32 where there are several tiles, as strays are flagged in words."""
+    largest = CPU_TILE if platform == "cpu" else ACCELERATOR_TILE
+    return min(total, largest, ceil_div(total, MIN_TILES * 32) * 32)
 
 
 def row_count(view: View) -> int:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -27,6 +27,15 @@ class Write(NamedTuple):
     indices: list[Vector]
     masks: list[Vector]
     values: Vector
+
+
+class Visit(NamedTuple):
+    """One component of a take or put, with its global indices and those within the frame."""
+
+    op: Op
+    indices: list[Vector]
+    local: list[Vector]
+    masks: list[Vector]
 
 
 def frame_of(op: Op) -> Frame:
@@ -81,7 +90,7 @@ class Near(_Access):
 
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
-        self.escapes: dict[Op, list[list[tuple[int, Vector, list[Vector]]]]] = {}
+        self.visits: list[Visit] = []
 
     def _place(self, op: Op, indices: list[Vector], masks: list[Vector]) -> Vector:
         frame = frame_of(op)
@@ -89,7 +98,7 @@ class Near(_Access):
             self._in_frame(index, frame, dim) if dim in frame.routed_dims else index
             for dim, index in enumerate(indices)
         ]
-        self.escapes.setdefault(op, []).append([(dim, local[dim], masks) for dim in frame.leaky_dims])
+        self.visits.append(Visit(op, indices, local, masks))
         return self.offset(local, frame.local_shape)
 
     def _in_frame(self, index: Vector, frame: Frame, dim: int) -> Vector:
@@ -107,16 +116,22 @@ class Near(_Access):
 
         return self.once(key, distance, index)
 
-    def outside(self, op: Op, dim: int, local: Vector, masks: list[Vector]) -> Vector:
-        return self.all_of([self.apply(lax.ge, local, np.int32(frame_of(op).local_shape[dim])), *masks])
+    def escapes(self, visit: Visit) -> list[Vector]:
+        """For each dimension along which it can, the rows for which this index is past the halo."""
+        frame = frame_of(visit.op)
+        return [
+            self.all_of([self.apply(lax.ge, visit.local[dim], np.int32(frame.local_shape[dim])), *visit.masks])
+            for dim in frame.leaky_dims
+        ]
+
+    def any_of(self, flags: Iterable[Vector]) -> Array:
+        return self.spread(
+            functools.reduce(lax.bitwise_or, {id(flag): flag for flag in flags}.values(), np.False_)
+        )
 
     def strayed(self) -> Array:
         """The rows with an index past the halo, among the takes and puts so far."""
-        found = (
-            self.outside(op, *each) for op, places in self.escapes.items() for place in places for each in place
-        )
-        flags = {id(flag): flag for flag in found}
-        return self.spread(functools.reduce(lax.bitwise_or, flags.values(), np.False_))
+        return self.any_of(flag for visit in self.visits for flag in self.escapes(visit))
 
     def take(self, op: Op, view: View) -> Cells:
         places = (self._place(op, indices, masks) for indices, masks, _ in self.components(op, view))

@@ -24,11 +24,6 @@ from planner.layout import ceil_div
 from planner.signature import Indexing
 from planner.views import View
 
-# Rows in a tile. On a CPU a tile's vectors stay in cache; an accelerator needs enough to fill it.
-CPU_TILE, ACCELERATOR_TILE = 4096, 2**21
-# A tile's temporaries are some hundred bytes a row, so it is at most this share of the rows.
-MIN_TILES = 16
-
 Observer = Callable[[Near, Array], Any]
 
 
@@ -61,8 +56,7 @@ class Region:
             assert isinstance(last.signature, Indexing)
             self.chains.append(_Chain([(put, self.views[put]) for put in puts], last.signature.combine))
         self.total = views.row_count(self.views[makers[op.outputs[0]]])
-        largest = CPU_TILE if platform == "cpu" else ACCELERATOR_TILE
-        self.tile = min(self.total, largest, ceil_div(self.total, MIN_TILES * strays.WORD) * strays.WORD)
+        self.tile = views.tile_rows(self.total, platform)
         self.tiles = ceil_div(self.total, self.tile)
         self.leaks = any(each.kind in ("take", "put") and frame_of(each).leaky_dims for each in self.body.ops)
 

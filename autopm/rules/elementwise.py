@@ -21,8 +21,8 @@ from planner.signature import Einsum, Indexing, pointwise
 ELEMENTWISE = """
 abs acos acosh acospi and asin asinh asinpi atan atan2 atan2pi atanh atanpi bessel_i0e bessel_i1e cbrt ceil clamp
 clz complex conj cos cosh cospi digamma div eq eq_to erf erf_inv erfc exp exp2 exp2m1 expm1 floor fma fmuladd ge gt
-igamma igamma_grad_a igammac imag integer_pow is_finite le le_to lgamma log log1p log2 log2p1 logistic lt lt_to max
-min mul mulhi ne neg nextafter not one_minus_square or polygamma polynomial population_count pow real
+igamma igamma_grad_a igammac integer_pow is_finite le le_to lgamma log log1p log2 log2p1 logistic lt lt_to max
+min mul mulhi ne neg nextafter not one_minus_square or polygamma polynomial population_count pow
 reduce_precision regularized_incomplete_beta rem round rsqrt select_n shift_left shift_right_arithmetic
 shift_right_logical sign sin sinh sinpi sqrt square sub tan tanh tanpi xor zeta
 """.split()  # noqa: SIM905

@@ -13,6 +13,7 @@ from autopm.rules import (  # noqa: F401
     movement,
     operators,
     random,
+    real_fft,
     reductions,
     shapes,
     sorting,

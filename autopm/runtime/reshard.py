@@ -55,7 +55,8 @@ def _recut(block: Array, step: Step) -> Array:
     if new:
         block = lax.all_to_all(block, names, place[new], place[old], tiled=True)
     else:
-        block = lax.all_gather(block, names, axis=place[old], tiled=True)
+        # Along any other dimension, XLA's CPU back end imposes a memory order that its FFT then refuses.
+        block = jnp.moveaxis(lax.all_gather(jnp.moveaxis(block, place[old], 0), names, tiled=True), 0, place[old])
     return lax.slice_in_dim(block, 0, old.size, axis=place[old])
 
 

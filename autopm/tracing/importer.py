@@ -66,7 +66,7 @@ def inline(
     jaxpr, closed_over = compat.opened(jaxpr)
     env: dict[Any, Tensor] = dict(zip(jaxpr.invars, inputs, strict=True))
     for var, value in zip(jaxpr.constvars, closed_over if consts is None else consts, strict=True):
-        env[var] = value if isinstance(value, Tensor) else _constant(builder, value, var.aval)
+        env[var] = _constant(builder, value, var.aval)
 
     def read(atom: Any) -> Tensor:
         return _constant(builder, atom.val, atom.aval) if isinstance(atom, core.Literal) else env[atom]

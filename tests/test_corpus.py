@@ -1,0 +1,113 @@
+"""Whole programs: the one-device answer, in 1/P of the memory."""
+
+import importlib
+import math
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+import autopm
+from bench.corpus import chunked, force
+from tests.helpers import assert_same, collectives, mesh_of, noise, planned_ops
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*indivisible-boundary", "ignore:.*pkg_resources")
+core = pytest.mark.core
+CORPUS = ["catalogue", "chunked", "force", "inference", "lightcone", "nbody", "runaway", "stencils", "waves"]
+PEERS = [
+    "exponax_ks",
+    "jaxpm_diffrax_rel",
+    "jaxpm_grad_abs",
+    "jaxpm_lpt",
+    "jaxpm_pk",
+    "jaxpm_scan_abs",
+    "jaxpm_scan_rel",
+]
+
+
+def program(name):
+    if name in PEERS:
+        pytest.importorskip("exponax" if name.startswith("exponax") else "jaxpm")
+    return importlib.import_module(f"bench.{'peers' if name in PEERS else 'corpus'}.{name}").build
+
+
+def abstract(build, n):
+    functions = []
+
+    def arguments():
+        fn, args = build(n)
+        functions.append(fn)
+        return args
+
+    args = jax.eval_shape(arguments)
+    return functions[0], args
+
+
+@pytest.mark.parametrize(
+    ("name", "n", "mesh", "halo"),
+    [
+        pytest.param("force", 16, (2, 2), "auto", marks=core),
+        pytest.param("runaway", 18, (4, 2), 1, marks=core),
+        pytest.param("nbody", 16, (2, 4), "auto", marks=core),
+        pytest.param("stencils", 18, (4, 2), "auto", marks=core),
+        pytest.param("waves", 16, (2, 2), "auto", marks=core),
+        ("force", 16, (1, 1), "auto"),
+        ("runaway", 18, (5,), 2),
+        ("runaway", 16, (2, 2, 2), (0, 1, 2)),
+        ("catalogue", 18, (4, 2), "auto"),
+        ("chunked", 18, (4, 2), "auto"),
+        ("inference", 18, (5,), "auto"),
+        ("lightcone", 16, (2, 2), 2),
+        *((name, 16, (2, 2), "auto") for name in PEERS),
+    ],
+)
+def test_same_answer(name, n, mesh, halo):
+    fn, args = program(name)(n)
+    assert_same(fn, *args, mesh=mesh, halo=halo, strict=True)
+
+
+@pytest.mark.parametrize("name", [*CORPUS, *(name for name in PEERS if name not in ("exponax_ks", "jaxpm_pk"))])
+def test_no_device_holds_a_grid(name):
+    fn, args = abstract(program(name), 128)
+    run = autopm.parallelize(fn, autopm.ProcessMesh((16, 16)), halo=4, strict=True)
+    largest = max(tensor.layout.local_size for op in planned_ops(run, *args) for tensor in op.outputs)
+    assert largest < 128**3 / 2
+
+
+@core
+def test_force_has_no_gather_and_reduces_only_counts():
+    fn, args = force.build(32)
+    run = autopm.parallelize(fn, mesh_of(2, 2), halo=2)
+    assert "all-gather" not in collectives(run, *args)
+    text = run.lower(*args).compile().as_text()
+    assert all(" s32[] " in line for line in text.splitlines() if " all-reduce(" in line)
+
+
+@pytest.mark.parametrize("build", [force.build, chunked.build])
+def test_no_strays_at_the_default_halo(build):
+    fn, args = build(48)
+    profile = autopm.parallelize(fn, mesh_of(4)).profile(*args)
+    assert profile.strays == 0
+    assert all(0 < max(site.reach) <= max(site.width) for site in profile.sites)
+
+
+def test_jaxpm_in_eight_chunks_has_the_exchanges_of_one():
+    def exchanges(n):
+        fn, args = abstract(program("jaxpm_scan_rel"), n)
+        ops = planned_ops(autopm.parallelize(fn, autopm.ProcessMesh((4, 4)), halo=8), *args)
+        assert not any(op.kind == "move" and op.traffic for op in ops)
+        return [(op.kind, op.params["frame"].halo) for op in ops if op.kind.startswith("halo")]
+
+    with jax.enable_x64(False):
+        assert exchanges(512) == exchanges(256) != []
+
+
+@pytest.mark.parametrize("mesh", [(2, 2), (3,)])
+def test_jaxpm_fft_on_an_oblong_grid(mesh):
+    distributed = pytest.importorskip("jaxpm.distributed")
+
+    def there_and_back(x):
+        modes = distributed.fft3d(x)
+        return modes, distributed.ifft3d(modes * jnp.arange(math.prod(x.shape)).reshape(modes.shape))
+
+    assert_same(there_and_back, noise(12, 6, 10), mesh=mesh)

@@ -1,0 +1,119 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import P
+from jax.numpy import fft
+
+import autopm
+from tests.helpers import assert_close, assert_same, collectives, mesh_of, noise, planned_ops
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*indivisible-boundary")
+
+
+def passes(run, *args):
+    return [op for op in planned_ops(run, *args) if op.kind == "fft"]
+
+
+@pytest.mark.parametrize("mesh", [pytest.param((4, 2), marks=pytest.mark.core), (3,), (2, 2, 2)])
+def test_every_kind_over_any_axes(mesh):
+    def transforms(x, z):
+        return (
+            [fft.fftn(z, axes=axes) for axes in ((0,), (2, 0), (0, 1, 2))],
+            [fft.irfftn(z, axes=axes) for axes in ((1,), (2, 0), (0, 1, 2))],
+            [fft.rfftn(x, axes=axes) for axes in ((1, 2, 3), (3, 1), (0, 1, 2, 3))],
+            fft.irfftn(z, (10, 9, 13)),
+            fft.ifftn(z, (12, 5, 7), norm="ortho"),
+        )
+
+    assert_same(
+        transforms, noise(2, 12, 9, 7), noise(10, 9, 7) + 1j * noise(10, 9, 7, seed=1), mesh=mesh, strict=True
+    )
+
+
+@pytest.mark.core
+def test_an_fft_along_whole_rows_has_no_collective():
+    run = assert_same(fft.fft, noise(8, 16), mesh=(4,))
+    assert collectives(run, noise(8, 16)) == []
+
+
+@pytest.mark.core
+def test_padding_never_counts():
+    def total(x):
+        modes = fft.rfftn(x)
+        return modes, (abs(modes) + 1).sum()
+
+    modes, found = autopm.parallelize(total, jax.NamedSharding(mesh_of(2, 4), P("x", "y")))(np.ones((16, 16, 16)))
+    assert (modes.shape, found) == ((16, 16, 9), 6400)
+
+
+def test_the_gradient_of_the_power_is_real():
+    def power(x):
+        return (abs(fft.fftn(x)) ** 2).sum()
+
+    x = noise(8, 8, 8)
+    assert_close(autopm.parallelize(jax.grad(power), mesh_of(2, 2))(x), 1024 * x)
+    assert_close(jax.grad(autopm.parallelize(power, mesh_of(2, 2)))(x), 1024 * x)
+
+
+def test_k_space_stays_transposed():
+    x = noise(16, 16, 16)
+    run = autopm.parallelize(
+        lambda x: fft.irfftn(fft.rfftn(x) ** 2), jax.NamedSharding(mesh_of(2, 2), P("x", "y"))
+    )
+    assert collectives(run, x) == ["all-to-all"] * 4
+
+
+@pytest.mark.parametrize("mesh", [(1,), (2,), (8, 8)])
+def test_no_local_fft_of_two_to_the_31_elements(mesh):
+    modes = jax.ShapeDtypeStruct((2048, 2048, 1025), np.complex64)
+    program = autopm.parallelize(fft.irfftn, autopm.ProcessMesh(mesh))._prepare([modes], {}).program
+
+    def equations(jaxpr):
+        for each in jaxpr.eqns:
+            yield each
+            for inner in jax.extend.core.jaxprs_in_params(each.params):
+                yield from equations(inner)
+
+    local = [
+        each
+        for each in equations(jax.make_jaxpr(program.distributed)(modes).jaxpr)
+        if each.primitive.name == "fft"
+    ]
+    assert max(var.aval.size for each in local for var in (*each.invars, *each.outvars)) < 2**31
+    # Each pass is an inverse of its own, which scales by its own lengths: 2⁻³³ in all, never held in an integer.
+    lengths = [
+        op.output.shape[dim] for op, _ in program.graph.walk() if op.kind == "fft" for dim in op.signature.dims
+    ]
+    assert lengths == [2048] * 3
+
+
+def test_a_local_fft_in_pieces_gives_the_same(monkeypatch):
+    monkeypatch.setattr("autopm.rules.fft.MAX_LOCAL", 300)
+    assert_same(lambda x: (fft.irfftn(fft.rfftn(x) * 1j, x.shape), fft.ifftn(x)), noise(8, 10, 9), mesh=(1,))
+
+
+class TestComplexTransformsOfRealData:
+    @pytest.mark.parametrize("shape", [pytest.param((8, 10, 12), marks=pytest.mark.core), (9, 8, 7)])
+    def test_they_become_real_ones_whatever_the_kernel(self, shape):
+        table = noise(*shape, seed=2) + 1j * noise(*shape, seed=3)
+
+        def filtered(x, y, line):
+            kernel = (1j * jnp.fft.fftfreq(shape[0]))[:, None, None] + line[:, None] * jnp.arange(shape[2])
+            modes = kernel * fft.fftn(x) + abs(fft.ifftn(y)) * table
+            return fft.ifftn(modes).real, fft.ifftn(modes * 2).imag, fft.fftn(modes).real, fft.fftn(modes).imag
+
+        args = noise(*shape), noise(*shape, seed=1), noise(shape[1])
+        run = assert_same(filtered, *args)
+        assert {op.name for op in passes(run, *args)} == {"rfft", "irfft"}
+
+    def test_complex_data_is_left_alone(self):
+        z = noise(8, 8, 8) + 1j * noise(8, 8, 8, seed=1)
+        run = assert_same(lambda z: fft.ifftn(fft.fftn(z) ** 2).real, z)
+        assert {op.name for op in passes(run, z)} == {"fft", "ifft"}
+
+    def test_the_gradient(self):
+        def loss(x):
+            return (fft.ifftn(fft.fftn(x) * jnp.exp(1j * jnp.arange(6))).real ** 3).sum()
+
+        assert_same(jax.grad(loss), noise(8, 10, 6))
