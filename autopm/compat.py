@@ -147,3 +147,8 @@ def poisson_loops(keys: jax.Array, rates: jax.Array, dtype: Any) -> jax.Array:
     from jax._src.random import core as samplers
 
     return samplers._poisson_impl_local(keys, rates, dtype=dtype)
+
+
+def without_call_stacks(wanted: bool) -> contextlib.AbstractContextManager[Any]:
+    """Call stacks are part of an executable's identity, and processes whose executables differ wait for ever."""
+    return _config.traceback_in_locations_limit(0) if wanted else contextlib.nullcontext()

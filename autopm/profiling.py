@@ -15,11 +15,11 @@ import numpy as np
 from jax import Array, lax
 from jax.experimental import io_callback
 
-from autopm import compat
 from autopm.emit.access import Near, Visit, frame_of
 from autopm.emit.emitter import Emitter
 from autopm.emit.regions import Region
-from autopm.program import Program, placed
+from autopm.placement import placed
+from autopm.program import Program
 from autopm.runtime.blocks import position
 from autopm.runtime.combine import scatter
 from autopm.settings import Settings
@@ -170,7 +170,7 @@ class _Tally:
 def profile_of(program: Program, args: Sequence[Any]) -> Profile:
     devices = program.devices.devices.ravel()
     tally = _Tally(next(i for i, device in enumerate(devices) if device.process_index == jax.process_index()))
-    with compat.mesh_context():
+    with program.context():
         args = list(map(placed, args, program.in_shardings))
         plain = program.sparing.lower(*args, *program.constants).compile()  # type: ignore[attr-defined]
     jax.block_until_ready(program(*args, executable=program.jitted((), functools.partial(_Counting, tally))))

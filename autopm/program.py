@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -142,13 +143,20 @@ class Program:
         with jax.ensure_compile_time_eval():
             return list(map(placed, self.imported.constants, self.in_shardings[len(self.in_types) :]))
 
+    @contextlib.contextmanager
+    def context(self) -> Iterator[None]:
+        """What an executable is lowered under, whatever the caller's settings."""
+        several = isinstance(self.settings.devices, Mesh) and self.settings.devices.is_multi_process
+        with compat.mesh_context(), compat.without_call_stacks(several):
+            yield
+
     def lower(self, **options: Any) -> jax.stages.Lowered:
         weak = [aval.weak_type for aval in self.in_types] + [False] * len(self.imported.constants)
         types = [
             jax.ShapeDtypeStruct(tensor.shape, tensor.dtype, sharding=sharding, weak_type=is_weak)
             for tensor, sharding, is_weak in zip(self.graph.inputs, self.in_shardings, weak)
         ]
-        with compat.mesh_context():
+        with self.context():
             return self.executable.trace(*types).lower(**options)  # type: ignore[attr-defined]
 
     @property
@@ -170,7 +178,7 @@ class Program:
     def __call__(self, *args: Any, executable: Callable[..., list[Array]] | None = None) -> list[Array]:
         platform = self.devices.devices.flat[0].platform
         self.agree(args)
-        with compat.mesh_context():
+        with self.context():
             executable, constants = executable or self.executable, self.constants
             with _dispatch:
                 results = executable(*map(placed, args, self.in_shardings), *constants)
