@@ -31,8 +31,8 @@ FUSED = frozenset(
 )
 # These only say where elements are, so repeating them costs nothing.
 RELABELLING = frozenset(["broadcast", "reshape", "copy"])
-# Rows in a region's tile, at most and as a share of all its rows, and the bytes that each takes there.
-CPU_TILE, ACCELERATOR_TILE, MIN_TILES, TILE_ROW_BYTES = 4096, 2**21, 16, 400
+# What a row of a region's tile takes in temporaries.
+TILE_ROW_BYTES = 400
 
 
 def peak_bytes(graph: Graph, donated: Sequence[int] = (), platform: str = "gpu") -> int:
@@ -43,8 +43,7 @@ def peak_bytes(graph: Graph, donated: Sequence[int] = (), platform: str = "gpu")
         if tensor.local_bytes in spare:
             spare.remove(tensor.local_bytes)
             reused += tensor.local_bytes
-    tile = CPU_TILE if platform == "cpu" else ACCELERATOR_TILE
-    return int(arguments - reused + results + _peak(graph, tile, set(graph.outputs)))
+    return int(arguments - reused + results + _peak(graph, platform, set(graph.outputs)))
 
 
 def _is_fused(op: Op) -> bool:
@@ -87,7 +86,7 @@ def _stored(graph: Graph) -> list[tuple[Op, list[Tensor]]]:
     return [(op, behind(op)) for op in graph.ops if not (op.outputs and op.outputs[0] in fused)]
 
 
-def _peak(graph: Graph, tile: int, placed: Collection[Tensor]) -> int:
+def _peak(graph: Graph, platform: str, placed: Collection[Tensor]) -> int:
     """The most that the graph's own ops hold at once. The `placed` tensors have a home outside it."""
     steps = _stored(graph)
     last = {tensor: i for i, (_, reads) in enumerate(steps) for tensor in reads}
@@ -96,12 +95,22 @@ def _peak(graph: Graph, tile: int, placed: Collection[Tensor]) -> int:
     live = peak = 0
     for i, (op, reads) in enumerate(steps):
         dying = [held.pop(tensor) for tensor in reads if last[tensor] == i and tensor in held]
-        made = {tensor: 0 if tensor in placed else tensor.local_bytes for tensor in op.outputs}
+        free = _stored_elsewhere(op)
+        made = {tensor: 0 if tensor in placed or tensor in free else tensor.local_bytes for tensor in op.outputs}
         live += sum(made.values())
-        peak = max(peak, live - _overwritten(op, dying, list(made.values())) + _scratch(op, tile))
+        peak = max(peak, live - _overwritten(op, dying, list(made.values())) + _scratch(op, platform))
         live -= sum(dying) + sum(size for tensor, size in made.items() if tensor not in last)
         held |= made
     return peak
+
+
+def _stored_elsewhere(op: Op) -> set[Tensor]:
+    """Constants are part of the program, and a value that a scan stacks several times is stored once."""
+    if not isinstance(op.signature, Scan):
+        return set(op.outputs if op.kind == "constant" else ())
+    count = op.signature.carries
+    distinct = dict(zip(op.bodies[0].outputs[count:], op.outputs[count:]))
+    return set(op.outputs[count:]) - set(distinct.values())
 
 
 def _overwritten(op: Op, dying: list[int], made: list[int]) -> int:
@@ -123,14 +132,14 @@ def _overwritten(op: Op, dying: list[int], made: list[int]) -> int:
     return total
 
 
-def _scratch(op: Op, tile: int) -> int:
+def _scratch(op: Op, platform: str) -> int:
     """What an op needs while it runs, beyond its operands and results."""
     if op.kind == "region":
         rows = max(map(views.row_count, op.params["views"].values()))
-        return min(tile, -(-rows // MIN_TILES)) * TILE_ROW_BYTES
+        return views.tile_rows(rows, platform) * TILE_ROW_BYTES
     if op.bodies:
         count = op.signature.carries if isinstance(op.signature, Scan) else None
-        return max(_peak(body, tile, _in_place(body, count)) for body in op.bodies)
+        return max(_peak(body, platform, _in_place(body, count)) for body in op.bodies)
     if isinstance(op.signature, Fft):
         trailing = op.signature.dims == tuple(range(op.output.ndim - len(op.signature.dims), op.output.ndim))
         return 0 if trailing else op.inputs[0].local_bytes

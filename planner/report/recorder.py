@@ -66,6 +66,19 @@ def _portable(source: Source) -> Source:
     return Source(ntpath.basename(source.file), source.line)
 
 
+def _served(ops: Sequence[Op]) -> dict[Op, str]:
+    """For each helper, the name of the next op of its equation that may communicate, or else of the last."""
+    own = [op for op in ops if op.kind not in HELPERS and op.origin >= 0]
+    telling = [op for op in own if isinstance(op.signature, Fft | Indexing | Annotation)]
+    names, marked, served = {(op.origin, op.source): op.name for op in (*own, *telling)}, set(telling), {}
+    for op in reversed(ops):
+        if op in marked:
+            names[op.origin, op.source] = op.name
+        elif op.kind in HELPERS:
+            served[op] = names.get((op.origin, op.source), op.name)
+    return served
+
+
 class _Recorder:
     def __init__(
         self,
@@ -82,9 +95,7 @@ class _Recorder:
         self.annotated = {
             t for op in ops if isinstance(op.signature, Annotation) for t in (*op.inputs, *op.outputs)
         }
-        own = [op for op in ops if op.kind not in HELPERS and op.origin >= 0]
-        telling = [op for op in own if isinstance(op.signature, Fft | Indexing | Annotation)]
-        self.names = {(op.origin, op.source): op.name for op in (*own, *telling)}
+        self.served = _served(ops)
         self.dtype_name = functools.cache(lambda dtype: str(dtype.name))
 
     def define(self, tensors: Sequence[Tensor]) -> tuple[TensorRecord, ...]:
@@ -124,7 +135,7 @@ class _Recorder:
                 type=op.name or op.kind,
                 kind=op.kind,
                 original_id=op.origin,
-                serves=self.names.get((op.origin, op.source), op.name) if op.kind in HELPERS else op.name,
+                serves=self.served.get(op, op.name),
                 source=_portable(op.source),
                 mesh=self.mesh,
                 mesh_annotated=bool(op.params.get("mesh_annotated")),
