@@ -120,17 +120,11 @@ def test_links_that_leave_a_host_are_dearest():
 @pytest.mark.core
 @pytest.mark.parametrize("slow", [0, 1])
 def test_the_heavier_transposes_stay_on_fast_links(slow):
-    def spectrum(x):
-        return jnp.abs(jnp.fft.rfftn(jnp.fft.irfftn(jnp.fft.rfftn(x) ** 2, x.shape) ** 2)).max()
-
-    def bytes_along(axis, link_costs):
-        run = autopm.parallelize(spectrum, autopm.ProcessMesh((4, 4), link_costs=link_costs))
-        ops = planned_ops(run, jax.ShapeDtypeStruct((64, 64, 64), np.float32))
-        return sum(size for op in ops for size, _, axes in op.traffic if axis in axes)
-
-    costs = [8 if axis == slow else 1 for axis in (0, 1)]
-    assert bytes_along(slow, costs) <= bytes_along(1 - slow, costs)
-    assert bytes_along(slow, costs) < bytes_along(slow, costs[::-1])
+    mesh = autopm.ProcessMesh((16, 16), link_costs=[8 if axis == slow else 1 for axis in (0, 1)])
+    run = autopm.parallelize(lambda x: jnp.abs(jnp.fft.rfftn(x)).max(), mesh)
+    ops = planned_ops(run, jax.ShapeDtypeStruct((32, 32, 32), np.float32))
+    sent = [sum(size for op in ops for size, _, axes in op.traffic if axis in axes) for axis in (0, 1)]
+    assert 0 < 1.5 * sent[slow] < sent[1 - slow]
 
 
 @pytest.mark.parametrize("text", ["soon", "-1", "nan", "inf"])
