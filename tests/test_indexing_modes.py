@@ -5,7 +5,7 @@ import pytest
 from jax import lax
 
 from tests.cases import UNEVEN, assert_scales, check, cut, spiked
-from tests.helpers import noise
+from tests.helpers import assert_same, noise
 
 
 def points(count, seed=0):
@@ -74,3 +74,7 @@ def test_a_device_holds_its_share():
         return x.at[index].set(x[::-1]), x.at[index].max(x), x[index]
 
     assert_scales(shuffle, (2**28,), (2**28,))
+
+
+def test_a_set_of_a_few_planes():
+    assert_same(lambda x, index: x[..., :7].at[index].set(1), noise(8, 12, 8), np.arange(13) % 5)

@@ -71,3 +71,7 @@ def test_a_device_holds_its_share(name):
 
 def test_jaxdecomp_halo_exchange_is_as_on_one_device():
     assert_same(lambda x: jaxdecomp.halo_exchange(x + 1, (2, 2), (True, True)), noise(16, 16, 8))
+
+
+def test_an_empty_argument_and_result():
+    assert_same(lambda x: (x[:3], x.sum()), noise(8, 0), mesh=(4, 2))

@@ -15,7 +15,10 @@ from tests.helpers import collectives, mesh_of, noise
 
 @pytest.mark.core
 @pytest.mark.parametrize("mesh", [(1,), (2, 2), (4, 2), (8,)])
-def test_one_key_gives_identical_bits_on_any_mesh(mesh):
+def test_one_key_gives_identical_bits_on_any_mesh(mesh, monkeypatch):
+    # Poison between a product and a sum would keep XLA from fusing them, which changes the last bit.
+    monkeypatch.setenv("AUTOPM_POISON", "0")
+
     def cases(key):
         draws = (random.normal(key, (12, 10, 6), dtype) for dtype in (np.float32, np.float64))
         return {str(x.dtype): cut(x, mesh).view(f"uint{8 * x.dtype.itemsize}") for x in draws}

@@ -54,7 +54,7 @@ def page() -> str:
     for name, (translate, how, _) in RULES.items():
         if how and translate.__module__.startswith("autopm.rules."):
             alike.setdefault((translate.__module__, how), []).append(name)
-    ruled = (_row(names, how[0].upper() + how[1:] + ".") for (_, how), names in sorted(alike.items()))
+    ruled = (_row(names, how) for (_, how), names in sorted(alike.items()))
     unruled = (_row(names.split(), why) for names, why in WITHOUT_RULE.items())
     return PAGE.format(ruled="\n".join(ruled), unruled="\n".join(unruled))
 

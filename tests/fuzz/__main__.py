@@ -1,6 +1,7 @@
 """python -m tests.fuzz --start 0 --count 500"""
 
 import argparse
+import contextlib
 import sys
 from collections import Counter
 
@@ -16,14 +17,18 @@ def main():
     options = parser.parse_args()
     seeds = options.seeds or range(options.start, options.start + options.count)
     failed, readers, tally = [], Counter(), Counter()
-    for seed, text, fault, gathers, differentiated, seconds in verdicts(seeds, options.patience):
-        if fault:
-            failed.append(seed)
-            print(text, fault, sep="\n", flush=True)
-        readers.update(gathers)
-        unruled = any(name.endswith("(no rule)") for name in gathers)
-        tally.update(gathers=bool(gathers), unruled=unruled, gradients=differentiated, seconds=seconds)
-    print(f"{len(seeds)} programs, {tally['gradients']} of them gradients, in {tally['seconds']:.0f} CPU-seconds")
+    with contextlib.suppress(KeyboardInterrupt):  # the tally so far is still of use
+        for seed, text, fault, gathers, differentiated, seconds in verdicts(seeds, options.patience):
+            if fault:
+                failed.append(seed)
+                print(text, fault, sep="\n", flush=True)
+            readers.update(gathers)
+            unruled = any(name.endswith("(no rule)") for name in gathers)
+            tally.update(gathers=bool(gathers), unruled=unruled, gradients=differentiated, seconds=seconds)
+            tally.update(programs=1)
+    print(
+        f"{tally['programs']} programs, {tally['gradients']} of them gradients, in {tally['seconds']:.0f} CPU-seconds"
+    )
     print(f"{tally['gathers']} gathered a large operand, {tally['unruled']} for want of a rule: {dict(readers)}")
     print(f"{len(failed)} failed", *failed)
     return bool(failed)

@@ -140,6 +140,8 @@ class Draft:
         if not inside:
             far = self.data.choice([-1, -2, -40, 1, 2, 30, np.iinfo(dtype).max // 2], shape)
             array = np.where(self.data.random(shape) < 0.15, np.where(far < 0, far, far + extents - 1), array)
+        if dtype == np.uint32:  # from 2³¹ on, XLA reads a constant start as negative, and a computed one not
+            array = array % 2**31
         return self.given(np.asarray(array).astype(dtype), Bits(64, 0))
 
     def pick(self, kinds="biufc", exact=False, rank=0, filled=False):
