@@ -120,13 +120,12 @@ class Operator:
     def __call__(self, *args: Any, **static: Any) -> Any:
         if isinstance(self._fn, Primitive):
             return self._fn.bind(*args, **static)
-        plain: Any = lambda *arrays: self._bind(arrays, static)  # noqa: E731
+        if not self._derivative:
+            return self._bind(args, static)
         rules = [functools.partial(each, **static) for each in self._derivative]
-        if len(rules) == 2:
-            (plain := jax.custom_vjp(plain)).defvjp(*rules)
-        elif rules:
-            (plain := jax.custom_jvp(plain)).defjvp(*rules)
-        return plain(*args)
+        custom: Any = (jax.custom_vjp if rules[1:] else jax.custom_jvp)(lambda *arrays: self._bind(arrays, static))
+        (custom.defvjp if rules[1:] else custom.defjvp)(*rules)
+        return custom(*args)
 
     def _bind(self, args: Sequence[Any], static: dict[str, Any]) -> Any:
         fn = self._fn
@@ -141,7 +140,7 @@ class Operator:
                     f"Argument {i} of operator {self._name} is a {type(arg).__name__}. Pass each array as a "
                     "positional argument of its own, and anything else by keyword."
                 ) from None
-        trees = []
+        trees: list[Any] = []
 
         def flat(*arrays: Array) -> list[Array]:
             results, tree = jax.tree.flatten(fn(*arrays, **static))

@@ -13,6 +13,7 @@ from jax.experimental import io_callback
 
 import autopm
 from autopm.runtime import host
+from tests import jobs
 from tests.helpers import assert_close, assert_same, collectives, mesh_of, noise, planned_ops
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(host-callback|devices each hold the same)")
@@ -270,3 +271,43 @@ def test_diffrax_raises_without_room_for_a_whole_solution():
     assert "all-gather" not in collectives(run, y, 0.5)
     with fails("maximum number of solver steps"):
         jax.block_until_ready(run(y, 5.0))
+
+
+TWO_PROCESSES = """
+import sys
+import jax, numpy as np, autopm
+from jax.experimental import io_callback
+
+jax.distributed.initialize(sys.argv[1], 2, int(sys.argv[2]), cluster_detection_method="deactivate")
+mesh, x = jax.make_mesh((2, 2), ("x", "y")), np.arange(512.0).reshape(8, 8, 8)
+root = autopm.Operator(jax.numpy.sqrt)
+
+
+@root.def_callback(derive=lambda spec: (spec, spec))
+def _(block, x):
+    if x.min() < 0:
+        raise ArithmeticError(f"negative on process {jax.process_index()}")
+    return np.sqrt(x)
+
+
+def flip(whole):
+    print("whole", whole.shape)
+    return np.flip(whole)
+
+
+run = autopm.parallelize(lambda x: root(io_callback(flip, jax.ShapeDtypeStruct(x.shape, x.dtype), x)), mesh)
+print("right", all(np.allclose(s.data, np.sqrt(np.flip(x))[s.index]) for s in run(x).addressable_shards))
+try:
+    run(x - 1).block_until_ready()
+except Exception as error:
+    print("caught", "ArithmeticError: negative on process 1" in str(error))
+run(x).block_until_ready()
+"""
+
+
+def test_two_processes_call_once_and_both_hear_of_a_failure(tmp_path):
+    port = jobs.free_port()
+    arguments = [["-c", TWO_PROCESSES, f"127.0.0.1:{port}", i] for i in range(2)]
+    said = jobs.finish(tmp_path, arguments, [jobs.environment(2, port)] * 2)
+    assert [text.count("whole (8, 8, 8)") for text in said] == [3, 0]
+    assert all("right True" in text and "caught True" in text for text in said), said

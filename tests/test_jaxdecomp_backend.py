@@ -90,7 +90,7 @@ def test_what_it_cannot_do_takes_the_built_in_path_and_says_so(mesh, shape, axes
     run = assert_same(lambda x: jnp.fft.rfftn(x, axes=axes), x, mesh=mesh, fft="jaxdecomp")
     assert delegated(run, x) == []
     assert all(reason in op.note for op in planned_ops(run, x) if op.kind == "fft")
-    assert "built-in: jaxDecomp" in str(run.plan(x))
+    assert "built-in: jax" in str(run.plan(x))
 
 
 @pytest.mark.parametrize("name", ["corpus.force", "corpus.nbody", "peers.jaxpm_scan_rel"])

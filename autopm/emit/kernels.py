@@ -118,7 +118,7 @@ class Use:
         self, dtypes: Sequence[Any], inputs: Sequence[Layout], outputs: Sequence[Layout]
     ) -> list[ShapeDtypeStruct]:
         """The types of what a sharded kernel returns in these layouts."""
-        found = []
+        found: list[ShapeDtypeStruct] = []
 
         def traced(*blocks: Array) -> None:
             found.extend(
@@ -164,9 +164,7 @@ def lower_on_host(op: Op, status: Array, *blocks: Array) -> tuple[Array, list[Ar
         if all(0 in each.extent for each in (block, *block.results)):
             return padded
         arrays = [
-            value.item()
-            if weak and not value.ndim
-            else np.asarray(value)[(*map(slice, margin.around(own.extent)), ...)]
+            value.item() if weak and not value.ndim else host.corner(np.asarray(value), margin.around(own.extent))
             for value, weak, margin, own in zip(values, use.weak, use.margins.operands, block.operands)
         ]
         wanted = [
@@ -175,7 +173,7 @@ def lower_on_host(op: Op, status: Array, *blocks: Array) -> tuple[Array, list[Ar
         ]
         results = host.checked(jax.tree.leaves(use.kernel.fn(block, *arrays, **use.static)), wanted)
         for whole, result in zip(padded, results):
-            whole[tuple(map(slice, result.shape))] = result
+            host.corner(whole, result.shape)[...] = result
         return padded
 
     axes = {axis for layout in (*inputs, *outputs) for axis in layout.axes}

@@ -143,7 +143,7 @@ def _marks_in(jaxpr: compat.Jaxpr, enclosing: Source, is_custom: bool = False) -
 
 
 def unrepeatable(builder: Builder, equation: Equation) -> Sequence[Tensor]:
-    """Stands for an effect that must not happen again. It is dead code, unless the derivative needs its results."""
+    """Stands for an effect that must not happen again. It is dead code unless its results are needed."""
     return builder.add("unrepeatable", [], equation.results, None) if equation.results else []
 
 

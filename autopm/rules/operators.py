@@ -36,7 +36,7 @@ operator_p.multiple_results = True
 
 @dataclass(frozen=True, eq=False)
 class Call:
-    """Under `vmap`, `member` has the parameters for one of the batch, which leads the operands that are `mapped`."""
+    """Under `vmap`, `member` has the parameters for one of the batch. That leads the `mapped` operands."""
 
     kernel: Kernel
     static: Mapping[str, Any]

@@ -10,6 +10,7 @@ from __future__ import annotations
 import functools
 import itertools
 import logging
+import os
 import traceback
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
@@ -27,6 +28,7 @@ from planner.mesh import ProcessMesh
 
 STATUS = ShapeDtypeStruct((2048,), np.uint8)
 TICKET = ShapeDtypeStruct((), np.int32)
+_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 # Whole arrays on their way in or out, by ticket and position. Several runs may be under way.
 _held: dict[int, dict[int, Any]] = {}
@@ -73,7 +75,7 @@ def call_once(
     kept: Collection[int],
     mesh: ProcessMesh,
 ) -> tuple[Array, Array, list[Array]]:
-    """Runs `fn` on whole operands, on the first device's host. Returns a status, a ticket and the `direct` results.
+    """Runs `fn` on whole operands, on the first device's host. Gives a status, a ticket and `direct` results.
 
     The results at the positions `kept` stay on the host, until `deliver` is given the ticket for each.
     """
@@ -149,6 +151,12 @@ def checked(results: Sequence[Any], types: Sequence[ShapeDtypeStruct]) -> list[n
     return arrays
 
 
+def corner(array: np.ndarray, shape: Sequence[int]) -> np.ndarray:
+    """A view of the first elements along each dimension."""
+    index: Any = (*map(slice, shape), ...)
+    return array[index]
+
+
 def described(types: Sequence[Any]) -> str:
     return ", ".join(f"{each.dtype}{list(each.shape)}" for each in types) or "nothing"
 
@@ -176,7 +184,7 @@ def _caught(
         try:
             return [np.zeros(STATUS.shape, STATUS.dtype), *fn(*args)]
         except BaseException as error:
-            frames = [each for each in traceback.extract_tb(error.__traceback__) if each.filename != __file__]
+            frames = [f for f in traceback.extract_tb(error.__traceback__) if not f.filename.startswith(_PACKAGE)]
             text = f"{label} failed with {type(error).__name__}: {error}\n"
             text += "".join(traceback.format_list(frames[-3:]))
             data = text.encode(errors="replace")[: STATUS.size].ljust(STATUS.size, b"\0")
@@ -219,11 +227,12 @@ def _views(whole: np.ndarray, block: np.ndarray, layout: Layout, at: int) -> tup
     mesh, factors = layout.mesh, [factor for own in layout.factors for factor in own]
     sizes = [mesh.shape[axis] for axis in layout.axes]
     place = dict(zip(layout.axes, np.unravel_index(at, sizes))) if sizes else {}
-    there = []
+    there: list[slice] = []
     for factor in factors:
         number = functools.reduce(lambda n, axis: n * mesh.shape[axis] + int(place[axis]), factor.axes, 0)
         there.append(slice(number * factor.block, (number + 1) * factor.block))
     words = whole.shape[len(layout.shape) :]
-    common = whole.reshape([*(factor.size for factor in factors), *words])[(*there, ...)]
+    index: Any = (*there, ...)
+    common = whole.reshape([*(factor.size for factor in factors), *words])[index]
     folded = block.reshape([*(factor.block for factor in factors), *words])
-    return common, folded[(*map(slice, common.shape), ...)]
+    return common, corner(folded, common.shape)
