@@ -89,7 +89,7 @@ def test_effects_happen_once_in_the_job(job):
     ],
 )
 def test_every_process_is_told_of_a_difference(job, case, message):
-    (said,) = {each[case] for each in job.disagreements}
+    (said,) = {each[case].partition("cannot run: ")[2] for each in job.disagreements}
     assert f"processes 0 and {job.count - 1} traced different programs" in said
     assert re.search(message, said)
 
