@@ -75,8 +75,10 @@ def _plain(value: Any) -> Any:
         return repr(value)
     if isinstance(value, jax.core.Tracer) or (isinstance(value, jax.Array) and not value.is_fully_addressable):
         return value.shape
+    if isinstance(value, jax.Array) and is_key(value.dtype):
+        return _plain(jax.random.key_data(value))
     if isinstance(value, jax.Array | np.ndarray | np.generic):
-        data = np.ascontiguousarray(jax.random.key_data(value) if is_key(value.dtype) else value)
+        data = np.ascontiguousarray(value)
         return value.shape, value.dtype.name, hashlib.sha256(data.ravel().view(np.uint8).data).hexdigest()
     if isinstance(value, dict):
         return sorted(repr(_plain(item)) for item in value.items())
