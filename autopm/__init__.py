@@ -1,11 +1,33 @@
 """Run single-device JAX particle-mesh simulations on many devices, unchanged."""
 
-from autopm.annotations import *  # noqa: F403
-from autopm.operators import *  # noqa: F403
+from autopm.annotations import shard_op, shard_tensor
+from autopm.layouts import Layout
+from autopm.operators import Block, Operator
 from autopm.parallel import parallelize
-from autopm.plans import *  # noqa: F403
-from autopm.review import *  # noqa: F403
-from autopm.validation import *  # noqa: F403
+from autopm.plans import Plan, load_plan
+from autopm.profiling import Profile
+from autopm.ranking import rank_meshes
+from autopm.review import AnnotationError, PlanWarning, ReplicationError, ReplicationWarning
+from autopm.validation import validate
+from planner.findings import Finding
 from planner.mesh import ProcessMesh
 
-__all__ = ["ProcessMesh", "parallelize"]
+__all__ = [
+    "AnnotationError",
+    "Block",
+    "Finding",
+    "Layout",
+    "Operator",
+    "Plan",
+    "PlanWarning",
+    "ProcessMesh",
+    "Profile",
+    "ReplicationError",
+    "ReplicationWarning",
+    "load_plan",
+    "parallelize",
+    "rank_meshes",
+    "shard_op",
+    "shard_tensor",
+    "validate",
+]

@@ -135,14 +135,14 @@ def lowers_with_devices(primitive: core.Primitive) -> None:
     _dispatch.prim_requires_devices_during_lowering.add(primitive)
 
 
-def gamma_of_key(key: jax.Array, alpha: jax.Array, log_space: bool) -> jax.Array:
+def gamma_of_key(key: Any, alpha: jax.Array, log_space: bool) -> jax.Array:
     """One sample of `random_gamma`, which splits its key into one for each element first."""
     from jax._src.random import core as samplers
 
     return samplers._gamma_one(key, alpha, log_space)
 
 
-def poisson_loops(keys: jax.Array, rates: jax.Array, dtype: Any) -> jax.Array:
+def poisson_loops(keys: Any, rates: jax.Array, dtype: Any) -> jax.Array:
     """What `random_poisson`, a primitive since 0.12.1, stands for."""
     from jax._src.random import core as samplers
 

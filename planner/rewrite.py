@@ -83,10 +83,13 @@ class _Rewriter:
     def fresh(self, like: Tensor, layout: Layout) -> Tensor:
         return Tensor(layout.shape, like.dtype, layout, like.annotated, like.parameter)
 
-    def add(self, op: Op, depth: int = -1) -> Tensor:
+    def append(self, op: Op, depth: int = -1) -> None:
         self.scopes[depth][0].append(op)
         self.depth.update(dict.fromkeys(op.outputs, depth % len(self.scopes)))
-        return op.outputs[0] if op.outputs else None  # type: ignore[return-value]
+
+    def add(self, op: Op, depth: int = -1) -> Tensor:
+        self.append(op, depth)
+        return op.output
 
     def insert(
         self, kind: str, cause: Op, source: Tensor, layout: Layout, depth: int = -1, **fields: Any
@@ -137,7 +140,7 @@ class _Rewriter:
         elif isinstance(op.signature, Indexing) and strategy.name == "routed":
             results = [self.routed(op, placed, strategy.detail)]
         else:
-            self.add(placed)
+            self.append(placed)
             results = placed.outputs
         for tensor, result in zip(op.outputs, results):
             settled = self.moved(result, result.layout.settled, op)
@@ -146,8 +149,8 @@ class _Rewriter:
     def fft(self, op: Op, strategy: Strategy) -> Tensor:
         (tensor,) = op.inputs
         for fft, source, target in strategy.detail:
-            real = fft.kind in ("rfft", "irfft") or op.signature.kind != "irfft"  # type: ignore[union-attr]
-            result = Tensor(target.shape, op.output.dtype if real else tensor.dtype, target)
+            stays_complex = fft.kind == "ifft"
+            result = Tensor(target.shape, tensor.dtype if stays_complex else op.output.dtype, target)
             inputs = (self.moved(tensor, source, op),)
             tensor = self.add(op.but(inputs=inputs, outputs=(result,), signature=fft, implementation="local"))
         return self.moved(tensor, strategy.outputs[0], op)
@@ -161,7 +164,10 @@ class _Rewriter:
         assert isinstance(op.signature, Indexing)
         grid, *per_row = op.inputs
         combine, params = op.signature.combine, {**op.params, "frame": frame}
-        halo = {"params": {"frame": frame, "combine": combine}, "traffic": frame.traffic(grid.dtype.itemsize)}
+        halo: dict[str, Any] = {
+            "params": {"frame": frame, "combine": combine},
+            "traffic": frame.traffic(grid.dtype.itemsize),
+        }
         if not combine:
             if self.widened.get((grid, frame)) not in self.depth:
                 wide = self.reshaped(grid, frame.layout, op)
@@ -185,7 +191,12 @@ class _Rewriter:
             summed = self.insert("copy", op, total, op.output.layout, name="partial")
             total = self.moved(summed, grid.layout, op)
         signature = pointwise([grid.shape] * 2, grid.shape)
-        fields = {"inputs": (grid, total), "params": {"combine": combine}, "signature": signature, "name": combine}
+        fields: dict[str, Any] = {
+            "inputs": (grid, total),
+            "params": {"combine": combine},
+            "signature": signature,
+            "name": combine,
+        }
         result = self.insert("combine", op, grid, grid.layout, **fields)
         self.unfolded[result] = (key, grid, wide)
         return result

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -66,7 +66,7 @@ class _Solver:
         self.made_at: dict[Tensor, float] = {}
         self.flows: set[tuple[Tensor, Choice]] = set()
         self.boundaries: dict[Hashable, Choice] = {}
-        self.cache: dict[Hashable, object] = {}
+        self.cache: dict[Hashable, Any] = {}
         self.ports: dict[Tensor, Choice] = {}
         self.ends: dict[Graph, list[Choice]] = {}
         self.readouts: dict[Op, Callable[[], tuple[int, Strategy]]] = {}
@@ -185,14 +185,14 @@ class _Solver:
         shapes = tuple((tensor.shape, tensor.dtype.itemsize) for tensor in (*op.inputs, *op.outputs))
         if (key := (op.signature, shapes, position, leader and leader.menu)) not in self.cache:
             self.cache[key] = self.tabulate(op, position, leader)
-        follows, table = self.cache[key]  # type: ignore[misc]
-        if follows and leader:  # type: ignore[has-type]
+        follows, table = self.cache[key]
+        if follows and leader:
             variable = leader.variable
-        elif len(table.strategies) == 1:  # type: ignore[has-type]
+        elif len(table.strategies) == 1:
             variable = self.constant
         else:
-            variable = self.problem.variable(len(table.strategies), table.costs.min())  # type: ignore[has-type]
-        self.adopt(op, variable, table, trips)  # type: ignore[has-type]
+            variable = self.problem.variable(len(table.strategies), table.costs.min())
+        self.adopt(op, variable, table, trips)
 
     def adopt(self, op: Op, variable: int, table: _Table, trips: float) -> None:
         self.problem.charge(variable, trips * table.costs)
@@ -251,7 +251,6 @@ class _Solver:
     def fft(self, op: Op, trips: float) -> None:
         key = (op.signature, op.inputs[0].shape, op.output.shape, op.output.dtype.itemsize)
         paths = self.cache.setdefault(key, FftPaths(op, self.candidates, self.costs))
-        assert isinstance(paths, FftPaths)
         source = self.source_of(op.inputs[0], trips)
         result = self.problem.choice(paths.layouts(op.output.shape), op.output.dtype.itemsize, trips)
         self.problem.tie(source, result, key, lambda a, b: paths.between(a, b).cost, trips)
@@ -271,13 +270,12 @@ class _Solver:
         grid, *per_row = op.inputs
         key = (op.signature, tuple(t.shape for t in (*op.inputs, op.output)), grid.dtype.itemsize)
         ways = self.cache.setdefault(key, IndexingWays(op, self.candidates, self.costs, self.halo))
-        assert isinstance(ways, IndexingWays)
         like = Tensor(rows_shape(op), grid.dtype)
         rows = self.open_choice(like, trips, self.options(t for t in per_row if t.shape == like.shape))
         if (key, rows.menu) not in self.cache:
             operands = zip(*(row_operands(op, layout) for layout in rows.menu.layouts))
             self.cache[key, rows.menu] = [self.problem.menu(layouts) for layouts in operands]
-        for tensor, menu in zip(per_row, self.cache[key, rows.menu]):  # type: ignore[call-overload]
+        for tensor, menu in zip(per_row, self.cache[key, rows.menu]):
             self.demand(tensor, Choice(rows.variable, menu), trips)
         held = self.source_of(grid, trips)
         self.problem.tie(held, rows, key, lambda a, b: ways.best(a, b)[0], trips)
@@ -306,7 +304,7 @@ class _Solver:
         if op not in self.cache:
             inside = (inner.signature for body in op.bodies for inner, _ in body.walk())
             self.cache[op] = [signature.layout for signature in inside if isinstance(signature, Annotation)]
-        return [layout for layout in self.cache[op] if layout.shape == tensor.shape]  # type: ignore[attr-defined]
+        return [layout for layout in self.cache[op] if layout.shape == tensor.shape]
 
     def loop(self, op: Op, trips: float) -> None:
         *tests, step = op.bodies

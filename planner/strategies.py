@@ -44,7 +44,7 @@ def following(op: Op, position: int, layout: Layout) -> Strategy | None:
         return Strategy("local", (source,), (result,)) if source and result else None
     if isinstance(signature, Derived):
         derived = signature.derive(layout)
-        return derived and pinned(op, derived)
+        return pinned(op, derived) if derived else None
     if isinstance(signature, Annotation):
         bound = tuple(split for split in layout.splits if split.dim not in signature.open_dims)
         return Strategy("annotated", (layout,), (layout,)) if bound == signature.layout.splits else None

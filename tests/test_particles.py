@@ -62,7 +62,7 @@ def test_one_stray_on_one_device_under_grad():
         ((300,), (300,), 2, (4,)),
         ((30, 22), (30, 22), 3, (2, 2)),
         ((12, 12), (36, 36), 4, (4, 2)),
-        ((16, 16, 16), (8, 8, 8), 2, (2, 2)),
+        ((36, 36, 36), (24, 24, 24), 2, (2, 2)),
     ],
 )
 def test_kernels_dimensions_and_grid_ratios(lattice, grid, order, mesh):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -10,7 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from autopm.emit.rows import Cells, Rows, Vector, cells
+from autopm.emit.ranges import Vector
+from autopm.emit.rows import Cells, Rows, cells
 from autopm.runtime.blocks import position
 from autopm.runtime.combine import gather, scatter
 from autopm.runtime.routing import NOWHERE, Post
@@ -82,7 +84,22 @@ class _Access(Rows):
 
     def joined(self, vectors: Sequence[Vector]) -> Array:
         """One long scatter is several times as fast as one for each corner."""
+        if all(vector is vectors[0] for vector in vectors):
+            return lax.broadcast(self.spread(vectors[0]), [len(vectors)]).reshape(-1)
         return lax.concatenate([self.spread(vector) for vector in vectors], 0)
+
+    def addressed(
+        self, places: Sequence[Vector], masks: Sequence[Sequence[Vector]], wanted: Vector, nowhere: int
+    ) -> Array:
+        """The places joined, with `nowhere` for each that its own masks or the row's rule out."""
+        away = self.spread(np.int32(nowhere))
+        kept = [
+            place
+            if (mask := self.all_of(own)) is np.True_
+            else lax.select(self.spread(mask), self.spread(place), away)
+            for place, own in zip(places, masks)
+        ]
+        return jnp.where(self.spread(wanted), self.joined(kept).reshape(len(kept), -1), away).reshape(-1)
 
 
 class Near(_Access):
@@ -125,9 +142,8 @@ class Near(_Access):
         ]
 
     def any_of(self, flags: Iterable[Vector]) -> Array:
-        return self.spread(
-            functools.reduce(lax.bitwise_or, {id(flag): flag for flag in flags}.values(), np.False_)
-        )
+        distinct = list({id(flag): flag for flag in flags}.values())
+        return self.spread(functools.reduce(lax.bitwise_or, distinct or [np.False_]))
 
     def strayed(self) -> Array:
         """The rows with an index past the halo, among the takes and puts so far."""
@@ -144,10 +160,8 @@ class Near(_Access):
     def put(
         self, grid: Array, writes: Sequence[Write], places: Sequence[Vector], wanted: Array, how: str
     ) -> Array:
-        offsets = [
-            jnp.where(self.all_of([wanted, *write.masks]), place, NOWHERE) for write, place in zip(writes, places)
-        ]
-        return scatter(grid, self.joined(offsets), self.joined([write.values for write in writes]), how)
+        offsets = self.addressed(places, [write.masks for write in writes], wanted, int(NOWHERE))
+        return scatter(grid, offsets, self.joined([write.values for write in writes]), how)
 
 
 class Far(_Access):
@@ -171,10 +185,8 @@ class Far(_Access):
                 )
             owners.append(self.offset(homes, parts))
             offsets.append(self.offset(local, frame.local_shape))
-        active = [self.all_of([self._active, *masks]) for _, masks in messages]
-        return Post(
-            layout.mesh, frame.axes, self.joined(owners), self.joined(offsets), self.joined(active), self._platform
-        )
+        addresses = self.addressed(owners, [masks for _, masks in messages], self._active, math.prod(parts))
+        return Post(layout.mesh, frame.axes, addresses, self.joined(offsets), self._platform)
 
     def take(self, op: Op, view: View) -> Cells:
         frame, inner = frame_of(op), views.inner_shape(op.output.layout.local_shape, view)
@@ -193,13 +205,9 @@ class Far(_Access):
         frame, values = frame_of(writes[0].op), self.joined([write.values for write in writes])
         if frame.routed_dims:
             return self._post(frame, [(write.indices, write.masks) for write in writes]).deliver(grid, values, how)
-        offsets = [
-            jnp.where(
-                self.all_of([self._active, *write.masks]), self.offset(write.indices, frame.local_shape), NOWHERE
-            )
-            for write in writes
-        ]
-        return scatter(grid, self.joined(offsets), values, how)
+        places = [self.offset(write.indices, frame.local_shape) for write in writes]
+        offsets = self.addressed(places, [write.masks for write in writes], self._active, int(NOWHERE))
+        return scatter(grid, offsets, values, how)
 
 
 def _reads_alike(one: Op, other: Op) -> bool:

@@ -47,6 +47,11 @@ def _specs(tensors: Sequence[Tensor]) -> list[PartitionSpec]:
     return [partition_spec(tensor.layout) for tensor in tensors]
 
 
+def _unless_empty(arrays: Sequence[Array]) -> list[Array | None]:
+    """XLA's partitioner fails on a manual region that has only empty operands or results."""
+    return [array if array.size else None for array in arrays]
+
+
 class _Launcher(Emitter):
     """Runs global ops, and the loops and branches around them, on whole arrays. The rest goes to `inner`."""
 
@@ -81,14 +86,22 @@ class _Launcher(Emitter):
     def on_each_device(self, graph: Graph, arrays: Sequence[Array]) -> list[Array]:
         if self.status is None and calls_host(graph.ops):
             self.status = host.all_well()
+
+        def on_blocks(status: Array | None, blocks: list[Array | None]) -> tuple[Array | None, list[Array | None]]:
+            given = [
+                self.inner.blank(tensor) if block is None else block for tensor, block in zip(graph.inputs, blocks)
+            ]
+            status, results = self.inner.run_from(status, graph, given, {})
+            return status, _unless_empty(results)
+
         self.status, results = jax.shard_map(
-            lambda status, blocks: self.inner.run_from(status, graph, blocks, {}),
+            on_blocks,
             mesh=self.settings.devices,
             in_specs=(PartitionSpec(), _specs(graph.inputs)),
             out_specs=(PartitionSpec(), _specs(graph.outputs)),
             check_vma=False,
-        )(self.status, list(arrays))
-        return results
+        )(self.status, _unless_empty(arrays))
+        return [self.blank(tensor) if result is None else result for tensor, result in zip(graph.outputs, results)]
 
     def held(self, tensor: Tensor, array: Array) -> Array:
         sharding = NamedSharding(self.settings.devices, partition_spec(tensor.layout))

@@ -69,8 +69,7 @@ class Region:
         )
 
         def step(carry: tuple[_State, Array], index: Array) -> tuple[tuple[_State, Array], Any]:
-            state, rows, fresh, strayed = self._tile(carry[0], index)
-            words = strays.packed(strayed) if self.leaks else None
+            state, rows, fresh, words = self._tile(carry[0], index)
             count = carry[1] if words is None else carry[1] + strays.counts(words).sum(dtype=np.int32)
             return (state, count), (words, observe(rows, fresh) if observe else None)
 
@@ -105,8 +104,9 @@ class Region:
         writes = [rows.writes(chain.puts) for chain in self.chains]
         places = [rows.places(each) for each in writes]
         fresh = rows.numbers >= index * np.int32(self.tile) if self.total % self.tile else np.True_
-        strayed = rows.all_of([rows.strayed(), fresh]) if self.leaks else np.False_
-        wanted = rows.all_of([fresh, ~strayed])
+        words = strays.packed(rows.all_of([rows.strayed(), fresh])) if self.leaks else None
+        # Read back from the words, or XLA would work out the flag again for every corner.
+        wanted = fresh if words is None else rows.all_of([fresh, ~strays.unpacked(words, self.tile)])
         grids = [
             rows.put(grid, own, at, wanted, chain.how)
             for grid, own, at, chain in zip(state.grids, writes, places, self.chains)
@@ -115,7 +115,7 @@ class Region:
             lax.dynamic_update_slice_in_dim(old, new, start, 1, allow_negative_indices=False)
             for old, new in zip(state.columns, results)
         ]
-        return _State(grids, columns), rows, fresh, strayed
+        return _State(grids, columns), rows, fresh, words
 
     def _mend(self, state: _State, words: Array, count: Array) -> _State:
         per_tile, words = np.int32(words.shape[1]), words.ravel()

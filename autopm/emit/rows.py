@@ -17,6 +17,7 @@ import numpy as np
 from jax import Array, lax
 
 from autopm import compat
+from autopm.emit.ranges import Ranges, Vector
 from autopm.runtime import blocks
 from autopm.runtime.combine import BINARY, gather
 from autopm.tracing import ops
@@ -27,7 +28,6 @@ from planner.layout import Shape
 from planner.views import View
 
 Cells = np.ndarray  # of objects
-Vector = Any  # an array with an entry for each row, or a scalar
 
 
 def cells(shape: Shape, make: Callable[[tuple[int, ...]], Vector]) -> Cells:
@@ -54,7 +54,7 @@ class Rows:
         self, body: Graph, stored: Mapping[Tensor, Array], total: int, numbers: Array, start: Array | None = None
     ) -> None:
         self.numbers, self._total, self._start = numbers, total, start
-        self._stored = stored
+        self._stored, self._ranges = stored, Ranges()
         self._makers = {op.output: op for op in body.ops}
         self._values: dict[tuple[Tensor, View], Cells] = {}
         self._computed: dict[Hashable, tuple[Vector, Any]] = {}
@@ -178,6 +178,10 @@ class Rows:
         return inputs[0].reshape(inner)
 
     def _bind(self, op: Op, *vectors: Vector) -> Vector:
-        if len(vectors) > 2 and any(map(np.ndim, vectors)):
-            vectors = tuple(map(self.spread, vectors))
-        return compat.bind(op.params["primitive"], op.params["params"], *vectors)[0]
+        name = op.params["primitive"].name
+        if (simpler := self._ranges.simplified(name, vectors, op.output.dtype)) is not None:
+            return simpler
+        operands = map(self.spread, vectors) if len(vectors) > 2 and any(map(np.ndim, vectors)) else vectors
+        (result,) = compat.bind(op.params["primitive"], op.params["params"], *operands)
+        self._ranges.learn(result, name, vectors)
+        return result

@@ -38,7 +38,8 @@ def _recut(block: Array, step: Step) -> Array:
     parts = mesh.parts(step.axes)
     joined = source.with_splits([old]).splits if old else ()
     digits = [split for split in source.splits if split not in joined] + [split for split in (old, new) if split]
-    shape, place = [], {}
+    shape: list[int] = []
+    place = {}
     for dim, extent in enumerate(source.shape):
         for stride, size, axes, local in factors_of(mesh, extent, (split for split in digits if split.dim == dim)):
             place[Split(dim, stride, size, axes)] = len(shape)
@@ -94,7 +95,8 @@ def _route(block: Array, step: Step) -> Array:
                 digit = index // stride % size
                 owners = owners * source.mesh.parts(axes) + digit // length
                 offsets = offsets * length + digit % length
-        return Post(source.mesh, source.axes, owners, offsets, active, jax.default_backend()).fetch(columns)
+        owners = jnp.where(active, owners, np.int32(source.mesh.parts(source.axes)))
+        return Post(source.mesh, source.axes, owners, offsets, jax.default_backend()).fetch(columns)
 
     found = lax.map(fetch, np.arange(0, target.local_size, count, dtype=np.int32))
     return found.reshape(-1, len(columns))[: target.local_size]

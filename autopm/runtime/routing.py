@@ -27,15 +27,13 @@ def rounds_for(count: Array, capacity: int, mesh: ProcessMesh) -> Array:
 
 
 class Post:
-    """Message i is for element `offsets[i]` of device `owners[i]` along `axes`, if it is `active`."""
+    """Message i is for element `offsets[i]` of device `owners[i]` along `axes`; past the last device, for none."""
 
-    def __init__(
-        self, mesh: ProcessMesh, axes: Axes, owners: Array, offsets: Array, active: Array, platform: str
-    ) -> None:
+    def __init__(self, mesh: ProcessMesh, axes: Axes, owners: Array, offsets: Array, platform: str) -> None:
         self._mesh, self._axes, self._offsets = mesh, axes, offsets
         self._parts, count = mesh.parts(axes), len(owners)
         self._capacity = min(count, int(SLACK * count / self._parts) + 8)
-        self._owners = lax.select(active, owners, lax.full_like(owners, self._parts))
+        self._owners = owners
         self._ranks, crowd = (ranks_by_counting if platform == "cpu" else ranks_by_sorting)(
             self._owners, self._parts
         )
@@ -93,7 +91,7 @@ def ranks_by_counting(owners: Array, parts: int) -> tuple[Array, Array]:
         seen = lax.dynamic_update_index_in_dim(seen, rank + 1, owner, 0, allow_negative_indices=False)
         return (seen, lax.select(owner < parts, lax.max(crowd, rank + 1), crowd)), rank
 
-    (_, crowd), ranks = lax.scan(count, (np.zeros(parts + 1, np.int32), np.int32(0)), owners)
+    (_, crowd), ranks = lax.scan(count, (jnp.zeros(parts + 1, np.int32), jnp.int32(0)), owners)
     return ranks, crowd
 
 

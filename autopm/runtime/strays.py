@@ -21,6 +21,10 @@ def packed(flags: Array) -> Array:
     return (flags << np.arange(WORD, dtype=np.uint32)[:, None]).sum(0, dtype=np.uint32)
 
 
+def unpacked(words: Array, length: int) -> Array:
+    return ((words >> np.arange(WORD, dtype=np.uint32)[:, None]) & 1).reshape(-1)[:length] != 0
+
+
 def counts(words: Array) -> Array:
     return lax.population_count(words).astype(np.int32)
 
@@ -51,7 +55,7 @@ def by_walking(words: Array, start: Array, count: int) -> Array:
     def going(state: tuple[Array, Array, Array]) -> Array:
         return (state[0] < WORD * len(words)) & (state[1] < count)
 
-    return lax.while_loop(going, step, (start, np.int32(0), jnp.full(count, -1, np.int32)))[2]
+    return lax.while_loop(going, step, (start, jnp.int32(0), jnp.full(count, -1, np.int32)))[2]
 
 
 def by_searching(words: Array, start: Array, count: int) -> Array:

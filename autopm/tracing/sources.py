@@ -21,7 +21,7 @@ _STANDARD = sysconfig.get_path("stdlib") + os.sep
 def standing(file: str) -> int:
     if file.startswith(_PACKAGE):
         return USER if file.startswith(_PACKAGE + "demo") else MACHINERY
-    if file.startswith(_JAX) or file.startswith("<frozen") or not file:
+    if file.startswith((_JAX, "<frozen")) or not file:
         return MACHINERY
     if "site-packages" in file or "dist-packages" in file:
         return LIBRARY

@@ -51,7 +51,9 @@ class Widening:
             if value.tobytes() != value.take([0] * value.shape[dim], dim).tobytes():
                 raise NotByRows
             # Undo the folding of a broadcast, so that a short piece comes out as a long one does.
-            dims = [d for d in range(value.ndim) if value.tobytes() != value.take([0] * value.shape[d], d).tobytes()]
+            dims = [
+                d for d in range(value.ndim) if value.tobytes() != value.take([0] * value.shape[d], d).tobytes()
+            ]
             core = value[tuple(slice(None) if d in dims else 0 for d in range(value.ndim))]
             return ops.broadcast(builder, builder.constant(core), self._resized(tensor, dim), dims)
         if op is None or op.bodies or op.effectful or op.kind in OPAQUE_KINDS:
@@ -192,7 +194,8 @@ def _from_slices(builder: Builder, dim: int, start: int, length: int, count: int
 
 def _window(builder: Builder, tensor: Tensor, dim: int) -> tuple[int, int] | None:
     """The first row and the full count of some slice that the tensor's rows come from."""
-    stack, seen = [(tensor, dim)], set()
+    stack = [(tensor, dim)]
+    seen: set[tuple[Tensor, int]] = set()
     while stack and len(seen) < MAX_DEPTH:
         tensor, dim = stack.pop()
         op = builder.makers.get(tensor)
@@ -230,7 +233,8 @@ def put_pieces(builder: Builder, like: Op, inputs: Sequence[Tensor]) -> Tensor:
 
 def merged_puts(builder: Builder, result: Tensor) -> Tensor | None:
     last = builder.makers[result]
-    chain, grid = [], result
+    chain: list[tuple[tuple[int, int], Op]] = []
+    grid = result
     while len(chain) < MAX_DEPTH and (op := builder.made_by(grid, "put")) and op.signature == last.signature:
         if op.inputs[1].ndim == 0 or not (window := _window(builder, op.inputs[1], 0)):
             return None
