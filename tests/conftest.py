@@ -1,8 +1,16 @@
 import os
+from importlib.metadata import version
 
 # Padding holds NaN in every test. Compiling takes most of the time, so LLVM is told not to try hard.
 os.environ.setdefault("AUTOPM_POISON", "1")
-os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
+QUICK_COMPILER = [
+    "--xla_backend_optimization_level=0",
+    "--xla_cpu_opt_preset=CPU_OPT_PRESET_FAST_COMPILE",
+    "--xla_cpu_parallel_codegen_split_count=1",
+    "--xla_llvm_disable_expensive_passes=true",
+    *(["--xla_cpu_use_fusion_emitters=false"] if version("jaxlib").startswith("0.10.") else []),
+]
+os.environ.setdefault("XLA_FLAGS", " ".join(QUICK_COMPILER))
 
 import jax
 from hypothesis import HealthCheck, settings

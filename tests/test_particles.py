@@ -191,7 +191,7 @@ class TestProfile:
         assert autopm.parallelize(paint_thrice, slabs, halo=4).profile(shift).strays > 0
 
     def test_an_ordinary_call_pays_nothing(self):
-        run = autopm.parallelize(lambda d: _pm.paint(_pm.lattice(SHAPE) + d, SHAPE), mesh_of(2), donate_argnums=0)
+        run = autopm.parallelize(lambda d: d + _pm.paint(d, SHAPE)[..., None], mesh_of(2), donate_argnums=0)
         displacement = jnp.asarray(noise(*SHAPE, 3))
         run.profile(displacement)
         assert not displacement.is_deleted()

@@ -93,13 +93,15 @@ class _Access(Rows):
     ) -> Array:
         """The places joined, with `nowhere` for each that its own masks or the row's rule out."""
         away = self.spread(np.int32(nowhere))
-        kept = [
-            place
-            if (mask := self.all_of(own)) is np.True_
-            else lax.select(self.spread(mask), self.spread(place), away)
-            for place, own in zip(places, masks)
-        ]
-        return jnp.where(self.spread(wanted), self.joined(kept).reshape(len(kept), -1), away).reshape(-1)
+        masks = [[wanted, *own] for own in masks]
+        return self.joined(
+            [
+                place
+                if (mask := self.all_of(own)) is np.True_
+                else self.apply(lax.select, self.spread(mask), self.spread(place), away)
+                for place, own in zip(places, masks)
+            ]
+        )
 
 
 class Near(_Access):

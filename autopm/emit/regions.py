@@ -106,7 +106,11 @@ class Region:
         fresh = rows.numbers >= index * np.int32(self.tile) if self.total % self.tile else np.True_
         words = strays.packed(rows.all_of([rows.strayed(), fresh])) if self.leaks else None
         # Read back from the words, or XLA would work out the flag again for every corner.
-        wanted = fresh if words is None else rows.all_of([fresh, ~strays.unpacked(words, self.tile)])
+        wanted = (
+            fresh
+            if words is None
+            else lax.optimization_barrier(rows.all_of([fresh, ~strays.unpacked(words, self.tile)]))
+        )
         grids = [
             rows.put(grid, own, at, wanted, chain.how)
             for grid, own, at, chain in zip(state.grids, writes, places, self.chains)

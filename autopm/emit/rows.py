@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -160,9 +160,7 @@ class Rows:
         if op.kind == "elementwise":
             key = op.params["primitive"], hashable(op.params["params"])
             inputs = [np.broadcast_to(each, inner) for each in inputs]
-            return cells(
-                inner, lambda at: self.once(key, functools.partial(self._bind, op), *(x[at] for x in inputs))
-            )
+            return cells(inner, lambda at: self._elementwise(op, key, [x[at] for x in inputs]))
         if op.kind == "broadcast":
             spaced = dict(zip(op.params["dims"], inputs[0].shape))
             return np.broadcast_to(inputs[0].reshape([spaced.get(dim, 1) for dim in range(len(inner))]), inner)
@@ -177,11 +175,16 @@ class Rows:
             return ops.moved_values(inputs, exchange.dim, inner, exchange.segments)
         return inputs[0].reshape(inner)
 
-    def _bind(self, op: Op, *vectors: Vector) -> Vector:
-        name = op.params["primitive"].name
-        if (simpler := self._ranges.simplified(name, vectors, op.output.dtype)) is not None:
+    def _elementwise(self, op: Op, key: Hashable, vectors: Sequence[Vector]) -> Vector:
+        primitive = op.params["primitive"]
+        if (simpler := self._ranges.simplified(primitive.name, vectors, op.output.dtype)) is not None:
             return simpler
-        operands = map(self.spread, vectors) if len(vectors) > 2 and any(map(np.ndim, vectors)) else vectors
-        (result,) = compat.bind(op.params["primitive"], op.params["params"], *operands)
-        self._ranges.learn(result, name, vectors)
+
+        def bind(*operands: Vector) -> Vector:
+            if len(operands) > 2 and any(map(np.ndim, operands)):
+                operands = tuple(each if np.ndim(each) else self.spread(each) for each in operands)
+            return compat.bind(primitive, op.params["params"], *operands)[0]
+
+        result = self.once(key, bind, *vectors)
+        self._ranges.learn(result, primitive.name, vectors)
         return result

@@ -1,24 +1,15 @@
 """Seeds run in a child process, which is replaced when it crashes or hangs."""
 
 import multiprocessing
-import os
 import time
 
 # A fresh child now and then returns the memory of its compiled programs.
 SEEDS_A_CHILD = 250
 # Seconds that a child may take to import JAX and write its first program.
 STARTING = 300
-# Compiling is nearly all of the cost.
-QUICK_COMPILER = (
-    "--xla_backend_optimization_level=0",
-    "--xla_cpu_opt_preset=CPU_OPT_PRESET_FAST_COMPILE",
-    "--xla_cpu_parallel_codegen_split_count=1",
-    "--xla_llvm_disable_expensive_passes=true",
-)
 
 
 def work(seeds, pipe):
-    os.environ.setdefault("XLA_FLAGS", " ".join(QUICK_COMPILER))
     import tests.conftest  # noqa: F401
     from tests.fuzz.programs import generate, judge
 
