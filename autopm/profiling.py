@@ -65,7 +65,8 @@ class Profile:
         return max((reach for site in self.sites for reach in site.reach), default=0)
 
     def __str__(self) -> str:
-        head = f"{self.name}: {self.seconds * 1e3:,.1f} ms a call, {self.strays:,} strays; halo={self.halo} leaves none"
+        head = f"{self.name}: {self.seconds * 1e3:,.1f} ms a call, {self.strays:,} strays"
+        head += f"; halo={self.halo} leaves none"
         rows = [("line", "op", "indices", "strays", "halo", "reach", "load on a device")]
         for site in self.sites:
             strays = f"{site.strays:,} ({site.strays / max(site.indices, 1):.2%})"

@@ -195,6 +195,7 @@ def _dictated(graph: Graph) -> dict[Tensor, Layout]:
             isinstance(signature := op.signature, Annotation)
             and signature.layout.is_even
             and not signature.open_dims
+            and op.output.size  # XLA replicates an empty array, whatever it is told
         ):
             layouts[op.output] = signature.layout
             if op.inputs[0].parameter:

@@ -103,7 +103,7 @@ def _not_an_array(name: str, given: dict[int | str, Any]) -> str:
 
 
 def trace(fn: Callable[..., Any], call: Call, mesh: AbstractMesh) -> tuple[compat.Jaxpr, list[Any], Any]:
-    """The jaxpr as on one device, the closed-over tracers that are its first arguments, and the pytree of the results."""
+    """The one-device jaxpr, the closed-over tracers that lead its arguments, and the results' pytree."""
     trees = []
 
     def flat(*leaves: Any) -> list[Any]:

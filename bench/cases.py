@@ -67,8 +67,9 @@ def subsets(sizes: Sizes) -> dict[str, list[Case]]:
         ],
         "halo": [Case("default_halo", 4, {"n": medium, "mesh": pencil})],
         "first-call": [
-            Case("first_call", 2, {"n": small, "mesh": slab, "way": way})
-            for way in ("autopm", "one device") * min(rounds, 2)
+            Case("first_call", 2, {"n": n, "mesh": slab, "way": way})
+            for n in (small, medium)
+            for way in ("autopm", "one device")
         ],
         "planning": [Case("planning", 1, {"n": vast // 2, "mesh": widest, "lengths": equations}, False)],
         "memory": [

@@ -80,8 +80,10 @@ def _halo(rows: list[Row]) -> Iterator[Target]:
 
 
 def _first_call(rows: list[Row]) -> Iterator[Target]:
-    ours, single = (min(row["seconds"] for row in having(rows, way=way)) for way in ("autopm", "one device"))
-    yield Target(label(rows[0]), "first call's time over plain jit's", "≤", 2, ours / single)
+    for ours, single in zip(having(rows, way="autopm"), having(rows, way="one device")):
+        yield Target(
+            label(ours), "first call's time over plain jit's", "≤", 2, ours["seconds"] / single["seconds"]
+        )
 
 
 def _planning(rows: list[Row]) -> Iterator[Target]:

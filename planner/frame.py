@@ -6,7 +6,7 @@ import math
 from dataclasses import dataclass
 from functools import cached_property
 
-from planner.layout import Layout, Shape
+from planner.layout import Layout, Shape, ceil_div
 from planner.mesh import Axes
 from planner.movement import Schedule, halo_schedule, slab_size
 from planner.signature import Traffic
@@ -69,6 +69,11 @@ class Frame:
             traffic += schedule.traffic(self.layout, dim, slab_size(shape, dim) * itemsize)
             shape[dim] = schedule.length
         return tuple(traffic)
+
+    @property
+    def exchanges(self) -> int:
+        """About how many collectives a fill takes, without working out its schedule."""
+        return sum(2 * ceil_div(width, block) for width, block in zip(self.halo, self.layout.local_shape) if width)
 
     @property
     def halo_size(self) -> int:

@@ -16,7 +16,7 @@ from planner.costs import ROUTING, WASTE, Costs
 from planner.frame import Frame
 from planner.graph import Op
 from planner.layout import Layout, Shape, Split, ceil_div
-from planner.signature import Indexing, labels_against
+from planner.signature import Indexing, Traffic, labels_against
 from planner.strategies import Strategy, labelled, whole
 
 Halo = str | int | tuple[int, ...]
@@ -107,7 +107,7 @@ class IndexingWays:
         yield cost, grid, Strategy(name, (grid, *row_operands(self._op, rows)), (result,), detail=frame)
 
     def _routed(self, grid: Layout, rows: Layout) -> tuple[Frame, float] | None:
-        """The frame and its cost. That is reckoned at the default halo, so that `halo=` never changes a layout."""
+        """The frame, and its cost at the default halo, so that `halo=` never changes a layout."""
         for digits in self._candidates.factorings(grid.shape):
             if any(
                 digit.dim not in self._signature.indexed and digit.size != grid.shape[digit.dim]
@@ -125,7 +125,8 @@ class IndexingWays:
             if not isinstance(self._halo, str):
                 frame = _with_halo(bare, dims, self._given_widths(len(dims)))
             itemsize, costs = self._grid.dtype.itemsize, self._costs
-            cost = costs.sending(usual.traffic(itemsize)) + 4 * WASTE * usual.halo_size * itemsize
+            cost = costs.sending([Traffic(usual.halo_size * itemsize, usual.exchanges, usual.axes)])
+            cost += 4 * WASTE * usual.halo_size * itemsize
             cost += (STRAY_SHARE if lattice else 1.0) * ROUTING * rows.local_size * (itemsize + 4)
             return frame, cost + costs.scale.latency / grid.mesh.size
         return None

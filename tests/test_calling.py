@@ -241,3 +241,12 @@ def test_the_users_own_errors_come_through():
         autopm.parallelize(lambda x: x if x.sum() > 0 else -x, mesh_of(2))(X)
     with pytest.raises(ZeroDivisionError):
         autopm.parallelize(lambda x: x * (1 / 0), mesh_of(2))(X)
+
+
+def test_a_product_with_a_mask_is_as_under_jit():
+    x = np.where(X > 0, X, np.nan)
+    assert_same(lambda x, mask: (x[1:] * mask[1:]).sum(), x, X > 0)
+
+
+def test_an_empty_result_with_an_annotation():
+    assert_same(lambda x: autopm.shard_tensor(x, [0, -1, 1]), np.zeros((4, 0, 6)))

@@ -7,7 +7,8 @@ import pytest
 from tests.fuzz import programs
 from tests.fuzz.runner import verdicts
 
-SEEDS = [*(pytest.param(seed, marks=pytest.mark.core) for seed in range(6)), *range(6, 24)]
+ONCE_FAILED = [156, 165, 243, 427, 489]
+SEEDS = [*(pytest.param(seed, marks=pytest.mark.core) for seed in ONCE_FAILED), *range(12)]
 
 
 @pytest.mark.parametrize("seed", SEEDS)

@@ -220,3 +220,17 @@ def test_both_ways_to_find_flags(search):
 def test_the_program_for_accelerators_gives_the_same(monkeypatch):
     monkeypatch.setattr("autopm.settings.Settings.platform", "gpu")
     assert_same(lambda d: _pm.force(_pm.lattice(SHAPE) + d, SHAPE), 3 * noise(*SHAPE, 3), halo=1)
+
+
+@pytest.mark.core
+def test_remainders_in_a_region_are_exact():
+    values = np.resize([-16.0, -0.0, 0.0, 16.0, -17.25, 1e30, -1e-300, np.inf, np.nan, 15.999, 2.0**60], 4096)
+
+    def read(grid, x, whole):
+        cell = (jnp.where(whole < 0, whole + 4, whole) % 16, (whole.astype(jnp.int16) % 7), whole % -5)
+        return [jax.lax.rem(x, by) * grid[cell] for by in (16.0, 1.0, 3.0)]
+
+    args = 1 + np.arange(16.0**3).reshape(SHAPE), values, np.arange(-2048, 2048)
+    for got, want in zip(autopm.parallelize(read, mesh_of(2))(*args), jax.jit(read)(*args)):
+        np.testing.assert_array_equal(got, want)
+        np.testing.assert_array_equal(np.signbit(got[want == 0]), np.signbit(want[want == 0]))

@@ -61,7 +61,7 @@ class Region:
         self.leaks = any(each.kind in ("take", "put") and frame_of(each).leaky_dims for each in self.body.ops)
 
     def run(self, observe: Observer | None = None) -> tuple[list[Array], Any]:
-        """`observe` sees each tile and which of its rows are fresh; what it returns is stacked beside the results."""
+        """`observe` sees each tile and its fresh rows; what it returns is stacked beside the results."""
         firsts = [chain.puts[0][0] for chain in self.chains]
         state = _State(
             [jnp.ravel(counted_once(self.stored[put.inputs[0]], put.output.layout)) for put in firsts],

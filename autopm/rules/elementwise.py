@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -14,7 +15,7 @@ from autopm.rules.registry import Equation, lowering, rule
 from autopm.runtime.blocks import is_key
 from autopm.tracing import ops, unchunk
 from autopm.tracing.builder import Builder
-from autopm.tracing.importer import bound
+from autopm.tracing.importer import bound, expand
 from planner.graph import Op, Tensor
 from planner.signature import Einsum, Indexing, pointwise
 
@@ -22,7 +23,7 @@ ELEMENTWISE = """
 abs acos acosh acospi and asin asinh asinpi atan atan2 atan2pi atanh atanpi bessel_i0e bessel_i1e cbrt ceil clamp
 clz complex conj cos cosh cospi digamma div eq eq_to erf erf_inv erfc exp exp2 exp2m1 expm1 floor fma fmuladd ge gt
 igamma igamma_grad_a igammac integer_pow is_finite le le_to lgamma log log1p log2 log2p1 logistic lt lt_to max
-min mul mulhi ne neg nextafter not one_minus_square or polygamma polynomial population_count pow
+min mulhi ne neg nextafter not one_minus_square or polygamma polynomial population_count pow
 reduce_precision regularized_incomplete_beta rem round rsqrt select_n shift_left shift_right_arithmetic
 shift_right_logical sign sin sinh sinpi sqrt square sub tan tanh tanpi xor zeta
 """.split()  # noqa: SIM905
@@ -49,13 +50,18 @@ EXACT: dict[str, Callable[..., Any]] = {
     "select_n": lambda which, *cases: np.choose(which.astype(int), cases, mode="clip"),
     "convert_element_type": lambda x: x,
 }
+# IEEE 754 fixes these on floats too.
+ROUNDED_ALIKE = frozenset({"add", "sub", "mul", "neg", "lt", "le", "gt", "ge", "eq", "ne"})
 
 
 @rule(*ELEMENTWISE, how="elementwise", always=True)
 def elementwise(builder: Builder, equation: Equation) -> Tensor | tuple[Tensor, ...]:
     inputs, name = equation.inputs, equation.primitive.name
     whole_numbers = all(not is_key(t.dtype) and t.dtype.kind in "biu" for t in inputs)
-    if name in EXACT and whole_numbers and not equation.params.get("out_dtype"):
+    floats = all(tensor.dtype in (np.float32, np.float64) for tensor in inputs)
+    widens = name == "convert_element_type" and equation.dtype in (np.float32, np.float64)
+    exact = (name in EXACT and whole_numbers) or (floats and (widens or name in ROUNDED_ALIKE))
+    if exact and not equation.params.get("out_dtype"):
         folded = builder.folded(EXACT[name], inputs, equation.results[0])
         if folded:
             return folded
@@ -74,6 +80,21 @@ def convert(builder: Builder, equation: Equation) -> Tensor | tuple[Tensor, ...]
             return ops.broadcast(builder, builder.constant(value.astype(equation.dtype)), x.shape, ())
     params = {**equation.params, "weak_type": False, "sharding": None}
     return elementwise(builder, Equation(equation.primitive, params, equation.inputs, equation.results))
+
+
+@rule("mul", how="elementwise", always=True)
+def multiply(builder: Builder, equation: Equation) -> Tensor | Sequence[Tensor]:
+    """Under `jit`, XLA turns a product with a mask into a select, so that NaN × False is 0. So it is here."""
+    for x, factor in (equation.inputs, equation.inputs[::-1]):
+        made = builder.made_by(factor, "elementwise")
+        is_mask = made and made.params["primitive"].name == "convert_element_type" and made.inputs[0].dtype == bool
+        if made and is_mask and factor.shape == equation.shape and x.dtype == equation.dtype:
+            return expand(builder, _kept_where, made.inputs[0], x)
+    return elementwise(builder, equation)
+
+
+def _kept_where(mask: Array, x: Array) -> Array:
+    return jnp.where(mask, x, np.zeros((), x.dtype))
 
 
 @rule("add", "add_any", how="elementwise", always=True)
@@ -113,7 +134,7 @@ def _side_by_side(builder: Builder, a: Tensor, b: Tensor) -> Tensor | None:
     renumbered = [segment._replace(source=segment.source + len(sources)) for segment in other.segments]
     segments, sources = sorted([*one.segments, *renumbered], key=lambda s: s.to), [*sources, *more]
     if any(s.to_step != 1 for s in segments) or any(
-        s.to + s.length > t.to for s, t in zip(segments, segments[1:])
+        s.to + s.length > t.to for s, t in itertools.pairwise(segments)
     ):
         return None
     pieces = [sources[segment.source] for segment in segments]

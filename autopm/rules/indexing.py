@@ -76,6 +76,14 @@ def _write(
     scale, start = builder.scale, _known_start(builder, grid.shape, starts, access)
     if start is not None and scale.is_large(values.size) and not blocks.is_key(grid.dtype):
         return expand(builder, pointwise.place, grid, values, access=access, start=start, how=how)
+    if how == "set":  # windows that overlap are written one after the other, so rows go by window
+        order = [*access.point_dims, *(dim for dim in range(values.ndim) if dim not in access.point_dims)]
+        values = ops.transpose(builder, values, order)
+        access = access._replace(
+            rows=values.shape,
+            row_dims=tuple(dim if dim is None else order.index(dim) for dim in access.row_dims),
+            point_dims=tuple(range(len(access.point_dims))),
+        )
     passed = math.prod(size for size, extent in zip(access.sizes, grid.shape) if size == extent)
     few = scale.is_small(values.size // passed) and not (scale.is_small(passed) and scale.is_large(values.size))
     how = "set last" if how == "set" and not few else how

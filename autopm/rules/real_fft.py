@@ -147,7 +147,7 @@ class _Halves:
         self._done: dict[tuple[Tensor, Modes, bool], Tensor] = {}
 
     def suits(self, tensor: Tensor, modes: Modes) -> bool:
-        """Whether these modes suit, and halve the last dimension of each real field, along which it is contiguous."""
+        """Whether the tensor is elementwise in transforms of real fields, with their last dimension halved."""
         pending, seen, fields = [(tensor, modes)], set(), 0
         while pending:
             tensor, modes = key = pending.pop()

@@ -23,6 +23,9 @@ def across_devices(
     def transposed(rows: Array) -> Array:
         return lax.all_to_all(rows, names, 0, 0, tiled=True)
 
+    if size == 1:  # all devices may as well do the one column, and JAX 0.10 fails on its all-to-all
+        columns = fn([lax.all_gather(block.ravel(), names) for block in blocks])
+        return [column[position(mesh, axes)].reshape(shape) for column in columns]
     columns = [transposed(jnp.pad(block.ravel(), (0, -size % parts)).reshape(parts, -1)) for block in blocks]
     return [transposed(column).ravel()[:size].reshape(shape) for column in fn(columns)]
 

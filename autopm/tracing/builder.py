@@ -101,11 +101,9 @@ class Builder:
         while op := self.made_by(tensor, "broadcast") or self.made_by(tensor, "reshape"):
             (tensor,) = op.inputs
         value = self.values.get(tensor)
-        return (
-            np.asarray(value.flat[0])
-            if value is not None and value.size and (value == value.flat[0]).all()
-            else None
-        )
+        if value is None or not value.size or value.tobytes() != value.flat[0].tobytes() * value.size:
+            return None
+        return np.asarray(value.flat[0])
 
     @contextlib.contextmanager
     def scope(self, is_branch: bool = False) -> Iterator[Scope]:

@@ -68,7 +68,7 @@ def move(
     segments: Sequence[Segment],
     fill: Tensor | None = None,
 ) -> Tensor:
-    """Rearranges along `dim`. Moves of moves become one, so a roll or a slice of a wrapped pad sends only strips."""
+    """Rearranges along `dim`. Moves of moves become one, so that a roll sends only strips."""
     shape = tuple(size if other == dim else extent for other, extent in enumerate(sources[0].shape))
     result = Type(shape, sources[0].dtype)
     segments = tidy(segments)

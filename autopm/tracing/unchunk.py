@@ -25,7 +25,7 @@ class NotByRows(Exception):
 
 
 class Widening:
-    """Repeats row-by-row ops on `count` rows. `leaf` gives the full form of a tensor, or `None` to look further."""
+    """Repeats row-by-row ops on `count` rows. `leaf` gives a tensor's full form, or `None` to look further."""
 
     def __init__(self, builder: Builder, count: int, leaf: Callable[[Tensor, int | None], Tensor | None]) -> None:
         self._builder, self._count, self._leaf = builder, count, leaf
