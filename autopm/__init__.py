@@ -1,8 +1,9 @@
 """Run single-device JAX particle-mesh simulations on many devices, unchanged."""
 
 from autopm.annotations import shard_op, shard_tensor
+from autopm.emit.kernels import Block
 from autopm.layouts import Layout
-from autopm.operators import Block, Operator
+from autopm.operators import Operator
 from autopm.parallel import parallelize
 from autopm.plans import Plan, load_plan
 from autopm.profiling import Profile

@@ -21,8 +21,6 @@ from autopm.specs import Fault, caller
 from autopm.tracing.chunks import in_chunk
 from planner.graph import Source
 
-__all__ = ["shard_op", "shard_tensor"]
-
 Tree = TypeVar("Tree")
 
 

@@ -15,14 +15,12 @@ from jax.interpreters import ad, mlir
 from jax.sharding import PartitionSpec
 
 from autopm import compat
-from autopm.emit.kernels import Block, Kernel, Widths
+from autopm.emit.kernels import Kernel, Widths
 from autopm.rules import families  # noqa: F401
 from autopm.rules.operators import Call, distributed, operator_p
 from autopm.rules.registry import RULES, Equation, rule
 from autopm.tracing.builder import Builder
 from planner.graph import Tensor
-
-__all__ = ["Block", "Operator"]
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 Halo = int | Sequence[int] | Mapping[int, int | Sequence[int]]

@@ -6,6 +6,7 @@ import functools
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax
@@ -159,6 +160,20 @@ class Parallel:
         return _Stage(
             prepared.program.lower(**({} if has_devices else {"lowering_platforms": ("cuda",)})), prepared
         )
+
+
+def on_mesh(fn: Callable[..., Any], mesh: meshes.AnyMesh | None, halo: Any = None, **changes: Any) -> Parallel:
+    """`fn` for another mesh. If it is parallel already, it keeps its other options."""
+    given: Parallel = fn if isinstance(fn, Parallel) else parallelize(fn, mesh)
+    if mesh is None:
+        return given
+    settings = given._settings if isinstance(given._settings, Settings) else given._settings(mesh)
+    target, devices = meshes.resolve(mesh, settings.target.halo if halo is None else meshes.checked_halo(halo))
+    if target.real_space is None and target.mesh.axis_names == settings.mesh.axis_names:
+        target = replace(target, real_space=settings.target.real_space)
+    return Parallel(
+        given._fn, replace(settings, target=target, devices=devices, **changes), given._static, given._donated
+    )
 
 
 def _refuse_structs(name: str, leaves: Sequence[Any]) -> None:

@@ -16,15 +16,12 @@ import numpy as np
 from jax.sharding import AbstractMesh, Mesh, NamedSharding
 
 from autopm import layouts, meshes
-from autopm.layouts import Layout
-from autopm.ranking import rank_meshes
 from planner.report import graphviz, memory, network, page, recorder, storage, summary
 from planner.report.records import PlanRecord, Port
 
 if TYPE_CHECKING:
     from autopm.parallel import Prepared
 
-__all__ = ["Layout", "Plan", "load_plan", "rank_meshes"]
 
 Path = str | os.PathLike[str]
 

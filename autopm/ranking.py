@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import math
 import operator
 import re
@@ -10,15 +9,14 @@ import warnings
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from autopm import meshes, review
-from autopm.settings import Settings
+from autopm import review
+from autopm.parallel import on_mesh
 from planner.costs import Costs
 from planner.graph import Graph
 from planner.mesh import MAX_DEVICES, ProcessMesh
 from planner.report.words import in_bytes, table
 
 if TYPE_CHECKING:
-    from autopm.parallel import Parallel
     from autopm.plans import Plan
 
 
@@ -84,20 +82,6 @@ def shapes_for(devices: int) -> list[ProcessMesh]:
     sides = [side for side in range(math.isqrt(count), 0, -1) if count % side == 0]
     shapes = (shape for side in sides for shape in ((count // side, side), (side, count // side)))
     return [ProcessMesh(shape) for shape in dict.fromkeys(shapes)]
-
-
-def on_mesh(fn: Callable[..., Any], mesh: ProcessMesh, halo: Any = None, **changes: Any) -> Parallel:
-    """`fn` for another mesh. If it is parallel already, it keeps its other options."""
-    from autopm.parallel import Parallel, parallelize
-
-    given: Parallel = fn if isinstance(fn, Parallel) else parallelize(fn, mesh)
-    settings = given._settings if isinstance(given._settings, Settings) else given._settings(mesh)
-    width = settings.target.halo if halo is None else meshes.checked_halo(halo)
-    target, devices = meshes.resolve(mesh, width)
-    if mesh.axis_names == settings.mesh.axis_names:
-        target = dataclasses.replace(target, real_space=settings.target.real_space)
-    moved = dataclasses.replace(settings, target=target, devices=devices, **changes)
-    return Parallel(given._fn, moved, given._static, given._donated)
 
 
 def checked_bytes(amount: float | str) -> float:

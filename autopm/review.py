@@ -15,8 +15,6 @@ from planner.replication import REPLICATED_OP, replication
 from planner.scale import Scale
 from planner.wrapping import wrapping
 
-__all__ = ["AnnotationError", "PlanWarning", "ReplicationError", "ReplicationWarning"]
-
 
 class PlanWarning(UserWarning):
     """The program runs, but wastes memory or traffic, or may outgrow its integers."""

@@ -137,7 +137,7 @@ class IndexingWays:
         given = (self._halo,) if isinstance(self._halo, int) else self._halo
         if len(given) > max(count, 3):
             raise ValueError(
-                f"{self._op.source}: halo={given} has {len(given)} widths, but the grid {self._grid} is indexed in "
+                f"{self._op.source}: halo={given} has {len(given)} widths, but {self._grid} is indexed in "
                 f"{count} dimensions. Give one width for each, or a single number."
             )
         return tuple(given[min(i, len(given) - 1)] for i in range(count))

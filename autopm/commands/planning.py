@@ -19,6 +19,7 @@ from autopm import plans, ranking, review
 from autopm.commands import targets, values
 from autopm.commands.targets import Job
 from autopm.commands.values import UsageError
+from autopm.parallel import on_mesh
 from autopm.validation import validate
 from planner.findings import Finding
 from planner.report.words import counted, in_bytes, printable
@@ -117,7 +118,7 @@ def _prints_export(options: argparse.Namespace) -> bool:
 
 
 def _parallel(job: Job, options: argparse.Namespace) -> Any:
-    return ranking.on_mesh(job.fn, options.mesh or ranking.shapes_for(options.devices)[0], options.halo)
+    return on_mesh(job.fn, options.mesh or ranking.shapes_for(options.devices)[0], options.halo)
 
 
 def run_plan(options: argparse.Namespace) -> int:

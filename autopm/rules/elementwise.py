@@ -178,8 +178,9 @@ def bind_again(op: Op, *blocks: Array) -> list[Array]:
 
 
 @lowering("constant")
-def constant(op: Op) -> np.ndarray:
-    return op.params["value"]
+def constant(op: Op) -> np.ndarray | Array:
+    # An empty NumPy array would become an operand of `shard_map`, which XLA refuses.
+    return op.params["value"] if op.output.size else jnp.zeros(op.output.shape, op.output.dtype)
 
 
 @lowering("copy")

@@ -62,17 +62,10 @@ def points(
     return indices, tuple(passed), functools.reduce(jnp.logical_and, inside[1:] or inside)
 
 
-def components(vectors: Array, access: Access) -> list[Array]:
+def components(starts: Sequence[Array], access: Access, stacked: bool) -> list[Array]:
+    """Each component of the starts, with the rank of the rows. They are scalars, or `stacked` in one array."""
     shape = [size if dim in access.point_dims else 1 for dim, size in enumerate(access.rows)]
-    return [lax.index_in_dim(vectors, i, vectors.ndim - 1).reshape(shape) for i in range(vectors.shape[-1])]
-
-
-def scalars(starts: Sequence[Array], access: Access) -> list[Array]:
-    return [start.reshape((1,) * len(access.rows)) for start in starts]
-
-
-def _columns(starts: Sequence[Array], access: Access, stacked: bool) -> list[Array]:
-    return components(starts[0], access) if stacked else scalars(starts, access)
+    return [start.reshape(shape) for start in (jnp.unstack(starts[0], axis=-1) if stacked else starts)]
 
 
 def _with_an_index(
@@ -142,7 +135,9 @@ def _countable(rows: Shape) -> list[list[int]]:
 
 
 def gather(grid: Array, *starts: Array, access: Access, stacked: bool, fill: Any = None) -> Array:
-    indices, passed, valid = points(grid.shape, _columns(starts, access, stacked), access)
+    if not access.clamps and starts[0].dtype == np.int64 and max(grid.shape) < 2**31:
+        starts = (starts[0].astype(np.int32),)  # JAX checks bounds after narrowing, so 2³² + 1 reads element 1
+    indices, passed, valid = points(grid.shape, components(starts, access, stacked), access)
     found = take(grid, indices, passed, access.rows)
     if access.clamps:
         return found
@@ -153,7 +148,7 @@ def gather(grid: Array, *starts: Array, access: Access, stacked: bool, fill: Any
 
 
 def scatter(grid: Array, values: Array, *starts: Array, access: Access, stacked: bool, how: str) -> Array:
-    indices, passed, valid = points(grid.shape, _columns(starts, access, stacked), access)
+    indices, passed, valid = points(grid.shape, components(starts, access, stacked), access)
     return put(grid, indices, valid, -values if how == "sub" else values, passed, "sum" if how == "sub" else how)
 
 

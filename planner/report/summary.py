@@ -109,7 +109,8 @@ def remarks(plan: PlanRecord) -> list[str]:
         "The total has the dearest branch of each cond.": "cond" in kinds,
         "Strays are not counted.": any(op.halo is not None for op in plan.ops),
     }
-    return [text for text, applies in said.items() if applies]
+    notes = dict.fromkeys(printable(f"{op.source}: {op.note}.") for op in plan.ops if op.note)
+    return [*(text for text, applies in said.items() if applies), *list(notes)[:MAX_FINDINGS]]
 
 
 def summary(plan: PlanRecord) -> str:
@@ -124,7 +125,7 @@ def summary(plan: PlanRecord) -> str:
             f"... and {counted(len(rest), 'smaller step')}, {left} in all: see plan.ops or the HTML page."
         )
     if said := remarks(plan):
-        lines += ["", " ".join(said)]
+        lines += ["", *textwrap.wrap(" ".join(said), WIDTH, max_lines=6)]
     if plan.findings:
         lines.append("")
     for finding in plan.findings[:MAX_FINDINGS]:
