@@ -83,7 +83,8 @@ def judge(program):
     transform = lambda fn: fn  # noqa: E731
     if program.sizes is None:
         transform = functools.partial(jax.grad, argnums=[i for i, x in enumerate(args) if x.dtype.kind == "f"])
-    want = jax.jit(transform(program.function(lambda x, _: x)))(*args)
+    single = transform(program.function(lambda x, _: x))
+    want = jax.jit(single)(*args)
     distribute = functools.partial(autopm.parallelize, mesh=mesh_of(*program.mesh), halo=program.halo)
     fn = program.function(autopm.shard_tensor)
     try:
@@ -92,7 +93,11 @@ def judge(program):
             run = distribute(fn if program.outer_gradient else transform(fn))
             got = (transform(run) if program.outer_gradient else run)(*args)
             gathers = _gathers(run._prepare(args, {}).program)
-        _compare(program, got, want)
+        try:
+            _compare(program, got, want)
+        except AssertionError:
+            # XLA's optimiser is sometimes wrong itself, as on nested dynamic slices that clamp. Op by op decides.
+            _compare(program, got, single(*map(jax.numpy.asarray, args)))
     except Exception:
         return Verdict(traceback.format_exc(limit=-5))
     return Verdict("", gathers, program.sizes is None)
