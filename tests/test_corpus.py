@@ -12,7 +12,8 @@ from bench.corpus import chunked, force
 from tests.helpers import assert_same, collectives, mesh_of, noise, planned_ops
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*indivisible-boundary", "ignore:.*pkg_resources")
-core = pytest.mark.core
+core, slow = pytest.mark.core, pytest.mark.slow
+SLOW_PEERS = ("exponax_ks", "jaxpm_diffrax_rel", "jaxpm_grad_abs", "jaxpm_scan_abs")
 CORPUS = ["catalogue", "chunked", "force", "inference", "lightcone", "nbody", "runaway", "stencils", "waves"]
 PEERS = [
     "exponax_ks",
@@ -56,9 +57,9 @@ def abstract(build, n):
         ("runaway", 16, (2, 2, 2), (0, 1, 2)),
         ("catalogue", 18, (4, 2), "auto"),
         ("chunked", 18, (4, 2), "auto"),
-        ("inference", 18, (5,), "auto"),
-        ("lightcone", 16, (2, 2), 2),
-        *((name, 16, (2, 2), "auto") for name in PEERS),
+        pytest.param("inference", 18, (5,), "auto", marks=slow),
+        pytest.param("lightcone", 16, (2, 2), 2, marks=slow),
+        *(pytest.param(name, 16, (2, 2), "auto", marks=[slow] * (name in SLOW_PEERS)) for name in PEERS),
     ],
 )
 def test_same_answer(name, n, mesh, halo):

@@ -30,7 +30,7 @@ DEMO = ["-c", "import sys, autopm.cli; sys.exit(autopm.cli.main())", "demo", "-n
 shared = pytest.mark.xdist_group("processes")
 
 
-@pytest.fixture(scope="module", params=[pytest.param(2, marks=pytest.mark.core), 4], ids="{} processes".format)
+@pytest.fixture(scope="module", params=[2, 4], ids="{} processes".format)
 def job(request, tmp_path_factory):
     count, folder, port = request.param, tmp_path_factory.mktemp("job"), jobs.free_port()
     said = jobs.finish(
@@ -150,6 +150,7 @@ def test_demo_under_slurm(tmp_path):
     assert_demo_ran("".join(jobs.finish(tmp_path, [DEMO] * 2, jobs.slurm_tasks(2))), tmp_path, 2)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("mpirun"), reason="needs Open MPI")
 def test_demo_under_mpirun(tmp_path):
     if "Open MPI) 4" not in subprocess.check_output(["mpirun", "--version"], text=True):

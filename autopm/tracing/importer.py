@@ -93,12 +93,12 @@ def _constant(builder: Builder, value: Any, aval: Any) -> Tensor:
 
 
 def translate(builder: Builder, equation: Equation) -> Sequence[Tensor]:
-    rule = RULES.get(equation.primitive.name)
-    results = equation.results
-    delicate = equation.effectful or equation.primitive.name in DELICATE
+    name, results = equation.primitive.name, equation.results
+    rule = RULES.get(name)
+    delicate = equation.effectful or name in DELICATE
     if results and not delicate and all(0 in shape and not is_key(dtype) for shape, dtype in results):
         return [builder.constant(np.zeros(*result)) for result in results]
-    if rule and (rule.always or equation.primitive.name in DELICATE or not _is_trivial(builder, equation)):
+    if rule and (rule.always or name in DELICATE or not _is_trivial(builder, equation)):
         made = rule.translate(builder, equation)
         if made is not None:
             return [made] if isinstance(made, Tensor) else made

@@ -16,6 +16,8 @@ from planner.signature import Einsum, Indexing, Reshape, labels_against
 
 # Rows are followed back through at most this many ops in a line.
 MAX_DEPTH = 200
+ROW_KINDS = ("elementwise", "broadcast", "transpose", "move", "reduce", "take", "dot")
+LINEAR = ("add", "add_any", "sub", "neg")
 # What the user's own code does with other shapes, or when called less often, is not known.
 OPAQUE_KINDS = ("callback", "from_host", "sharded_operator", "host_operator", "global")
 
@@ -103,9 +105,6 @@ def row_dims(op: Op, dim: int) -> list[int | None]:
     raise NotByRows
 
 
-ROW_KINDS = ("elementwise", "broadcast", "transpose", "move", "reduce", "take", "dot")
-
-
 def put_dims(op: Op) -> list[int | None]:
     """For the indices, mask and values of a put whose rows lie along their first dimension."""
     assert isinstance(op.signature, Indexing)
@@ -170,10 +169,7 @@ def over_all_chunks(
         return None
 
 
-LINEAR = ("add", "add_any", "sub", "neg")
-
-
-def _from_slices(builder: Builder, dim: int, start: int, length: int, count: int) -> Widening:
+def _from_slices(builder: Builder, start: int, length: int, count: int) -> Widening:
     """Widens work on rows `start` to `start + length` of arrays that have `count`."""
 
     def leaf(tensor: Tensor, own: int | None) -> Tensor | None:
@@ -218,7 +214,7 @@ def joined(builder: Builder, pieces: Sequence[Tensor], dim: int) -> Tensor | Non
         return None
     try:
         for piece in (piece for piece in pieces if piece.size):
-            wholes.add(_from_slices(builder, dim, start, piece.shape[dim], count)(piece, dim))
+            wholes.add(_from_slices(builder, start, piece.shape[dim], count)(piece, dim))
             start += piece.shape[dim]
     except NotByRows:
         return None
@@ -247,7 +243,7 @@ def merged_puts(builder: Builder, result: Tensor) -> Tensor | None:
     try:
         wholes: dict[tuple[Tensor, ...], list[tuple[int, int]]] = {}
         for (start, count), op in chain:
-            widen = _from_slices(builder, 0, start, length := op.inputs[-1].shape[0], count)
+            widen = _from_slices(builder, start, length := op.inputs[-1].shape[0], count)
             wholes.setdefault(tuple(map(widen, op.inputs[1:], put_dims(op))), []).append((start, start + length))
     except NotByRows:
         return None

@@ -67,7 +67,7 @@ def _portable(source: Source) -> Source:
 
 
 def _served(ops: Sequence[Op]) -> dict[Op, str]:
-    """For each helper, the name of the next op of its equation that may communicate, or else of the last."""
+    """For each auxiliary op, the name of the next op of its equation that may communicate, or else of the last."""
     own = [op for op in ops if op.kind not in HELPERS and op.origin >= 0]
     telling = [op for op in own if isinstance(op.signature, Fft | Indexing | Annotation)]
     names, marked, served = {(op.origin, op.source): op.name for op in (*own, *telling)}, set(telling), {}
