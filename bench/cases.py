@@ -20,7 +20,7 @@ class Sizes(NamedTuple):
     widest: tuple[int, int] = (32, 32)
     sides: tuple[int, ...] = (2, 4, 8, 16, 32)
     equations: tuple[int, int] = (1000, 10000)
-    rounds: int = 3
+    rounds: int = 1
 
 
 FULL = Sizes()
@@ -38,7 +38,7 @@ class Case(NamedTuple):
 
 def subsets(sizes: Sizes) -> dict[str, list[Case]]:
     small, medium, large, huge, vast, wide, widest, sides, equations, rounds = sizes
-    slab, pencil, many = (2, 1), (2, 2), 3 * rounds - 2
+    slab, pencil, many = (2, 1), (2, 2), 2 * rounds + 1
 
     def race(mesh: tuple[int, int], rounds: int, *entries: tuple[str, int, str]) -> Case:
         return Case("race", math.prod(mesh), {"mesh": mesh, "entries": entries, "rounds": rounds})

@@ -94,7 +94,7 @@ class Region:
         for sink in self.sinks:
             before, _, after = self._folded(sink)
             vectors = rows.value(sink.output, self.views[sink]).reshape(before, after)
-            results.append(jnp.stack([jnp.stack([rows.spread(v) for v in group], -1) for group in vectors]))
+            results.append(jnp.stack([jnp.stack([rows.kept(v) for v in group], -1) for group in vectors]))
         return results
 
     def _tile(self, state: _State, index: Array) -> tuple[_State, Near, Any, Any]:

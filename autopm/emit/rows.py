@@ -47,16 +47,6 @@ def as_rows(shape: Shape, view: View) -> Shape | None:
     )
 
 
-def _is_power_of_two(vector: Vector) -> bool:
-    return isinstance(vector, np.float32 | np.float64) and vector >= 1 and math.frexp(vector)[0] == 0.5
-
-
-def _float_remainder(x: Vector, power_of_two: np.floating) -> Vector:
-    """Every step is exact. On a CPU, `rem` itself is a library call for each element."""
-    size = lax.abs(x)
-    return jnp.copysign(size - lax.floor(size * (1 / power_of_two)) * power_of_two, x)
-
-
 class Rows:
     """The rows with these `numbers`, out of `total`; they follow each other from `start`, if that is given."""
 
@@ -78,6 +68,10 @@ class Rows:
 
     def apply(self, fn: Callable[..., Vector], *vectors: Vector) -> Vector:
         return self.once(fn, fn, *vectors)
+
+    def kept(self, vector: Vector) -> Array:
+        """In memory. Fused into a stack, it would be worked out element by element, several times as slowly."""
+        return self.apply(lax.optimization_barrier, self.spread(vector))
 
     def spread(self, vector: Vector) -> Array:
         return (
@@ -191,8 +185,6 @@ class Rows:
             return simpler
 
         def bind(*operands: Vector) -> Vector:
-            if primitive.name == "rem" and _is_power_of_two(operands[1]):
-                return _float_remainder(*operands)
             if len(operands) > 2 and any(map(np.ndim, operands)):
                 operands = tuple(each if np.ndim(each) else self.spread(each) for each in operands)
             return compat.bind(primitive, op.params["params"], *operands)[0]
