@@ -160,7 +160,7 @@ class Near(_Access):
         return [self._place(write.op, write.indices, write.masks) for write in writes]
 
     def put(
-        self, grid: Array, writes: Sequence[Write], places: Sequence[Vector], wanted: Array, how: str
+        self, grid: Array, writes: Sequence[Write], places: Sequence[Vector], wanted: Vector, how: str
     ) -> Array:
         offsets = self.addressed(places, [write.masks for write in writes], wanted, int(NOWHERE))
         return scatter(grid, offsets, self.joined([write.values for write in writes]), how)
