@@ -231,6 +231,6 @@ def test_remainders_in_a_region_are_exact():
         return [jax.lax.rem(x, by) * grid[cell] for by in (16.0, 1.0, 3.0)]
 
     args = 1 + np.arange(16.0**3).reshape(SHAPE), values, np.arange(-2048, 2048)
-    for got, want in zip(autopm.parallelize(read, mesh_of(2))(*args), jax.jit(read)(*args)):
+    for got, want in jax.device_get(list(zip(autopm.parallelize(read, mesh_of(2))(*args), jax.jit(read)(*args)))):
         np.testing.assert_array_equal(got, want)
         np.testing.assert_array_equal(np.signbit(got[want == 0]), np.signbit(want[want == 0]))

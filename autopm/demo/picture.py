@@ -34,6 +34,7 @@ def save(path: Path, results: Mapping[str, np.ndarray], sharding: Sharding, box:
     spectrum.loglog(results["k"], results["power"], "o-", color="#b5367a", label="simulated")
     spectrum.loglog(results["k"], results["linear_power"], "--", color="0.3", label="linear theory, same modes")
     spectrum.set(title="Power spectrum today", xlabel="k (h/Mpc)", ylabel="P (Mpc/h)³")
+    spectrum.tick_params(which="minor", labelbottom=False)
     spectrum.legend(frameon=False)
     figure.savefig(path, dpi=110)
 
