@@ -16,7 +16,7 @@ from planner.signature import Einsum, Indexing, Reshape, labels_against
 
 # Rows are followed back through at most this many ops in a line.
 MAX_DEPTH = 200
-ROW_KINDS = ("elementwise", "broadcast", "transpose", "move", "reduce", "take", "dot")
+WIDENABLE_KINDS = ("elementwise", "broadcast", "transpose", "move", "reduce", "take", "dot")
 LINEAR = ("add", "add_any", "sub", "neg")
 # What the user's own code does with other shapes, or when called less often, is not known.
 OPAQUE_KINDS = ("callback", "from_host", "sharded_operator", "host_operator", "global")
@@ -98,7 +98,7 @@ def row_dims(op: Op, dim: int) -> list[int | None]:
         rows = (op.inputs[-1] if signature.combine else op.output).shape
         if dim not in signature.passed and not signature.combine:
             return [None, *(dim if dim in labels_against(t.shape, rows) else None for t in op.inputs[1:])]
-    elif isinstance(signature, Einsum) and op.kind in ROW_KINDS:
+    elif isinstance(signature, Einsum) and op.kind in WIDENABLE_KINDS:
         label = signature.outputs[0][dim]
         if label is not None and label not in signature.blocked:
             return [labels.index(label) if label in labels else None for labels in signature.inputs]
