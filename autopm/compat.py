@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import jax
+from jax._src import callback as _callback
 from jax._src import config as _config
 from jax._src import core as _core
 from jax._src import debugging as _debugging
@@ -14,8 +16,9 @@ from jax._src import dispatch as _dispatch
 from jax._src import distributed as _distributed
 from jax._src import mesh as _mesh
 from jax._src.lax import lax as _lax
+from jax._src.lib import xla_client as _xla_client
 from jax.extend import core
-from jax.interpreters import batching
+from jax.interpreters import batching, mlir
 
 VERSION = jax.__version_info__
 # Some 200 collective programs in flight exhaust the CPU client's threads, which then wait for each other.
@@ -152,3 +155,36 @@ def poisson_loops(keys: Any, rates: jax.Array, dtype: Any) -> jax.Array:
 def without_call_stacks(wanted: bool) -> contextlib.AbstractContextManager[Any]:
     """Call stacks are part of an executable's identity, and processes whose executables differ wait for ever."""
     return _config.traceback_in_locations_limit(0) if wanted else contextlib.nullcontext()
+
+
+def numpy_callback_primitive(name: str) -> core.Primitive:
+    """Like `io_callback`, but `fn` gets NumPy views of the operands, which last only until it returns."""
+
+    def lower(context: Any, *operands: Any, fn: Callable[..., Any], types: Any) -> Any:
+        sharding = _callback._callback_op_sharding(context.module_context.axis_context, None, context.avals_out)
+        options: dict[str, Any] = {"has_side_effect": True, "returns_token": False, "sharding": sharding}
+        avals = context.avals_in, context.avals_out
+        return _callback.emit_python_callback(context, fn, None, list(operands), *avals, **options)[0]
+
+    primitive = core.Primitive(name)
+    primitive.multiple_results = True
+    primitive.def_impl(functools.partial(_dispatch.apply_primitive, primitive))
+    primitive.def_effectful_abstract_eval(
+        lambda *_, fn, types: ([_core.ShapedArray(t.shape, t.dtype) for t in types], {_callback._IOEffect})
+    )
+    mlir.register_lowering(primitive, lower, cacheable=False)
+    return primitive
+
+
+@functools.cache
+def spare_cpu() -> jax.Device:
+    """A CPU device that shares neither threads nor queues with JAX's own."""
+    client: Any = _xla_client.make_cpu_client(asynchronous=False, num_devices=1)
+    return client.local_devices()[0]
+
+
+def printer(params: dict[str, Any]) -> Callable[..., Any]:
+    """The function of flat operands that a `debug_print` calls."""
+    style = params["fmt"], dict(params["np_printoptions"]), params["has_placeholders"], params["logging_record"]
+    write = functools.partial(_debugging._format_print_callback, *style)
+    return _debugging._make_flat_callback(params["in_tree"], write, params["static_args"])

@@ -68,8 +68,32 @@ def test_an_unread_result_is_not_kept_on_the_host():
     assert not host._held
 
 
-def test_large_arrays_and_jax_inside_the_callback():
-    assert_same(lambda x: jax.pure_callback(jnp.flip, like(x), x * 2), noise(96, 96, 96), mesh=(4, 2))
+@pytest.mark.core
+def test_large_arrays_and_jax_inside_the_callback(capsys):
+    def fn(x):
+        jax.debug.print("{}", x)
+        return jax.pure_callback(jnp.flip, like(x), x * 2)
+
+    assert_same(fn, noise(96, 96, 96), mesh=(4, 2))
+    jax.effects_barrier()
+    assert capsys.readouterr().out.count("[[[") == 2
+
+
+@pytest.mark.core
+def test_a_callback_computes_away_from_the_waiting_devices_and_may_keep_its_arrays():
+    kept, clients = [], []
+
+    def on_host(x, peak):
+        kept.extend([x, peak, jnp.zeros(3)])
+        clients.extend(each.device.client for each in kept)
+        return x / peak
+
+    x = noise(8, 8, 8)
+    run = autopm.parallelize(lambda x: jax.pure_callback(on_host, like(x), x * 2, x.max()), mesh_of(4, 2))
+    result = run(x).block_until_ready()
+    assert jax.devices()[0].client not in clients
+    run(-x).block_until_ready()
+    assert_close(kept[0] + result * kept[1], 4 * x)
 
 
 @pytest.mark.core

@@ -159,12 +159,12 @@ def lower_on_host(op: Op, status: Array, *blocks: Array) -> tuple[Array, list[Ar
     use, inputs, outputs, filled = _unpacked(op, blocks)
     types = _wide_types(op, use)
 
-    def on_host(device: Array, *values: Array) -> list[np.ndarray]:
+    def on_host(device: np.ndarray, *values: np.ndarray) -> list[np.ndarray]:
         block, padded = use.block(inputs, outputs, int(device)), [np.zeros(t.shape, t.dtype) for t in types]
         if all(0 in each.extent for each in (block, *block.results)):
             return padded
         arrays = [
-            value.item() if weak and not value.ndim else host.corner(np.asarray(value), margin.around(own.extent))
+            value.item() if weak and not value.ndim else host.corner(value, margin.around(own.extent))
             for value, weak, margin, own in zip(values, use.weak, use.margins.operands, block.operands)
         ]
         wanted = [

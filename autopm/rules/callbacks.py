@@ -86,9 +86,7 @@ def callback(builder: Builder, equation: Equation) -> Sequence[Tensor]:
 
 
 def _function(equation: Equation) -> Callable[..., Sequence[Any]]:
-    if "callback" in equation.params:
-        return equation.params["callback"]
-    return lambda *values: equation.primitive.impl(*values, **equation.params)
+    return equation.params.get("callback") or compat.printer(equation.params)
 
 
 def _warn_if_large(builder: Builder, equation: Equation) -> None:

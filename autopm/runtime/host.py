@@ -3,13 +3,15 @@
 An exception on one device would leave the others waiting in their next collective. So it is caught,
 and its text becomes the *status*: bytes that all devices share, zero while all is well. Each call
 reads the status of the one before, which also keeps the calls in order.
+
+CPU devices can hold every thread of JAX's CPU client while they wait for a call, so a call that
+used that client could wait for ever. Blocks arrive as NumPy arrays, and users' code runs on a spare device.
 """
 
 from __future__ import annotations
 
 import functools
 import itertools
-import logging
 import os
 import traceback
 from collections.abc import Callable, Collection, Sequence
@@ -19,8 +21,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, ShapeDtypeStruct, lax
-from jax.experimental import io_callback
 
+from autopm import compat
 from autopm.runtime.blocks import is_key, position
 from autopm.runtime.combine import from_device
 from planner.layout import Layout
@@ -33,16 +35,11 @@ _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 # Whole arrays on their way in or out, by ticket and position. Several runs may be under way.
 _held: dict[int, dict[int, Any]] = {}
 _tickets = itertools.count()
+_host_call = compat.numpy_callback_primitive("autopm_host_call")
 
 
 class CallbackError(RuntimeError):
     """Carries a callback's exception to every device. JAX reraises it as a runtime error."""
-
-
-# JAX would log it once for each device, and then raise it anyway.
-logging.getLogger("jax._src.callback").addFilter(
-    lambda record: not (record.exc_info and isinstance(record.exc_info[1], CallbackError))
-)
 
 
 def all_well() -> Array:
@@ -56,8 +53,8 @@ def is_well(status: Array) -> Array:
 def raise_unless_well(status: Array, results: Sequence[Array]) -> None:
     """Raises on all devices, once they have their `results` and so have left every collective."""
 
-    def fail(text: Array, *_: Array) -> list[Any]:
-        raise CallbackError(np.asarray(text).tobytes().rstrip(b"\0").decode(errors="ignore"))
+    def fail(text: np.ndarray, *_: np.ndarray) -> list[Any]:
+        raise CallbackError(text.tobytes().rstrip(b"\0").decode(errors="ignore"))
 
     # An index that XLA cannot know makes it wait for all of each result.
     at = status[0].astype(np.int32)
@@ -86,13 +83,14 @@ def call_once(
     for i in split:
         ticket = _collect(active, ticket, i, *operands[i])
 
-    def run(ticket: Array, *values: Array) -> list[Any]:
+    def run(ticket: np.ndarray, *values: np.ndarray) -> list[Any]:
         arrived = _held.pop(int(ticket), {})
         for value in arrived.values():
             if isinstance(value, MemoryError):
                 raise value
-        given = dict(zip(whole, values)) | {i: jnp.asarray(value) for i, value in arrived.items()}
-        results = checked(fn(*(given[i] for i in range(len(operands)))), types)
+        arrived |= dict(zip(whole, values))
+        given = [jax.device_put(arrived.pop(i)) for i in range(len(operands))]
+        results = checked(fn(*given), types)
         (issued,) = _open({i: results[i] for i in kept}) if kept else (np.int32(0),)
         return [issued, *(results[i] for i in direct)]
 
@@ -108,7 +106,7 @@ def deliver(ticket: Array, index: int, layout: Layout, dtype: Any) -> Array:
     mesh, kind = layout.mesh, ShapeDtypeStruct(layout.local_shape, dtype)
     active, parts = (position(mesh, mesh.live_axes) == 0) & (ticket != 0), mesh.parts(layout.axes)
 
-    def cut(ticket: Array, at: Array) -> list[Any]:
+    def cut(ticket: np.ndarray, at: np.ndarray) -> list[Any]:
         held, block = _held[int(ticket)], np.zeros(kind.shape, dtype)
         there, here = _views(held[index], block, layout, int(at))
         here[...] = there
@@ -170,7 +168,7 @@ def _when(
 ) -> list[Array]:
     return lax.cond(
         active,
-        lambda: io_callback(fn, list(types), *args),
+        lambda: _host_call.bind(*args, fn=fn, types=tuple(types)),
         lambda: [jnp.zeros(each.shape, each.dtype) for each in types],
     )
 
@@ -178,11 +176,12 @@ def _when(
 def _caught(
     fn: Callable[..., Sequence[Any]], label: str, types: Sequence[ShapeDtypeStruct]
 ) -> Callable[..., list[Any]]:
-    """`fn` with a status in front of its results."""
+    """`fn`, on operands that it may keep, with a status in front of its results."""
 
-    def run(*args: Array) -> list[Any]:
+    def run(*args: np.ndarray) -> list[Any]:
         try:
-            return [np.zeros(STATUS.shape, STATUS.dtype), *fn(*args)]
+            with jax.default_device(compat.spare_cpu()), compat.mesh_context():
+                return [np.zeros(STATUS.shape, STATUS.dtype), *fn(*map(np.array, args))]
         except BaseException as error:
             frames = [f for f in traceback.extract_tb(error.__traceback__) if not f.filename.startswith(_PACKAGE)]
             text = f"{label} failed with {type(error).__name__}: {error}\n"
@@ -209,7 +208,7 @@ def _collect(active: Array, ticket: Array, index: int, block: Array, layout: Lay
     return lax.fori_loop(np.int32(0), np.int32(layout.mesh.parts(layout.axes)), step, ticket)
 
 
-def _place(index: int, layout: Layout, ticket: Array, at: Array, block: Array) -> list[Any]:
+def _place(index: int, layout: Layout, ticket: np.ndarray, at: np.ndarray, block: np.ndarray) -> list[Any]:
     held = _held[int(ticket)]
     if index not in held:
         try:
@@ -217,7 +216,7 @@ def _place(index: int, layout: Layout, ticket: Array, at: Array, block: Array) -
         except MemoryError as error:
             held[index] = error
     if isinstance(held[index], np.ndarray):
-        there, here = _views(held[index], np.asarray(block), layout, int(at))
+        there, here = _views(held[index], block, layout, int(at))
         there[...] = here
     return [ticket]
 
