@@ -20,6 +20,8 @@ WASTE = 1.0
 REPLICATION = 1000.0
 # Routing sorts every element by its owner, which is far dearer than sending it.
 ROUTING = 12.0
+# An all-to-all has a message for each partner. Past this many their number sets its time, and XLA's to compile it.
+PARTNERS = 64
 
 
 @dataclass(frozen=True)
@@ -46,6 +48,7 @@ class Costs:
         for step in steps_between(source, target):
             sent = self.sending(step.traffic(itemsize))
             if step.kind == "all_to_all":
-                sent *= 1 - 0.5 / self.mesh.parts(step.axes)  # a share stays, but is still copied
+                parts = self.mesh.parts(step.axes)
+                sent *= (1 - 0.5 / parts) * max(1, parts / PARTNERS)  # a share stays, but is still copied
             cost += sent * (ROUTING if step.kind == "route" else 1)
         return cost + max(0.0, self.holding(target, itemsize) - self.holding(source, itemsize))

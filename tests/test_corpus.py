@@ -2,6 +2,7 @@
 
 import importlib
 import math
+import re
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +10,8 @@ import pytest
 
 import autopm
 from bench.corpus import chunked, force
-from tests.helpers import assert_same, collectives, mesh_of, noise, planned_ops
+from bench.hlo import peak_bytes
+from tests.helpers import assert_close, assert_same, collectives, mesh_of, noise, planned_ops
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*indivisible-boundary", "ignore:.*pkg_resources")
 core, slow = pytest.mark.core, pytest.mark.slow
@@ -73,6 +75,37 @@ def test_no_device_holds_a_grid(name):
     run = autopm.parallelize(fn, autopm.ProcessMesh((16, 16)), halo=4, strict=True)
     largest = max(tensor.layout.local_size for op in planned_ops(run, *args) for tensor in op.outputs)
     assert largest < 128**3 / 2
+
+
+@pytest.mark.parametrize("name", ["force", "nbody"])
+def test_on_a_thousand_devices_transposes_stay_within_rows_and_columns(name):
+    fn, args = abstract(program(name), 1024)
+    text = autopm.parallelize(fn, autopm.ProcessMesh((32, 32)), halo=8).lower(*args).as_text()
+    assert set(re.findall(r"all_to_all.*?split_count = (\d+)", text)) == {"32"}
+
+
+def loss_of(fn):
+    return lambda *args: sum(jnp.sin(leaf).mean() for leaf in jax.tree.leaves(fn(*args)))
+
+
+@slow
+@pytest.mark.parametrize(("name", "argnums"), [("nbody", 1), ("jaxpm_scan_rel", (0, 1))])
+def test_a_gradient_taken_outside_equals_one_device(name, argnums):
+    fn, args = program(name)(16)
+    run = autopm.parallelize(fn, mesh_of(2, 2), strict=True)
+    assert_close(jax.grad(loss_of(run), argnums)(*args), jax.jit(jax.grad(loss_of(fn), argnums))(*args))
+
+
+@slow
+@pytest.mark.parametrize(("name", "argnums"), [("nbody", 1), ("jaxpm_scan_rel", (0, 1))])
+def test_a_gradient_taken_outside_needs_the_memory_of_one_taken_inside(name, argnums):
+    with jax.enable_x64(False):
+        fn, args = abstract(program(name), 128)
+        outside = jax.jit(jax.grad(loss_of(autopm.parallelize(fn, mesh_of(2, 2))), argnums))
+        inside = autopm.parallelize(jax.grad(loss_of(fn), argnums), mesh_of(2, 2))
+        sizes = [peak_bytes(each.lower(*args).compile()) for each in (outside, inside)]
+    print(f"{name}: {sizes[0] / sizes[1]:.2f} times {sizes[1] / 2**20:.0f} MiB")
+    assert sizes[0] < 1.3 * sizes[1]
 
 
 @core

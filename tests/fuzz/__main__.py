@@ -26,6 +26,8 @@ def main():
             unruled = any(name.endswith("(no rule)") for name in gathers)
             tally.update(gathers=bool(gathers), unruled=unruled, gradients=differentiated, seconds=seconds)
             tally.update(programs=1)
+            if tally["programs"] % 100 == 0:
+                print(f"{tally['programs']} of {len(seeds)} done, {len(failed)} failed", file=sys.stderr)
     print("{programs} programs, {gradients} of them gradients, in {seconds:.0f} CPU-seconds".format_map(tally))
     print(f"{tally['gathers']} gathered a large operand, {tally['unruled']} for want of a rule: {dict(readers)}")
     print(f"{len(failed)} failed", *failed)

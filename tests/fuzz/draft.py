@@ -179,7 +179,7 @@ class Draft:
         """Adds a line. What JAX itself refuses is no test."""
         try:
             result = eval(source, self.traced)
-        except (TypeError, ValueError, IndexError, ZeroDivisionError) as error:
+        except (TypeError, ValueError, IndexError, ArithmeticError) as error:
             raise Unfit from error
         value = Value(f"v{len(self.lines)}", result.shape, np.dtype(result.dtype), bits)
         if value.kind in "biu":  # integers may wrap round, and then be anything
