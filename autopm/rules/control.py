@@ -14,8 +14,10 @@ from autopm.rules.registry import Equation, Type, lowering, rule
 from autopm.tracing import ops, unchunk
 from autopm.tracing.builder import Builder, type_of
 from autopm.tracing.importer import expand, inline
+from autopm.tracing.widening import OPAQUE_KINDS
 from planner.graph import Graph, Op, Tensor
 from planner.signature import Cond, Scan, Signature, While
+from planner.views import MAX_WIDTH
 
 
 @rule("jit", "closed_call", "core_call", "eval_jaxpr", how="inlined", always=True)
@@ -181,10 +183,11 @@ def scan(builder: Builder, equation: Equation) -> Sequence[Tensor] | None:
 
 def _is_map_over_particles(builder: Builder, body: Graph, length: int) -> bool:
     """Whether each turn is too little to split, while the turns are many."""
-    if any(op.kind in unchunk.OPAQUE_KINDS for op, _ in body.walk()):
+    if any(op.kind in OPAQUE_KINDS for op, _ in body.walk()):
         return False
-    sizes = [tensor.size for tensor in body.tensors()]
-    return bool(body.inputs) and builder.scale.is_small(max(sizes)) and builder.scale.is_large(length * max(sizes))
+    scale, turn = builder.scale, max((tensor.size for tensor in body.tensors()), default=0)
+    affordable = turn <= MAX_WIDTH or length * turn <= scale.largest
+    return bool(body.inputs) and scale.is_small(turn) and scale.is_large(length * turn) and affordable
 
 
 def _mapped(*args: Array, body: compat.Jaxpr, axes: tuple[int | None, ...], carries: int) -> list[Array]:

@@ -13,9 +13,10 @@ from jax import Array
 from autopm import compat
 from autopm.rules.registry import Equation, lowering, rule
 from autopm.runtime.blocks import is_key
-from autopm.tracing import ops, unchunk
+from autopm.tracing import ops
 from autopm.tracing.builder import Builder
 from autopm.tracing.importer import bound, expand
+from autopm.tracing.pieces import joined, put_pieces
 from planner.graph import Op, Tensor
 from planner.signature import Einsum, Indexing, pointwise
 
@@ -120,7 +121,7 @@ def _chained(builder: Builder, total: Tensor, term: Tensor) -> Tensor | None:
         and op.signature.combine == "sum"
         and _is_zero(builder, op.inputs[0])
     ):
-        return unchunk.put_pieces(builder, op, [total, *op.inputs[1:]])
+        return put_pieces(builder, op, [total, *op.inputs[1:]])
     return None
 
 
@@ -140,7 +141,7 @@ def _side_by_side(builder: Builder, a: Tensor, b: Tensor) -> Tensor | None:
     pieces = [sources[segment.source] for segment in segments]
     entire = all(s.start == 0 and s.step == 1 and s.length == t.shape[one.dim] for s, t in zip(segments, pieces))
     covering = sum(segment.length for segment in segments) == a.shape[one.dim]
-    whole = unchunk.joined(builder, pieces, one.dim) if entire and covering else None
+    whole = joined(builder, pieces, one.dim) if entire and covering else None
     return whole or ops.move(builder, sources, one.dim, a.shape[one.dim], segments, fill)
 
 

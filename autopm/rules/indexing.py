@@ -13,9 +13,10 @@ from autopm import compat
 from autopm.rules.registry import Equation, lowering, rule
 from autopm.runtime import blocks, indexing, movement
 from autopm.runtime.combine import BINARY, identity
-from autopm.tracing import ops, pointwise, unchunk
+from autopm.tracing import components, ops, pointwise
 from autopm.tracing.builder import Builder
 from autopm.tracing.importer import bound, expand
+from autopm.tracing.pieces import merged_puts
 from autopm.tracing.pointwise import Access
 from planner.graph import Op, Tensor
 from planner.layout import Shape
@@ -23,6 +24,7 @@ from planner.signature import Einsum, Indexing, labels_against
 
 Mode = lax.GatherScatterMode
 COMBINES = {"": "set", "add": "sum", "sub": "sub", "mul": "prod", "max": "max", "min": "min"}
+SCATTERS = [f"scatter-{name}".rstrip("-") for name in COMBINES]
 HOW = "by cost: local to a replicated table, masked for few indices, or by halo with strays routed"
 
 
@@ -94,7 +96,7 @@ def _write(
 def gather(builder: Builder, equation: Equation) -> list[Tensor] | None:
     (grid, vectors), params = equation.inputs, equation.params
     numbers, clamps = params["dimension_numbers"], params["mode"] != Mode.FILL_OR_DROP
-    if not grid.size or (builder.scale.is_small(grid.size) and builder.scale.is_small(math.prod(equation.shape))):
+    if not grid.size:
         return None
     batches = dict(zip(numbers.operand_batching_dims, numbers.start_indices_batching_dims))
     access = _access(
@@ -106,6 +108,10 @@ def gather(builder: Builder, equation: Equation) -> list[Tensor] | None:
         batches,
         clamps,
     )
+    if choice := components.chosen(builder, grid, vectors, access):
+        return [components.picked(builder, grid, choice)]
+    if builder.scale.is_small(max(grid.size, math.prod(equation.shape))):
+        return None
     fill = (
         None
         if clamps or blocks.is_key(grid.dtype)
@@ -114,7 +120,7 @@ def gather(builder: Builder, equation: Equation) -> list[Tensor] | None:
     return _read(builder, grid, [vectors], access, stacked=True, fill=fill)
 
 
-@rule("scatter", *(f"scatter-{name}" for name in COMBINES if name), how=HOW + "; of several sets the last stays")
+@rule(*SCATTERS, how=HOW + "; of several sets the last stays", always=True)
 def scatter(builder: Builder, equation: Equation) -> list[Tensor] | None:
     (grid, vectors, values), params = equation.inputs, equation.params
     numbers, how = params["dimension_numbers"], COMBINES[equation.primitive.name[len("scatter-") :]]
@@ -129,6 +135,10 @@ def scatter(builder: Builder, equation: Equation) -> list[Tensor] | None:
         dict(zip(numbers.operand_batching_dims, numbers.scatter_indices_batching_dims)),
         params["mode"] == Mode.CLIP,
     )
+    if (choice := components.chosen(builder, grid, vectors, access)) and choice.is_distinct:
+        return [components.updated(builder, grid, values, choice, how)]
+    if builder.scale.is_small(max(grid.size, vectors.size, values.size)):
+        return None
     return _write(builder, grid, values, [vectors], access, how, stacked=True)
 
 
@@ -172,7 +182,7 @@ def put(builder: Builder, equation: Equation) -> Tensor:
     passed = equation.params["passed"]
     signature = Indexing(passed, equation.params["combine"])
     (result,) = builder.add("put", equation.inputs, equation.results, signature, {"passed": passed})
-    return unchunk.merged_puts(builder, result) or result
+    return merged_puts(builder, result) or result
 
 
 @lowering("take")

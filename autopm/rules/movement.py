@@ -8,8 +8,9 @@ from jax import Array
 from autopm.rules.registry import Equation, lowering, rule
 from autopm.runtime import movement
 from autopm.runtime.blocks import is_key, on_key_data
-from autopm.tracing import ops, unchunk
+from autopm.tracing import ops
 from autopm.tracing.builder import Builder
+from autopm.tracing.pieces import joined
 from planner.graph import Op, Tensor
 
 HOW = "strips between the blocks that overlap"
@@ -44,7 +45,7 @@ def pad(builder: Builder, equation: Equation) -> Tensor:
 @rule("concatenate", how=HOW, always=True)
 def concatenate(builder: Builder, equation: Equation) -> Tensor:
     dim = int(equation.params["dimension"])
-    return unchunk.joined(builder, equation.inputs, dim) or ops.concatenate(builder, equation.inputs, dim)
+    return joined(builder, equation.inputs, dim) or ops.concatenate(builder, equation.inputs, dim)
 
 
 @rule("stack", how=HOW, always=True)

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
 
-from autopm.rules.registry import Equation, Type, lowering, rule
+from autopm.rules.registry import Equation, lowering, rule
 from autopm.runtime.blocks import masked
 from autopm.runtime.combine import BINARY, identity
+from autopm.tracing import ops
 from autopm.tracing.builder import Builder
 from autopm.tracing.importer import bound, expand
 from planner.graph import Op, Tensor
@@ -18,15 +18,6 @@ from planner.signature import Einsum
 
 # Dimensions this short at the end of a tensor hold the components and corners of a particle.
 COMPONENTS = 27
-
-
-def reduced(builder: Builder, x: Tensor, dims: Sequence[int], how: str) -> Tensor:
-    if not dims:
-        return x
-    kept = tuple(dim for dim in range(x.ndim) if dim not in dims)
-    signature = Einsum((tuple(range(x.ndim)),), (kept,), how)
-    result = Type(tuple(x.shape[dim] for dim in kept), x.dtype)
-    return builder.add("reduce", [x], [result], signature, {"how": how, "dims": tuple(dims)})[0]
 
 
 @rule(*(f"reduce_{how}" for how in BINARY), how="local, then an all-reduce; padding is masked", always=True)
@@ -38,9 +29,9 @@ def reduce(builder: Builder, equation: Equation) -> Tensor:
     while first and x.shape[first - 1] <= COMPONENTS and 2 * x.shape[first - 1] <= max(x.shape):
         first -= 1
     if x.dtype.itemsize >= 4 and not builder.scale.is_small(x.size):
-        x = reduced(builder, x, [dim for dim in dims if dim >= first], how)
+        x = ops.reduce(builder, x, [dim for dim in dims if dim >= first], how)
         dims = [dim for dim in dims if dim < first]
-    return reduced(builder, x, dims, how)
+    return ops.reduce(builder, x, dims, how)
 
 
 @lowering("reduce")

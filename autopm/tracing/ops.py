@@ -53,6 +53,15 @@ def transpose(builder: Builder, x: Tensor, order: Sequence[int]) -> Tensor:
     return folded or builder.add("transpose", [x], [result], signature, {"order": order})[0]
 
 
+def reduce(builder: Builder, x: Tensor, dims: Sequence[int], how: str) -> Tensor:
+    if not dims:
+        return x
+    kept = tuple(dim for dim in range(x.ndim) if dim not in dims)
+    signature = Einsum((tuple(range(x.ndim)),), (kept,), how)
+    result = Type(tuple(x.shape[dim] for dim in kept), x.dtype)
+    return builder.add("reduce", [x], [result], signature, {"how": how, "dims": tuple(dims)})[0]
+
+
 def moves(op: Op) -> tuple[Move, list[Tensor], Tensor | None]:
     """A move op's exchange, its sources and its fill."""
     assert isinstance(op.signature, Einsum) and isinstance(op.signature.exchange, Move)

@@ -165,5 +165,9 @@ def place(grid: Array, values: Array, access: Access, start: Shape, how: str) ->
         if low or high:
             index = along(lax.iota(np.int32, grid.shape[dim]), dim, grid.ndim)
             inside &= (index >= low) & (index < low + access.sizes[dim])
-    merge = {"sum": jnp.add, "sub": jnp.subtract, "prod": jnp.multiply, "max": jnp.maximum, "min": jnp.minimum}
-    return jnp.where(inside, merge[how](grid, padded) if how in merge else padded, grid)
+    return jnp.where(inside, merged(grid, padded, how), grid)
+
+
+def merged(old: Array, new: Array, how: str) -> Array:
+    ways = {"sum": jnp.add, "sub": jnp.subtract, "prod": jnp.multiply, "max": jnp.maximum, "min": jnp.minimum}
+    return new if how == "set" else ways[how](old, new)
