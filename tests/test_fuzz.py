@@ -7,7 +7,7 @@ import pytest
 from tests.fuzz import programs
 from tests.fuzz.runner import verdicts
 
-ONCE_FAILED = [156, 165, 243, 343, 427, 489, 560]
+ONCE_FAILED = [156, 165, 243, 343, 427, 489, 560, 1271, 3911, 4588]
 SEEDS = [*(pytest.param(seed, marks=pytest.mark.core) for seed in ONCE_FAILED), *range(12)]
 
 

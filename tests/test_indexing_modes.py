@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 from jax import lax
 
+import autopm
 from tests.cases import UNEVEN, assert_scales, check, cut, spiked
-from tests.helpers import assert_same, noise
+from tests.helpers import assert_close, assert_same, mesh_of, noise
 
 
 def points(count, seed=0):
@@ -78,3 +79,20 @@ def test_a_device_holds_its_share():
 
 def test_a_set_of_a_few_planes():
     assert_same(lambda x, index: x[..., :7].at[index].set(1), noise(8, 12, 8), np.arange(13) % 5)
+
+
+@pytest.mark.core
+@pytest.mark.parametrize("dtype", [float, complex])
+def test_zeros_keep_their_sign(dtype):
+    """It decides the sign of 1/density in an empty cell."""
+    places = np.random.default_rng(0).integers(0, 2048, (2, 512))
+
+    def fn(grid, at, values):
+        painted = [start.at[at[0] % 64, at[1] % 32].add(values) for start in (jnp.zeros_like(grid), grid)]
+        return jnp.stack([*painted, grid.at[at[0] % 64, at[1] % 32].set(0 * values)])
+
+    args = (0 * noise(64, 32)).astype(dtype), places, noise(512, dtype=dtype)
+    got = autopm.parallelize(fn, mesh_of(2, 2), halo=1, in_specs=(["x", "y"], None, None))(*args)
+    want = jax.jit(fn)(*args)
+    assert_close(got, want)
+    np.testing.assert_array_equal(*(np.signbit(np.asarray(x).view(float)) for x in (got, want)))

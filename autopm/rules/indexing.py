@@ -12,7 +12,7 @@ from jax import Array, lax
 from autopm import compat
 from autopm.rules.registry import Equation, lowering, rule
 from autopm.runtime import blocks, indexing, movement
-from autopm.runtime.combine import BINARY, identity
+from autopm.runtime.combine import identity, merged
 from autopm.tracing import components, ops, pointwise
 from autopm.tracing.builder import Builder
 from autopm.tracing.importer import bound, expand
@@ -221,5 +221,5 @@ def lower_identity(op: Op) -> Array:
 
 
 @lowering("combine")
-def lower_combine(op: Op, a: Array, b: Array) -> Array:
-    return BINARY[op.params["combine"]](a, b)
+def lower_combine(op: Op, grid: Array, total: Array) -> Array:
+    return merged(grid, total, op.params["combine"])

@@ -54,6 +54,9 @@ def _recut(block: Array, step: Step) -> Array:
             return lax.dynamic_slice_in_dim(block, start, length, place[new], allow_negative_indices=False)
     assert old
     if new:
+        if new.size < parts:
+            # XLA would make parcels of padding alone in another memory order than the rest, and refuse them.
+            block = lax.optimization_barrier(block)
         block = lax.all_to_all(block, names, place[new], place[old], tiled=True)
     else:
         # Along any other dimension, XLA's CPU back end imposes a memory order that its FFT then refuses.

@@ -24,8 +24,8 @@ def main():
                 print(text, fault, sep="\n", flush=True)
             readers.update(gathers)
             unruled = any(name.endswith("(no rule)") for name in gathers)
-            tally.update(gathers=bool(gathers), unruled=unruled, gradients=differentiated, seconds=seconds)
-            tally.update(programs=1)
+            tally.update(programs=1, seconds=seconds)
+            tally.update(gathers=+bool(gathers), unruled=+unruled, gradients=+differentiated)
             if tally["programs"] % 100 == 0:
                 print(f"{tally['programs']} of {len(seeds)} done, {len(failed)} failed", file=sys.stderr)
     print("{programs} programs, {gradients} of them gradients, in {seconds:.0f} CPU-seconds".format_map(tally))
