@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 from jax._src import callback as _callback
@@ -29,15 +29,22 @@ Jaxpr = Any
 Equation = Any
 
 
+class Trace(NamedTuple):
+    """Transformations need the jaxpr `as_written`: the expansion of a primitive may have no derivative."""
+
+    expanded: Jaxpr
+    as_written: Jaxpr
+    tracers: list[Any]  # those that the function closes over, which are the first arguments
+
+
 def trace(fn: Callable[..., Any], *types: Any) -> Jaxpr:
     """The jaxpr of a function of flat arguments, with high-level primitives expanded."""
-    return trace_closure(fn, *types)[0]
+    return full_trace(fn, *types).expanded
 
 
-def trace_closure(fn: Callable[..., Any], *types: Any) -> tuple[Jaxpr, list[Any]]:
-    """Also the tracers that the function closes over, which are the jaxpr's first arguments."""
+def full_trace(fn: Callable[..., Any], *types: Any) -> Trace:
     traced: Any = jax.jit(fn).trace(*types)
-    return traced.lojax.jaxpr, list(traced._consts)
+    return Trace(traced.lojax.jaxpr, traced.jaxpr, list(traced._consts))
 
 
 def opened(jaxpr: Jaxpr) -> tuple[Jaxpr, Sequence[Any]]:
@@ -45,8 +52,8 @@ def opened(jaxpr: Jaxpr) -> tuple[Jaxpr, Sequence[Any]]:
     return getattr(jaxpr, "jaxpr", jaxpr), getattr(jaxpr, "consts", ())
 
 
-def evaluate(jaxpr: Jaxpr, consts: Sequence[Any], *args: Any) -> list[Any]:
-    return jax.core.eval_jaxpr(opened(jaxpr)[0], consts, *args)
+def evaluate(jaxpr: Jaxpr, *args: Any) -> list[Any]:
+    return jax.core.eval_jaxpr(*opened(jaxpr), *args)
 
 
 def bind(primitive: core.Primitive, params: dict[str, Any], *args: Any) -> list[Any]:

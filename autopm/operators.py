@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, TypeVar
 
 import jax
@@ -145,13 +146,15 @@ class Operator:
             trees.append(tree)
             return results
 
-        jaxpr = compat.trace(flat, *args)
-        if any(isinstance(x, jax.core.Tracer) for x in (*compat.opened(jaxpr)[1], *jax.tree.leaves(static))):
+        jaxpr, as_written, tracers = compat.full_trace(flat, *args)
+        if any(
+            isinstance(x, jax.core.Tracer) for x in (*tracers, *compat.opened(jaxpr)[1], *jax.tree.leaves(static))
+        ):
             raise TypeError(
                 f"Operator {self._name} gets a traced array by keyword or from the code around it. "
                 "Pass it as a positional argument."
             )
-        return trees[0].unflatten(operator_p.bind(*args, jaxpr=jaxpr, call=Call(self._kernel, static)))
+        return trees[0].unflatten(operator_p.bind(*args, jaxpr=jaxpr, call=Call(self._kernel, static, as_written)))
 
     def _set_derivative(self, *rules: Callable[..., Any]) -> None:
         if isinstance(self._fn, Primitive):
@@ -208,7 +211,7 @@ def _widths(option: str, given: Halo) -> dict[int, Widths]:
 
 
 def _on_one_device(*args: Array, jaxpr: compat.Jaxpr, call: Call) -> list[Array]:
-    return compat.evaluate(jaxpr, compat.opened(jaxpr)[1], *args)
+    return compat.evaluate(jaxpr, *args)
 
 
 def _types(*_: Any, jaxpr: compat.Jaxpr, call: Call) -> tuple[list[Any], Any]:
@@ -218,7 +221,7 @@ def _types(*_: Any, jaxpr: compat.Jaxpr, call: Call) -> tuple[list[Any], Any]:
 def _of_some(args: Sequence[Any], positions: Sequence[int], params: dict[str, Any]) -> Callable[..., list[Array]]:
     def restricted(*values: Array) -> list[Array]:
         given = dict(zip(positions, values))
-        return _on_one_device(*(given.get(i, arg) for i, arg in enumerate(args)), **params)
+        return compat.evaluate(params["call"].as_written, *(given.get(i, arg) for i, arg in enumerate(args)))
 
     return restricted
 
@@ -242,8 +245,9 @@ def _transpose(cotangents: Sequence[Any], *args: Any, **params: Any) -> list[Any
 def _batch(args: Sequence[Array], dims: Sequence[int | None], **params: Any) -> tuple[list[Array], list[int]]:
     args = [x if dim is None else jnp.moveaxis(x, dim, 0) for x, dim in zip(args, dims)]
     axes = tuple(None if dim is None else 0 for dim in dims)
-    jaxpr = compat.trace(jax.vmap(functools.partial(_on_one_device, **params), axes), *args)
-    call = Call(params["call"].kernel, params["call"].static, params, tuple(axis == 0 for axis in axes))
+    member = functools.partial(compat.evaluate, params["call"].as_written)
+    jaxpr, as_written, _ = compat.full_trace(jax.vmap(member, axes), *args)
+    call = replace(params["call"], as_written=as_written, member=params, mapped=tuple(axis == 0 for axis in axes))
     results = operator_p.bind(*args, jaxpr=jaxpr, call=call)
     return results, [0] * len(results)
 

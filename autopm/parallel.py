@@ -124,9 +124,10 @@ class Parallel:
                 self._programs.move_to_end(key)
                 program, results = self._programs[key]
                 return Prepared(program, leaves, call, results)
-            jaxpr, tracers, results = signatures.trace(self._fn, call, settings.abstract_mesh)
+            trace, results = signatures.trace(self._fn, call, settings.abstract_mesh)
+            tracers = trace.tracers
             program = Program(
-                jaxpr, settings, self._name, [len(tracers) + i for i in call.leaves_of(self._donated)]
+                trace, settings, self._name, [len(tracers) + i for i in call.leaves_of(self._donated)]
             )
             if not tracers:
                 self._programs[key] = program, results

@@ -46,7 +46,7 @@ class Imported(NamedTuple):
 class Program:
     def __init__(
         self,
-        jaxpr: compat.Jaxpr,
+        trace: compat.Trace,
         settings: Settings,
         name: str,
         donated: Sequence[int] = (),
@@ -54,7 +54,8 @@ class Program:
     ) -> None:
         """A program with a `root` is a derivative of that one, which has run already and had its effects."""
         self.root = root
-        self.jaxpr, self.consts = compat.opened(jaxpr)
+        self.jaxpr, self.consts = compat.opened(trace.expanded)
+        self._as_written = trace.as_written
         self.settings, self.name, self.donated = settings, name, tuple(donated)
         self.in_types = [var.aval for var in self.jaxpr.invars]
         self.out_types = [var.aval for var in self.jaxpr.outvars]
@@ -62,7 +63,7 @@ class Program:
         self.variant: Any = None  # what stands for it under JAX's transformations
 
     def on_one_device(self, *args: Array) -> list[Array]:
-        return compat.evaluate(self.jaxpr, self.consts, *args)
+        return compat.evaluate(self._as_written, *args)
 
     @cached_property
     def imported(self) -> Imported:

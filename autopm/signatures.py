@@ -102,8 +102,8 @@ def _not_an_array(name: str, given: dict[int | str, Any]) -> str:
     raise AssertionError
 
 
-def trace(fn: Callable[..., Any], call: Call, mesh: AbstractMesh) -> tuple[compat.Jaxpr, list[Any], Any]:
-    """The one-device jaxpr, the closed-over tracers that lead its arguments, and the results' pytree."""
+def trace(fn: Callable[..., Any], call: Call, mesh: AbstractMesh) -> tuple[compat.Trace, Any]:
+    """The one-device trace, and the results' pytree."""
     trees = []
 
     def flat(*leaves: Any) -> list[Any]:
@@ -117,10 +117,10 @@ def trace(fn: Callable[..., Any], call: Call, mesh: AbstractMesh) -> tuple[compa
     types = [jax.ShapeDtypeStruct(shape, dtype, weak_type=weak) for shape, dtype, weak in call.types]
     try:
         with compat.mesh_context():
-            return *compat.trace_closure(flat, *types), trees[-1]
+            return compat.full_trace(flat, *types), trees[-1]
     except RuntimeError as error:
         if "PartitionSpec" not in str(error):
             raise
     # Only a sharding constraint with a bare PartitionSpec needs the mesh, which otherwise leaks into types.
     with compat.mesh_context(mesh):
-        return *compat.trace_closure(flat, *types), trees[-1]
+        return compat.full_trace(flat, *types), trees[-1]

@@ -58,8 +58,8 @@ class Variant:
         if self.fn is None:
             return self.root
         with compat.mesh_context(), advice_on_overflow():
-            jaxpr = compat.trace(self.fn, *map(_struct, self.in_types))
-        return Program(jaxpr, self.root.settings, self.root.name, root=self.root if self.is_derivative else None)
+            trace = compat.full_trace(self.fn, *map(_struct, self.in_types))
+        return Program(trace, self.root.settings, self.root.name, root=self.root if self.is_derivative else None)
 
     def __call__(self, *args: Array) -> list[Array]:
         return (self.fn or self.root.on_one_device)(*args)

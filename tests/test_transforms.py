@@ -76,6 +76,28 @@ def test_custom_rules_are_kept_with_their_while_loops():
     assert_close(jax.grad(autopm.parallelize(loss, mesh_of(2, 2)))(X), jax.grad(loss)(X))
 
 
+def through_jaxdecomp(x, gain, steps):
+    """The FFT has a derivative, but expands to a primitive that has none."""
+    jaxdecomp = pytest.importorskip("jaxdecomp")
+    smooth = jaxdecomp.pifft3d(jaxdecomp.pfft3d(x.astype(complex)) ** 2 / 50).real
+    return gain * jnp.interp(smooth, jnp.linspace(-3, 3, 5), jnp.arange(5.0) ** 2), steps
+
+
+@pytest.mark.core
+@pytest.mark.parametrize("name", ["grad", "jvp", "grad of vmap"])
+def test_high_level_primitives_keep_their_rules(name):
+    run = autopm.parallelize(through_jaxdecomp, mesh_of(2, 2), strict=True)
+    assert_close(TRANSFORMS[name](run), TRANSFORMS[name](jax.jit(through_jaxdecomp)))
+
+
+def test_high_level_primitives_keep_their_rules_in_an_operator():
+    plain = lambda x: through_jaxdecomp(x, 1.0, 0)[0]  # noqa: E731
+    operator = autopm.Operator(plain)
+    operator.def_global(in_specs=[["x", "y", None]], out_specs=[["x", "y", None]])(lambda _, x: plain(x))
+    run = autopm.parallelize(lambda x, *_: [operator(x)], mesh_of(2, 2))
+    assert_close(TRANSFORMS["jvp"](run), TRANSFORMS["jvp"](lambda x, *_: [plain(x)]))
+
+
 def test_nested_calls_and_closed_over_tracers(run):
     assert_close(autopm.parallelize(jax.grad(loss_of(run)), mesh_of(4))(X), jax.grad(loss_of(blur))(X))
 

@@ -191,7 +191,7 @@ def _is_map_over_particles(builder: Builder, body: Graph, length: int) -> bool:
 
 
 def _mapped(*args: Array, body: compat.Jaxpr, axes: tuple[int | None, ...], carries: int) -> list[Array]:
-    return jax.vmap(lambda *each: compat.evaluate(body, compat.opened(body)[1], *each)[carries:], axes)(*args)
+    return jax.vmap(lambda *each: compat.evaluate(body, *each)[carries:], axes)(*args)
 
 
 def _forwarded(jaxpr: compat.Jaxpr, position: int) -> int | None:

@@ -40,6 +40,7 @@ class Call:
 
     kernel: Kernel
     static: Mapping[str, Any]
+    as_written: compat.Jaxpr
     member: dict[str, Any] | None = None
     mapped: tuple[bool, ...] = ()
 

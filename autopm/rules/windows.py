@@ -6,6 +6,7 @@ import functools
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -173,7 +174,7 @@ def lower_reduce_window(op: Op, *operands: Array) -> list[Array]:
     body, consts = params.pop("jaxpr"), params.pop("consts")
 
     def merge(a: Sequence[Array], b: Sequence[Array]) -> list[Array]:
-        both = compat.evaluate(body, consts, *a[1:], *b[1:])
+        both = jax.core.eval_jaxpr(compat.opened(body)[0], consts, *a[1:], *b[1:])
         return [a[0] | b[0], *(jnp.where(b[0], jnp.where(a[0], z, y), x) for x, y, z in zip(a[1:], b[1:], both))]
 
     wide = [_widened(op, block, 0) for block in (jnp.ones(blocks[0].shape, bool), *blocks)]
