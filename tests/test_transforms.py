@@ -129,3 +129,15 @@ def test_the_gradient_of_a_simulation_in_the_same_memory():
     inside = autopm.parallelize(jax.grad(loss, (0, 1)), mesh).lower(*args).compile()
     assert_close(outside(*args), jax.jit(jax.grad(loss, (0, 1)))(*args))
     assert outside.memory_analysis().temp_size_in_bytes < 1.3 * inside.memory_analysis().temp_size_in_bytes
+
+
+def test_a_batch_of_diffrax_solves_is_not_gathered():
+    diffrax = pytest.importorskip("diffrax")
+
+    def solve(y):
+        term, saved = diffrax.ODETerm(lambda t, y, _: jnp.sin(y)), diffrax.SaveAt(ts=jnp.array([0.5, 1.0]))
+        return diffrax.diffeqsolve(term, diffrax.Euler(), 0.0, 1.0, 0.25, y, saveat=saved).ys
+
+    batch = noise(2, 16, 16, 8)
+    run = autopm.parallelize(solve, mesh_of(2, 2), strict=True)
+    assert_close(jax.vmap(run)(batch), jax.jit(jax.vmap(solve))(batch))

@@ -63,7 +63,7 @@ def linear_solve(builder: Builder, equation: Equation) -> list[Tensor]:
     return inline(builder, equation.params["jaxprs"].solve, inputs)
 
 
-@rule("maybe_set", "select_if_vmap", how="Equinox's own implementation is inlined")
+@rule("maybe_set", "select_if_vmap", "vprim", how="Equinox's own implementation is inlined")
 def by_implementation(builder: Builder, equation: Equation) -> list[Tensor]:
     types = (jax.ShapeDtypeStruct(tensor.shape, tensor.dtype) for tensor in equation.inputs)
     jaxpr = compat.trace(lambda *args: equation.primitive.impl(*args, **equation.params), *types)
