@@ -15,10 +15,10 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, mlir
 
 from autopm import compat, prefixes
+from autopm.calls import Selection
 from autopm.prefixes import Share
-from autopm.signatures import Selection
 from autopm.specs import Fault, caller
-from autopm.tracing.chunks import in_chunk
+from autopm.tracing.chunk_ids import in_chunk
 from planner.graph import Source
 
 Tree = TypeVar("Tree")

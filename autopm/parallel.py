@@ -13,11 +13,11 @@ import jax
 from jax.sharding import Mesh
 
 from autopm import annotations as annotating
-from autopm import compat, meshes, plans, signatures, transforms
+from autopm import calls, compat, meshes, plans, transforms
+from autopm.calls import Selection
 from autopm.profiling import Profile, profile_of
 from autopm.program import Program
 from autopm.settings import Settings
-from autopm.signatures import Selection
 
 # Each holds a plan, an executable and its large constants.
 MAX_SIGNATURES = 64
@@ -78,7 +78,7 @@ class Prepared(NamedTuple):
 
     program: Program
     leaves: list[Any]
-    call: signatures.Call
+    call: calls.Call
     results: Any
 
 
@@ -118,13 +118,13 @@ class Parallel:
         settings = self._settings
         if not isinstance(settings, Settings):
             settings = settings(compat.ambient_mesh() or Mesh(jax.local_devices()[:1], ("x",)))
-        call, leaves = signatures.flatten(self._name, self._static, args, kwargs)
+        call, leaves = calls.flatten(self._name, self._static, args, kwargs)
         with self._lock:
             if (key := (call, settings)) in self._programs:
                 self._programs.move_to_end(key)
                 program, results = self._programs[key]
                 return Prepared(program, leaves, call, results)
-            trace, results = signatures.trace(self._fn, call, settings.abstract_mesh)
+            trace, results = calls.trace(self._fn, call, settings.abstract_mesh)
             tracers = trace.tracers
             program = Program(
                 trace, settings, self._name, [len(tracers) + i for i in call.leaves_of(self._donated)]

@@ -22,7 +22,7 @@ from planner.strategies import Strategy, labelled, whole
 Halo = str | int | tuple[int, ...]
 
 # The default halo, in lattice spacings: a sixteenth of a block, within these bounds.
-MIN_HALO, MAX_HALO = 10, 32
+NARROWEST, WIDEST = 10, 32
 # The share of aligned rows that is expected to stray all the same.
 STRAY_SHARE = 0.002
 IMPOSSIBLE = 1e60
@@ -168,6 +168,6 @@ def _default_widths(grid: Layout, dims: Sequence[int], lattice: Shape | None) ->
         return [0] * len(dims)
     spacings = (max(1.0, grid.shape[dim] / points) for dim, points in zip(dims, lattice))
     return [
-        math.ceil(min(max(MIN_HALO * spacing, grid.local_shape[dim] / 16), MAX_HALO * spacing))
+        math.ceil(min(max(NARROWEST * spacing, grid.local_shape[dim] / 16), WIDEST * spacing))
         for dim, spacing in zip(dims, spacings)
     ]

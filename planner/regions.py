@@ -6,6 +6,7 @@ from earlier work is either stored or computed again, whichever holds fewer byte
 
 from __future__ import annotations
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -49,9 +50,7 @@ def is_anchor(op: Op, scale: Scale) -> bool:
     if op.implementation == "routed":
         return True
     indices = op.inputs[1 : 1 + len(op.signature.indexed)]
-    places = 1
-    for dim in op.signature.indexed:
-        places *= op.inputs[0].shape[dim]
+    places = math.prod(op.inputs[0].shape[dim] for dim in op.signature.indexed)
     return not scale.is_small(places) and any(scale.is_large(index.size) for index in indices)
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from functools import lru_cache
 from typing import NamedTuple
 
-from planner.layout import Layout, Split, digits_fit, in_order
+from planner.layout import Layout, Split, ceil_div, digits_fit, in_order
 from planner.mesh import Axes
 from planner.signature import Traffic
 
@@ -30,7 +30,7 @@ class Step(NamedTuple):
         size = self.target.local_size
         if self.removed:
             parts = self.source.mesh.parts(self.axes)
-            size = size // self.removed.size * -(-self.removed.size // parts) * parts
+            size = size // self.removed.size * ceil_div(self.removed.size, parts) * parts
         if self.kind == "route":
             return (Traffic(size * (itemsize + 4), 3, self.axes),)
         return (Traffic(size * itemsize, 1, self.axes),)

@@ -161,7 +161,7 @@ class _Solver:
                 movable
                 and not signature.reduction
                 and None not in signature.outputs[0]
-                and (all(op.output.size >= tensor.size for tensor in op.inputs))
+                and all(op.output.size >= tensor.size for tensor in op.inputs)
             )
         return isinstance(signature, Reshape)
 

@@ -12,7 +12,7 @@ from jax import Array, lax
 from autopm import compat
 from autopm.rules.registry import Equation, lowering, rule
 from autopm.runtime import blocks, indexing, movement
-from autopm.runtime.combine import identity, merged
+from autopm.runtime.combine import identity, with_total
 from autopm.tracing import components, ops, pointwise
 from autopm.tracing.builder import Builder
 from autopm.tracing.importer import bound, expand
@@ -108,8 +108,8 @@ def gather(builder: Builder, equation: Equation) -> list[Tensor] | None:
         batches,
         clamps,
     )
-    if choice := components.chosen(builder, grid, vectors, access):
-        return [components.picked(builder, grid, choice)]
+    if picks := components.chosen(builder, grid, vectors, access):
+        return [components.picked(builder, grid, picks)]
     if builder.scale.is_small(max(grid.size, math.prod(equation.shape))):
         return None
     fill = (
@@ -135,8 +135,8 @@ def scatter(builder: Builder, equation: Equation) -> list[Tensor] | None:
         dict(zip(numbers.operand_batching_dims, numbers.scatter_indices_batching_dims)),
         params["mode"] == Mode.CLIP,
     )
-    if (choice := components.chosen(builder, grid, vectors, access)) and choice.is_distinct:
-        return [components.updated(builder, grid, values, choice, how)]
+    if (picks := components.chosen(builder, grid, vectors, access)) and picks.is_distinct:
+        return [components.updated(builder, grid, values, picks, how)]
     if builder.scale.is_small(max(grid.size, vectors.size, values.size)):
         return None
     return _write(builder, grid, values, [vectors], access, how, stacked=True)
@@ -222,4 +222,4 @@ def lower_identity(op: Op) -> Array:
 
 @lowering("combine")
 def lower_combine(op: Op, grid: Array, total: Array) -> Array:
-    return merged(grid, total, op.params["combine"])
+    return with_total(grid, total, op.params["combine"])

@@ -44,12 +44,12 @@ def identity(how: str, dtype: Any) -> np.ndarray:
     return np.asarray(value, dtype)
 
 
-def merged(grid: Array, total: Array, how: str) -> Array:
+def with_total(grid: Array, total: Array, how: str) -> Array:
     """A grid, with what was accumulated apart from it, starting at the identity."""
     if how != "sum" or not jnp.issubdtype(grid.dtype, jnp.inexact):
         return BINARY[how](grid, total)
     if jnp.issubdtype(grid.dtype, jnp.complexfloating):
-        return lax.complex(merged(grid.real, total.real, how), merged(grid.imag, total.imag, how))
+        return lax.complex(with_total(grid.real, total.real, how), with_total(grid.imag, total.imag, how))
     # XLA drops the addition of a grid of zeros, which would leave -0 in empty cells.
     return jnp.where((total == 0) & jnp.signbit(total), grid, grid + total)
 

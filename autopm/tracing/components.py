@@ -20,7 +20,7 @@ from planner.movement import Segment
 MAX_CHOSEN = 81
 
 
-class Choice(NamedTuple):
+class Picks(NamedTuple):
     """The `indices` along `dim`. With the other dimensions whole they make rows of this `shape`."""
 
     dim: int
@@ -32,7 +32,7 @@ class Choice(NamedTuple):
         return len(set(self.indices)) == len(self.indices)
 
 
-def chosen(builder: Builder, grid: Tensor, vectors: Tensor, access: pointwise.Access) -> Choice | None:
+def chosen(builder: Builder, grid: Tensor, vectors: Tensor, access: pointwise.Access) -> Picks | None:
     if len(access.addressed) != 1 or vectors not in builder.values or is_key(grid.dtype):
         return None
     (dim,), indices, count = access.addressed, builder.values[vectors].ravel().tolist(), len(access.point_dims)
@@ -42,20 +42,20 @@ def chosen(builder: Builder, grid: Tensor, vectors: Tensor, access: pointwise.Ac
         return None
     few = grid.shape[dim] <= SHORT and 0 < len(indices) <= MAX_CHOSEN
     return (
-        Choice(dim, tuple(indices), access.rows)
+        Picks(dim, tuple(indices), access.rows)
         if few and 0 <= min(indices) <= max(indices) < grid.shape[dim]
         else None
     )
 
 
-def picked(builder: Builder, grid: Tensor, choice: Choice) -> Tensor:
-    segments = [Segment(0, index, to, 1) for to, index in enumerate(choice.indices)]
-    return ops.reshape(builder, ops.move(builder, [grid], choice.dim, len(segments), segments), choice.shape)
+def picked(builder: Builder, grid: Tensor, picks: Picks) -> Tensor:
+    segments = [Segment(0, index, to, 1) for to, index in enumerate(picks.indices)]
+    return ops.reshape(builder, ops.move(builder, [grid], picks.dim, len(segments), segments), picks.shape)
 
 
-def updated(builder: Builder, grid: Tensor, values: Tensor, choice: Choice, how: str) -> Tensor:
-    dim, indices, _ = choice
-    (new,) = expand(builder, pointwise.merged, picked(builder, grid, choice), values, how=how)
+def updated(builder: Builder, grid: Tensor, values: Tensor, picks: Picks, how: str) -> Tensor:
+    dim, indices, _ = picks
+    (new,) = expand(builder, pointwise.merged, picked(builder, grid, picks), values, how=how)
     new = ops.reshape(builder, new, (*grid.shape[:dim], len(indices), *grid.shape[dim + 1 :]))
     segments = [
         Segment(1, indices.index(to), to, 1) if to in indices else Segment(0, to, to, 1)

@@ -16,7 +16,7 @@ from autopm import compat
 from autopm.rules.registry import RULES, Equation, Type
 from autopm.runtime.blocks import is_key
 from autopm.tracing.builder import Builder
-from autopm.tracing.chunks import chunk_of
+from autopm.tracing.chunk_ids import chunk_of
 from autopm.tracing.sources import best_source
 from planner.graph import Tensor
 from planner.signature import Signature

@@ -32,7 +32,7 @@ def best_source(frames: Iterable[tuple[str, Callable[[], int]]], enclosing: Sour
     """The innermost frame in the user's own files; failing that, in a library that they call."""
     library = None
     for file, line in frames:
-        if file.startswith(_PACKAGE) and file.endswith("signatures.py"):
+        if file.startswith(_PACKAGE) and file.endswith("calls.py"):
             break  # further out is whoever called the parallel function
         if (kind := standing(file)) == USER:
             return Source(file, line())
