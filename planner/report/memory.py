@@ -12,7 +12,8 @@ from collections.abc import Collection, Sequence
 
 from planner import views
 from planner.graph import Graph, Op, Tensor
-from planner.signature import Fft, Scan, While
+from planner.signature import Einsum, Fft, Scan, While
+from planner.windows import Windows
 
 # Each element of the result needs only a few of the operands', so the reader can compute it on the way.
 FUSED = frozenset(
@@ -49,7 +50,14 @@ def peak_bytes(graph: Graph, donated: Sequence[int] = (), platform: str = "gpu")
 def _is_fused(op: Op) -> bool:
     if op.kind == "reshard":
         return op.implementation == "slice"
-    return op.kind in FUSED and not op.traffic and len(op.outputs) == 1
+    if op.kind not in FUSED or len(op.outputs) != 1:
+        return False
+    # A shift receives a thin strip; its reader takes the rest from where it lies.
+    return not op.traffic or (op.kind == "move" and 4 * _received(op) <= op.output.local_bytes)
+
+
+def _received(op: Op) -> int:
+    return sum(each.size for each in op.traffic)
 
 
 def _stored(graph: Graph) -> list[tuple[Op, list[Tensor]]]:
@@ -145,7 +153,10 @@ def _scratch(op: Op, platform: str) -> int:
         return 0 if trailing else op.inputs[0].local_bytes
     if op.kind in ("halo_fill", "halo_fold") and len(op.traffic) > 1:  # a stop between one dimension and the next
         return (op.inputs[0].local_bytes + op.output.local_bytes) // 2
-    return sum(each.size for each in op.traffic)
+    if isinstance(op.signature, Einsum) and isinstance(windows := op.signature.exchange, Windows):
+        # The operand with its margins, and a stop between one dimension and the next.
+        return min(len(op.traffic), 2) * op.inputs[windows.operand].local_bytes + _received(op)
+    return _received(op)
 
 
 def _in_place(body: Graph, carries: int | None) -> set[Tensor]:
