@@ -15,6 +15,7 @@ from jax._src import debugging as _debugging
 from jax._src import dispatch as _dispatch
 from jax._src import distributed as _distributed
 from jax._src import mesh as _mesh
+from jax._src.interpreters import partial_eval as _partial_eval
 from jax._src.lax import lax as _lax
 from jax._src.lib import xla_client as _xla_client
 from jax.extend import core
@@ -45,6 +46,11 @@ def trace(fn: Callable[..., Any], *types: Any) -> Jaxpr:
 def full_trace(fn: Callable[..., Any], *types: Any) -> Trace:
     traced: Any = jax.jit(fn).trace(*types)
     return Trace(traced.lojax.jaxpr, traced.jaxpr, list(traced._consts))
+
+
+def expanded(jaxpr: Jaxpr) -> Jaxpr:
+    """`trace` does not reach the high-level primitives in some nested jaxprs, such as a linear solver's."""
+    return _partial_eval.lower_jaxpr2(jaxpr) if opened(jaxpr)[0].is_high else jaxpr
 
 
 def opened(jaxpr: Jaxpr) -> tuple[Jaxpr, Sequence[Any]]:

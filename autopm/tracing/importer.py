@@ -35,7 +35,7 @@ _surveys: weakref.WeakKeyDictionary[Any, Survey] = weakref.WeakKeyDictionary()
 
 
 def survey(jaxpr: compat.Jaxpr) -> Survey:
-    jaxpr, _ = compat.opened(jaxpr)
+    jaxpr, _ = compat.opened(compat.expanded(jaxpr))
     if jaxpr not in _surveys:
         inner = [survey(body) for equation in jaxpr.eqns for body in core.jaxprs_in_params(equation.params)]
         variables = (*jaxpr.constvars, *jaxpr.invars, *(var for eqn in jaxpr.eqns for var in eqn.outvars))
@@ -63,7 +63,7 @@ def inline(
     own: bool = False,
 ) -> list[Tensor]:
     """Adds a jaxpr's ops. Those of autopm's `own` decompositions keep the current equation's name and line."""
-    jaxpr, closed_over = compat.opened(jaxpr)
+    jaxpr, closed_over = compat.opened(compat.expanded(jaxpr))
     env: dict[Any, Tensor] = dict(zip(jaxpr.invars, inputs, strict=True))
     for var, value in zip(jaxpr.constvars, closed_over if consts is None else consts, strict=True):
         env[var] = _constant(builder, value, var.aval)
