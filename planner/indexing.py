@@ -114,7 +114,7 @@ class IndexingWays:
                 for digit in digits
             ):
                 continue
-            layout = grid.reshaped(tuple(digit.size for digit in digits))
+            layout = grid.before_reshape(tuple(digit.size for digit in digits))
             dims = [i for i, digit in enumerate(digits) if digit.dim in self._signature.indexed]
             if layout is None or not all(map(layout.is_blocked, dims)):
                 continue

@@ -188,6 +188,11 @@ class Layout:
                 return None
         return Layout(self.mesh, shape, in_order(splits))
 
+    def before_reshape(self, shape: Shape) -> Layout | None:
+        """The layout in `shape` that a reshape turns into this one. A split digit of size 1 may not come back."""
+        source = self.reshaped(shape)
+        return source if source and source.reshaped(self.shape) == self else None
+
     def ranges(self, device: int, dim: int) -> list[slice]:
         """The runs of indices along `dim` that a device holds, in the order that it holds them."""
         digits = []

@@ -39,8 +39,8 @@ def following(op: Op, position: int, layout: Layout) -> Strategy | None:
     """The strategy in which tensor `position` of the inputs and then outputs has `layout`, if any."""
     signature = op.signature
     if isinstance(signature, Reshape):
-        other = layout.reshaped((op.output, *op.inputs)[position].shape)
-        source, result = (other, layout) if position else (layout, other)
+        source = layout.before_reshape(op.inputs[0].shape) if position else layout
+        result = layout if position else layout.reshaped(op.output.shape)
         return Strategy("local", (source,), (result,)) if source and result else None
     if isinstance(signature, Derived):
         derived = signature.derive(layout)

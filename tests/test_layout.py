@@ -82,3 +82,10 @@ def test_a_reshaped_layout_holds_the_same_elements(sizes):
                 )
                 assert before.ravel().tolist() == after.ravel().tolist(), (layout, other)
     assert kept > 100
+
+
+def test_a_split_of_length_one_is_not_traced_back_to_a_layout_that_leads_elsewhere():
+    mesh = ProcessMesh((3, 2))
+    assert Layout.blocks(mesh, (16, 16, 1), [(1,), (), (0,)]).before_reshape((16, 16)) is None
+    usual = Layout.blocks(mesh, (16, 16, 1), [(1,), (0,), ()])
+    assert usual.before_reshape((16, 16)) == Layout.blocks(mesh, (16, 16), [(1,), (0,)])
