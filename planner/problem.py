@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterable
+import math
+import operator
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -14,6 +16,8 @@ from planner.layout import Layout
 
 # Breaks ties towards the first option, which is the usual layout.
 NUDGE = 1e-4
+# The most entries in a table that says which readers of a tensor want the same layout.
+SHARING_ENTRIES = 20_000
 
 
 @dataclass(eq=False)
@@ -33,9 +37,16 @@ class Problem:
         self._costs = costs
         self._domains: list[int] = []
         self._tables: dict[Scope, np.ndarray] = {}
+        self._flows: dict[Scope, np.ndarray] = {}
         self._menus: dict[tuple[Layout, ...], Menu] = {}
         self._shared: dict[Hashable, np.ndarray] = {}
         self.values: list[int] = []
+
+    def emptied(self) -> Problem:
+        """A new problem that keeps this one's menus and priced pairs of layouts."""
+        problem = Problem(self._costs)
+        problem._menus, problem._shared = self._menus, self._shared
+        return problem
 
     def menu(self, layouts: Iterable[Layout]) -> Menu:
         key = tuple(layouts)
@@ -62,22 +73,50 @@ class Problem:
         self, a: Choice, b: Choice, key: Hashable, cost: Callable[[Layout, Layout], float], trips: float
     ) -> None:
         """Charge `cost` for each pair of layouts; `key` names that function."""
+        scope = _scope([a, b])
+        self._tables[scope] = self._tables.get(scope, 0.0) + trips * self._pairs(a, b, key, cost, scope)
+
+    def _pairs(
+        self, a: Choice, b: Choice, key: Hashable, cost: Callable[[Layout, Layout], float], scope: Scope
+    ) -> np.ndarray:
+        """The table of `cost`, with a dimension for each variable of `scope`."""
         same = a.variable == b.variable
         if (key := (key, a.menu, b.menu, same)) not in self._shared:
             if same:
                 self._shared[key] = np.array(list(map(cost, a.menu.layouts, b.menu.layouts)))
             else:
                 self._shared[key] = np.array([[cost(x, y) for y in b.menu.layouts] for x in a.menu.layouts])
-        table = trips * self._shared[key]
-        scope = tuple(sorted({a.variable, b.variable}))
-        self._tables[scope] = self._tables.get(scope, 0.0) + (table if a.variable <= b.variable else table.T)
+        table = self._shared[key] if a.variable <= b.variable else self._shared[key].T
+        return table.reshape([self._domains[v] if v in (a.variable, b.variable) else 1 for v in scope])
 
-    def flow(self, source: Choice, target: Choice, itemsize: int, trips: float) -> None:
-        if source != target:
-            self.tie(source, target, itemsize, lambda a, b: self._costs.resharding(a, b, itemsize), trips)
+    def flow(
+        self, source: Choice, target: Choice, itemsize: int, trips: float, paid: Sequence[Choice] = ()
+    ) -> None:
+        """Charge a reshard, unless one of `paid` has the target's layout; as many count as fit in a table."""
+        if source == target:
+            return
+        scope = _scope([source, target])
+        sharers: list[Choice] = []
+        for other in paid:
+            wider = _scope([source, target, *sharers, other])
+            if math.prod(self._domains[variable] for variable in wider) <= SHARING_ENTRIES:
+                scope, sharers = wider, [*sharers, other]
+        table = trips * self._pairs(
+            source, target, itemsize, lambda a, b: self._costs.resharding(a, b, itemsize), scope
+        )
+        for other in sharers:
+            table = table * self._pairs(other, target, "differs", operator.ne, scope)
+        self._flows[scope] = self._flows.get(scope, 0.0) + table
 
-    def solve(self) -> None:
-        self.values = minimise(self._domains, self._tables)
+    def solve(self) -> float:
+        """Sets `values`, and returns their cost without the flows, which may be estimates."""
+        flows = {scope: table + self._tables.get(scope, 0.0) for scope, table in self._flows.items()}
+        self.values = minimise(self._domains, self._tables | flows)
+        return sum(table[tuple(self.values[v] for v in scope)] for scope, table in self._tables.items())
 
     def chosen(self, choice: Choice) -> Layout:
         return choice.menu.layouts[self.values[choice.variable]]
+
+
+def _scope(choices: Iterable[Choice]) -> Scope:
+    return tuple(sorted({choice.variable for choice in choices}))

@@ -3,11 +3,15 @@
 Few ops get a decision of their own. Small tensors are replicated; *free* tensors, made from small
 ones alone, are made again in whatever layout a reader wants; and an op that can run on its largest
 input however that is laid out *follows* it. The rest is one `Problem`, loops and branches included.
+
+Following costs nothing until a tensor has to be resharded. So the ops around the reshards of the
+first answer are *reopened*: in a second problem each decides for itself, and readers that want one
+layout share its price. The cheaper answer stands.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -16,16 +20,21 @@ import numpy as np
 from planner import strategies
 from planner.candidates import Candidates
 from planner.costs import Costs
+from planner.demands import Demand
 from planner.fft_paths import FftPaths
 from planner.graph import Graph, Op, Tensor
 from planner.indexing import Halo, IndexingWays, row_operands, rows_shape
 from planner.layout import Layout
+from planner.neighbourhood import ops_around
 from planner.problem import Choice, Menu, Problem
 from planner.signature import Annotation, Cond, Derived, Einsum, Fft, Indexing, Pinned, Reshape, Scan, While
 from planner.strategies import Strategy
 
 # An argument or result leaves its usual layout only to save more than this share of its bytes.
 BOUNDARY_HABIT = 0.6
+# So many ops are reopened around each of so many reshards, the dearest: this bounds the second problem.
+REACH = 8
+RESHARDS = 256
 
 
 @dataclass
@@ -35,6 +44,7 @@ class Solution:
     strategies: dict[Op, tuple[int, Strategy]] = field(default_factory=dict)
     layouts: dict[Tensor, Layout] = field(default_factory=dict)
     results: dict[Graph, tuple[Layout, ...]] = field(default_factory=dict)
+    cost: float = 0.0
 
 
 class _Table(NamedTuple):
@@ -53,20 +63,32 @@ def solve(
     results: Sequence[Layout | None],
 ) -> Solution:
     """`arguments` and `results` dictate boundary layouts where they are not `None`."""
-    return _Solver(candidates, costs, halo).run(graph, arguments, results)
+    first = _Solver(candidates, costs, halo, Problem(costs), {}, ())
+    solution = first.run(graph, arguments, results)
+    if reopened := ops_around(graph, first.resharded[:RESHARDS], first.choices, REACH):
+        second = _Solver(candidates, costs, halo, first.problem.emptied(), first.cache, reopened)
+        return min(solution, second.run(graph, arguments, results), key=lambda each: each.cost)
+    return solution
 
 
 class _Solver:
-    def __init__(self, candidates: Candidates, costs: Costs, halo: Halo) -> None:
+    def __init__(
+        self,
+        candidates: Candidates,
+        costs: Costs,
+        halo: Halo,
+        problem: Problem,
+        cache: dict[Hashable, Any],
+        reopened: Collection[Op],
+    ) -> None:
         self.candidates, self.costs, self.halo = candidates, costs, halo
         self.mesh, self.scale = costs.mesh, costs.scale
-        self.problem = Problem(costs)
+        self.problem, self.cache, self.reopened = problem, cache, reopened
         self.constant = self.problem.variable(1, 0.0)
         self.choices: dict[Tensor, Choice] = {}  # neither free nor replicated for being small
-        self.made_at: dict[Tensor, float] = {}
-        self.flows: set[tuple[Tensor, Choice]] = set()
+        self.demands: dict[Tensor, Demand] = {}
+        self.resharded: list[Tensor] = []  # the dearest first
         self.boundaries: dict[Hashable, Choice] = {}
-        self.cache: dict[Hashable, Any] = {}
         self.ports: dict[Tensor, Choice] = {}
         self.ends: dict[Graph, list[Choice]] = {}
         self.readouts: dict[Op, Callable[[], tuple[int, Strategy]]] = {}
@@ -75,16 +97,15 @@ class _Solver:
         for tensor, given in zip(graph.inputs, arguments):
             outside = self.ports[tensor] = self.boundary(tensor, given)
             if given or not self.scale.is_small(tensor.size):
-                inside = self.open_choice(tensor, 1, outside.menu.layouts)
-                self.problem.flow(outside, inside, tensor.dtype.itemsize, 1)
-                self.define(tensor, inside, 1)
+                self.define(tensor, self.open_choice(tensor, 1, outside.menu.layouts), 1)
         self.visit(graph, 1)
-        self.finish(graph, [self.boundary(t, given) for t, given in zip(graph.outputs, results)], 1)
-        self.problem.solve()
+        self.finish(graph, [self.boundary(t, given) for t, given in zip(graph.outputs, results)])
+        cost = self.choose()
         return Solution(
             {op: readout() for op, readout in self.readouts.items()},
             {tensor: self.problem.chosen(choice) for tensor, choice in self.ports.items()},
             {body: tuple(map(self.problem.chosen, ends)) for body, ends in self.ends.items()},
+            cost,
         )
 
     def fixed(self, layout: Layout) -> Choice:
@@ -115,20 +136,27 @@ class _Solver:
         if not self.scale.is_small(tensor.size) or (
             choice.variable == self.constant and choice.menu.layouts[0].splits
         ):
-            self.choices[tensor], self.made_at[tensor] = choice, trips
+            self.choices[tensor] = choice
+            self.demands[tensor] = Demand(self.ports.get(tensor, choice), choice, tensor.dtype.itemsize, trips)
 
-    def demand(self, tensor: Tensor, wanted: Choice, trips: float) -> None:
-        """A reshard is made once for each layout, and outside the loops that do not change the tensor."""
-        if tensor in self.choices and (tensor, wanted) not in self.flows:
-            self.flows.add((tensor, wanted))
-            self.problem.flow(
-                self.choices[tensor], wanted, tensor.dtype.itemsize, min(trips, self.made_at[tensor])
-            )
+    def demand(self, tensor: Tensor, wanted: Choice) -> None:
+        if tensor in self.demands:
+            self.demands[tensor].wanted[wanted] = None
 
-    def finish(self, body: Graph, ends: list[Choice], trips: float) -> None:
+    def choose(self) -> float:
+        """Solves the problem, and returns what the answer really costs."""
+        shared = {tensor for op in self.reopened for tensor in op.inputs}
+        for tensor, demand in self.demands.items():
+            (demand.charge_each_layout if tensor in shared else demand.charge_each_reader)(self.problem)
+        cost = self.problem.solve()
+        paid = {tensor: demand.paid(self.problem, self.costs) for tensor, demand in self.demands.items()}
+        self.resharded = sorted((tensor for tensor in paid if paid[tensor]), key=lambda tensor: -paid[tensor])
+        return cost + sum(paid.values())
+
+    def finish(self, body: Graph, ends: list[Choice]) -> None:
         self.ends[body] = ends
         for tensor, end in zip(body.outputs, ends):
-            self.demand(tensor, end, trips)
+            self.demand(tensor, end)
 
     def visit(self, graph: Graph, trips: float) -> None:
         for op in graph.ops:
@@ -168,7 +196,7 @@ class _Solver:
     def settle(self, op: Op, strategy: Strategy, trips: float) -> None:
         for tensor, layout in zip(op.inputs, strategy.inputs):
             if layout and tensor in self.choices:
-                self.demand(tensor, self.fixed(layout), trips)
+                self.demand(tensor, self.fixed(layout))
         for tensor, layout in zip(op.outputs, strategy.outputs):
             if layout.splits or not self.scale.is_small(tensor.size):
                 self.define(tensor, self.fixed(layout), trips)
@@ -183,8 +211,9 @@ class _Solver:
         position = max(placed, key=lambda i: op.inputs[i].size, default=None)
         leader = None if position is None else self.choices[op.inputs[position]]
         shapes = tuple((tensor.shape, tensor.dtype.itemsize) for tensor in (*op.inputs, *op.outputs))
-        if (key := (op.signature, shapes, position, leader and leader.menu)) not in self.cache:
-            self.cache[key] = self.tabulate(op, position, leader)
+        reopened = op in self.reopened and isinstance(op.signature, Einsum | Reshape)
+        if (key := (op.signature, shapes, position, leader and leader.menu, reopened)) not in self.cache:
+            self.cache[key] = self.tabulate(op, position, leader, reopened)
         follows, table = self.cache[key]
         if follows and leader:
             variable = leader.variable
@@ -198,17 +227,17 @@ class _Solver:
         self.problem.charge(variable, trips * table.costs)
         for tensor, menu in zip(op.inputs, table.inputs):
             if menu:
-                self.demand(tensor, Choice(variable, menu), trips)
+                self.demand(tensor, Choice(variable, menu))
         for tensor, menu in zip(op.outputs, table.outputs):
             self.define(tensor, Choice(variable, menu), trips)
         self.readouts[op] = lambda: (index := self.problem.values[variable], table.strategies[index])
 
-    def tabulate(self, op: Op, position: int | None, leader: Choice | None) -> tuple[bool, _Table]:
+    def tabulate(self, op: Op, position: int | None, leader: Choice | None, reopened: bool) -> tuple[bool, _Table]:
         led: list[Strategy | None] = []
         follows = False
         if leader and position is not None:
             led = [strategies.following(op, position, layout) for layout in leader.menu.layouts]
-            follows = all(led) and not self.deserves_a_choice(op, position)
+            follows = all(led) and not reopened and not self.deserves_a_choice(op, position)
         if not follows:
             led = list(dict.fromkeys([*strategies.unprompted(op, self.candidates), *led]))
         found = [strategy for strategy in led if strategy] or [strategies.whole(op, self.mesh)]
@@ -276,7 +305,7 @@ class _Solver:
             operands = zip(*(row_operands(op, layout) for layout in rows.menu.layouts))
             self.cache[key, rows.menu] = [self.problem.menu(layouts) for layouts in operands]
         for tensor, menu in zip(per_row, self.cache[key, rows.menu]):
-            self.demand(tensor, Choice(rows.variable, menu), trips)
+            self.demand(tensor, Choice(rows.variable, menu))
         held = self.source_of(grid, trips)
         self.problem.tie(held, rows, key, lambda a, b: ways.best(a, b)[0], trips)
         self.define(op.output, held if op.signature.combine else rows, trips)
@@ -293,7 +322,7 @@ class _Solver:
 
     def ported(self, op: Op, inputs: Sequence[Choice], outputs: Sequence[Choice], trips: float) -> None:
         for tensor, choice in zip(op.inputs, inputs):
-            self.demand(tensor, choice, trips)
+            self.demand(tensor, choice)
         for tensor, choice in zip(op.outputs, outputs):
             self.define(tensor, choice, trips)
         chosen = self.problem.chosen
@@ -321,9 +350,9 @@ class _Solver:
                 self.define(tensor, choice, inner)
             self.visit(body, inner)
         for test in tests:
-            self.finish(test, [self.fixed(Layout(self.mesh, ()))], inner)
+            self.finish(test, [self.fixed(Layout(self.mesh, ()))])
         stacked = [self.element_choice(t, op.trips, trips, self.options([t])) for t in step.outputs[count:]]
-        self.finish(step, [*carries, *stacked], inner)
+        self.finish(step, [*carries, *stacked])
 
         def stack(choice: Choice) -> Choice:
             return Choice(
@@ -348,5 +377,5 @@ class _Solver:
             for i, tensor in enumerate(op.outputs)
         ]
         for body in op.bodies:
-            self.finish(body, ends, trips)
+            self.finish(body, ends)
         self.ported(op, [self.fixed(Layout(self.mesh, ()))], ends, trips)

@@ -2,18 +2,23 @@
 
 import itertools
 
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
+import autopm
 from planner import problem, strategies
 from planner.candidates import Candidates
 from planner.costs import Costs
 from planner.elimination import minimise
 from planner.graph import Graph, Op, Tensor
 from planner.mesh import ProcessMesh
+from planner.neighbourhood import ops_around
 from planner.scale import Scale
 from planner.signature import Einsum
 from planner.solver import solve
+from tests.helpers import assert_same, noise
+from tests.planned import grid
 
 
 def random_tables(rng, count, links):
@@ -106,7 +111,7 @@ def test_the_problems_of_random_graphs_are_solved_exactly(sizes, shape, monkeypa
     for seed in range(40):
         rng = np.random.default_rng(seed)
         solved(random_graph(rng, shape, 5), ProcessMesh(sizes), rng)
-    assert len(sizes_seen) == 40 and max(sizes_seen) > 20
+    assert len(sizes_seen) >= 40 and max(sizes_seen) > 20
 
 
 def excess(graph, mesh, rng):
@@ -129,12 +134,29 @@ def excess(graph, mesh, rng):
 @pytest.mark.core
 @pytest.mark.parametrize(("sizes", "shape"), [((4,), (16, 16, 16)), ((2, 2), (16, 16, 16)), ((4, 2), (16, 16))])
 def test_the_solver_against_every_choice_of_strategies(sizes, shape):
-    """It is exact on chains. It may pay twice for a reshard that two readers share, and so miss the best."""
-    chains, forks = [], []
     for seed in range(40):
         rng = np.random.default_rng(seed)
-        graph = random_graph(rng, shape, 3)
-        read = [tensor for op in graph.ops for tensor in set(op.inputs)]
-        (chains if len(read) == len(set(read)) else forks).append(excess(graph, ProcessMesh(sizes), rng))
-    assert chains and chains == pytest.approx([1] * len(chains))
-    assert np.isclose(forks, 1).mean() >= 0.9 and max(forks) < 1.5
+        assert excess(random_graph(rng, shape, 3), ProcessMesh(sizes), rng) == pytest.approx(1), seed
+
+
+@pytest.mark.parametrize("readers", [2, 5, 25])
+def test_readers_that_want_one_layout_share_one_reshard(readers):
+    def mix(x):
+        y = x
+        for i in range(readers):
+            y = y * jnp.sin(x + i) + (x * i).transpose(2, 0, 1)
+        return y
+
+    plan = autopm.parallelize(mix, autopm.ProcessMesh((32, 32))).plan(grid(256, 256, 256))
+    block = 256**3 * 4 // 32**2
+    assert 0 < plan.moved_bytes <= 4 * block
+    assert_same(mix, noise(8, 8, 8))
+
+
+def test_the_ops_around_a_tensor_are_the_nearest_and_stop_at_a_larger_one():
+    tensors = [Tensor((size,), np.dtype("f4")) for size in (8, 64, 8, 8, 8, 8, 8)]
+    ops = [Op("step", (a,), (b,), Einsum(((None,),), ((None,),))) for a, b in itertools.pairwise(tensors)]
+    graph = Graph((tensors[0],), tuple(ops), (tensors[-1],))
+    assert ops_around(graph, [tensors[3]], tensors, 8) == set(ops[2:])
+    assert ops_around(graph, [tensors[4]], tensors, 2) == set(ops[3:5])
+    assert ops_around(graph, [tensors[1]], tensors, 8) == set(ops)
