@@ -1,17 +1,18 @@
 """Run single-device JAX particle-mesh simulations on many devices, unchanged."""
 
-from autopm.annotations import shard_op, shard_tensor
-from autopm.emit.kernels import Block
-from autopm.layouts import Layout
-from autopm.operators import Operator
-from autopm.parallel import parallelize
-from autopm.plans import Plan, load_plan
-from autopm.profiling import Profile
-from autopm.ranking import rank_meshes
-from autopm.review import AnnotationError, PlanWarning, ReplicationError, ReplicationWarning
-from autopm.validation import validate
-from planner.findings import Finding
-from planner.mesh import ProcessMesh
+from autopm.api import pickles  # noqa: F401
+from autopm.api.annotations import shard_op, shard_tensor
+from autopm.api.layouts import Layout
+from autopm.api.operators import Operator
+from autopm.api.parallel import parallelize
+from autopm.api.plans import Plan, load_plan
+from autopm.api.profiling import Profile
+from autopm.api.ranking import rank_meshes
+from autopm.api.review import AnnotationError, PlanWarning, ReplicationError, ReplicationWarning
+from autopm.api.validation import validate
+from autopm.runtime.operators import Block
+from planner.ir.findings import Finding
+from planner.sharding.mesh import ProcessMesh
 
 __all__ = [
     "AnnotationError",

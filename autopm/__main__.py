@@ -1,3 +1,3 @@
-from autopm.cli import main
+from autopm.cli.main import main
 
 raise SystemExit(main())

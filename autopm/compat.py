@@ -4,17 +4,20 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 from jax._src import callback as _callback
 from jax._src import config as _config
 from jax._src import core as _core
 from jax._src import debugging as _debugging
 from jax._src import dispatch as _dispatch
 from jax._src import distributed as _distributed
+from jax._src import lib as _lib
 from jax._src import mesh as _mesh
+from jax._src import xla_bridge as _bridge
 from jax._src.interpreters import partial_eval as _partial_eval
 from jax._src.lax import lax as _lax
 from jax._src.lib import xla_client as _xla_client
@@ -24,6 +27,8 @@ from jax.interpreters import batching, mlir
 VERSION = jax.__version_info__
 # Some 200 collective programs in flight exhaust the CPU client's threads, which then wait for each other.
 CPU_QUEUE_CAN_DEADLOCK = VERSION < (0, 12, 1)
+
+_WIDE = frozenset(map(np.dtype, ("int64", "uint64", "float64", "complex128")))
 
 # A closed jaxpr: `ClosedJaxpr` before 0.11.2, `Jaxpr` since.
 Jaxpr = Any
@@ -62,7 +67,7 @@ def evaluate(jaxpr: Jaxpr, *args: Any) -> list[Any]:
     return jax.core.eval_jaxpr(*opened(jaxpr), *args)
 
 
-def bind(primitive: core.Primitive, params: dict[str, Any], *args: Any) -> list[Any]:
+def bind(primitive: core.Primitive, params: Mapping[str, Any], *args: Any) -> list[Any]:
     results = primitive.bind(*args, **primitive.get_bind_params(params))
     return list(results) if primitive.multiple_results else [results]
 
@@ -201,3 +206,46 @@ def printer(params: dict[str, Any]) -> Callable[..., Any]:
     style = params["fmt"], dict(params["np_printoptions"]), params["has_placeholders"], params["logging_record"]
     write = functools.partial(_debugging._format_print_callback, *style)
     return _debugging._make_flat_callback(params["in_tree"], write, params["static_args"])
+
+
+def platform_of(device: Any) -> str:
+    """Devices of both makers call their platform "gpu"."""
+    if device.platform != "gpu":
+        return device.platform
+    described = f"{device!r} {device.client.platform_version}".lower()
+    return next((name for name in ("rocm", "oneapi") if name in described), "cuda")
+
+
+def keeping(dtypes: Iterable[Any]) -> contextlib.AbstractContextManager[Any]:
+    """Lets these types be traced as they are, though some have 64 bits and x64 is off."""
+    return jax.enable_x64(True) if not _WIDE.isdisjoint(dtypes) else contextlib.nullcontext()
+
+
+def converted(array: Any, dtype: Any) -> jax.Array:
+    """`lax.convert_element_type`, without its warning that an imaginary part is dropped: the user has had it."""
+    return _lax._convert_element_type(array, dtype, weak_type=False, warn_on_complex_to_real_cast=False)
+
+
+def has_batching_rule(primitive: core.Primitive) -> bool:
+    return primitive in batching.fancy_primitive_batchers
+
+
+def without_partitioner_addresses(wanted: bool) -> contextlib.AbstractContextManager[Any]:
+    """`custom_partitioning` puts an address into its program, which then never hits the compilation cache."""
+    return _config.remove_custom_partitioning_ptr_from_cache_key(True) if wanted else contextlib.nullcontext()
+
+
+def donation_of(fn: Any) -> tuple[Sequence[int], Sequence[str]]:
+    """The positions and names of the arguments that a jitted function donates; none for another function."""
+    info = getattr(fn, "_jit_info", None)
+    return (info.donate_argnums, info.donate_argnames) if info else ((), ())
+
+
+def cuda_root() -> str | None:
+    """Where JAX has found the CUDA toolkit, or the wheels that stand for it."""
+    return _lib.cuda_path
+
+
+def is_local(device: Any) -> bool:
+    """Whether this process can run on the device. One of a described topology can only be compiled for."""
+    return any(device in client.local_devices() for client in _bridge.backends().values())

@@ -8,10 +8,9 @@ from typing import Any
 import numpy as np
 from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
 
-from planner.indexing import Halo
-from planner.layout import Layout
-from planner.mesh import Axes, ProcessMesh
-from planner.pipeline import Target
+from planner.sharding.layout import Layout
+from planner.sharding.mesh import Axes, ProcessMesh
+from planner.sharding.target import HaloWidths, Target
 
 AnyMesh = Mesh | AbstractMesh | ProcessMesh | NamedSharding
 # What a byte costs along an axis that leaves the process, or the host, against one that stays inside.
@@ -19,7 +18,7 @@ BETWEEN_PROCESSES = 2.0
 BETWEEN_HOSTS = 8.0
 
 
-def resolve(mesh: AnyMesh, halo: Halo) -> tuple[Target, Mesh | AbstractMesh]:
+def resolve(mesh: AnyMesh, halo: HaloWidths) -> tuple[Target, Mesh | AbstractMesh]:
     """What the planner needs to know, and the same mesh with Auto axes."""
     if isinstance(mesh, NamedSharding):
         target, devices = resolve(mesh.mesh, halo)
@@ -54,7 +53,7 @@ def link_costs(devices: np.ndarray) -> list[float]:
     return [cost(axis) for axis in range(devices.ndim)]
 
 
-def checked_halo(halo: Any) -> Halo:
+def checked_halo(halo: Any) -> HaloWidths:
     if isinstance(halo, str) and halo == "auto":
         return halo
     several = isinstance(halo, tuple | list) or (isinstance(halo, np.ndarray) and halo.ndim == 1)

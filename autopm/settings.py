@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import os
+import re
 from dataclasses import dataclass, field
+from typing import Any
 
 from jax.sharding import AbstractMesh, Mesh
 
-from planner.mesh import ProcessMesh
-from planner.pipeline import Target
+from autopm import compat
+from planner.sharding.mesh import ProcessMesh
+from planner.sharding.target import Target
 
 
 @dataclass(frozen=True)
@@ -16,13 +19,19 @@ class Settings:
     """`devices` has only Auto axes, and is abstract when there are none to run on.
 
     With `poison`, which tests switch on through AUTOPM_POISON, every op's padding is overwritten by NaN.
+    The passes that AUTOPM_SKIP_PASSES names are `skipped`.
     """
 
     target: Target
     devices: Mesh | AbstractMesh
     strict: bool = False
     fft: str = "native"
+    kernels: str = "auto"
+    compiler_options: tuple[tuple[str, Any], ...] = ()
     poison: bool = field(default_factory=lambda: os.environ.get("AUTOPM_POISON") == "1")
+    skipped: tuple[str, ...] = field(
+        default_factory=lambda: tuple(re.findall(r"[^,\s]+", os.environ.get("AUTOPM_SKIP_PASSES", "")))
+    )
 
     @property
     def mesh(self) -> ProcessMesh:
@@ -30,8 +39,8 @@ class Settings:
 
     @property
     def platform(self) -> str:
-        """A mesh without devices is taken for one of GPUs."""
-        return self.devices.devices.flat[0].platform if isinstance(self.devices, Mesh) else "gpu"
+        """As `lax.platform_dependent` names it: cpu, cuda, rocm or tpu. A mesh without devices is taken for CUDA."""
+        return compat.platform_of(self.devices.devices.flat[0]) if isinstance(self.devices, Mesh) else "cuda"
 
     @property
     def abstract_mesh(self) -> AbstractMesh:

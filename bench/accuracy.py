@@ -20,9 +20,9 @@ import numpy as np
 from jax.sharding import Mesh
 
 import autopm
-from autopm.commands import values
-from planner.graph import WHILE_TRIPS
-from planner.report.words import in_bytes
+from autopm.cli import values
+from planner.ir.ops import WHILE_TRIPS
+from planner.words import in_bytes
 
 MOVED_TOLERANCE, PEAK_FACTOR = 0.05, 1.5
 COLLECTIVE = re.compile(

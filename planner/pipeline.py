@@ -1,40 +1,56 @@
-"""graph ─solve→ layouts ─rewrite→ ─regions→ ─validate→ the graph that is printed and emitted."""
+"""graph ─passes→ graph ─solve→ layouts ─rewrite→ ─regions→ ─validate→ the graph that is printed and emitted."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
 
-from planner.candidates import Candidates
-from planner.costs import Costs
-from planner.graph import Graph
-from planner.indexing import Halo
-from planner.layout import Layout
-from planner.mesh import Axes, ProcessMesh
-from planner.regions import form_regions
-from planner.rewrite import rewrite
-from planner.scale import Scale
-from planner.solver import solve
-from planner.validate import validate
+from planner.analysis.validate import validate
+from planner.comm.costs import Costs
+from planner.ir import ops
+from planner.ir.graph import Graph
+from planner.passes import order
+from planner.passes.rewriting import Context
+from planner.sharding.layout import Layout
+from planner.sharding.target import Target
+from planner.solver.candidates import Candidates, scale_of
+from planner.solver.rewrite import rewrite
+from planner.solver.solve import solve
 
 
-@dataclass(frozen=True)
-class Target:
-    """Where a program is to run. `real_space` has the mesh axes of each dimension of a grid, if dictated."""
+class Optimised(NamedTuple):
+    """The graph's inputs are the program's arguments, then its large `constants`."""
 
-    mesh: ProcessMesh
-    halo: Halo = "auto"
-    real_space: tuple[Axes, ...] | None = None
+    graph: Graph
+    constants: list[Any]
+    context: Context
+
+
+class Partition(NamedTuple):
+    """Every tensor has a layout, and all traffic is ops. `cost` is what the solver minimised."""
+
+    graph: Graph
+    cost: float
+
+
+def optimise(graph: Graph, context: Context, skipped: Collection[str] = ()) -> Optimised:
+    graph = order.run(order.BEFORE_LAYOUTS, graph, context, skipped)
+    large = {op.output: op.value for op in graph.ops if isinstance(op, ops.LargeConstant)}
+    steps = tuple(op for op in graph.ops if not isinstance(op, ops.LargeConstant))
+    graph = Graph((*graph.inputs, *large), steps, graph.outputs)
+    return Optimised(graph, list(large.values()), replace(context, scale=scale_of(graph, context.scale.largest)))
 
 
 def partition(
     graph: Graph,
-    scale: Scale,
+    context: Context,
     target: Target,
     arguments: Sequence[Layout | None],
     results: Sequence[Layout | None],
-) -> Graph:
+    skipped: Collection[str] = (),
+) -> Partition:
     """`arguments` and `results` dictate boundary layouts where they are not `None`."""
-    candidates = Candidates(graph, target.mesh, scale, target.real_space)
-    solution = solve(graph, candidates, Costs(target.mesh, scale), target.halo, arguments, results)
-    placed = form_regions(rewrite(graph, solution, candidates), scale)
+    candidates = Candidates(graph, target.mesh, context.scale, target.real_space)
+    solution = solve(graph, candidates, Costs(target.mesh, context.scale), target.halo, arguments, results)
+    placed = order.run(order.AFTER_LAYOUTS, rewrite(graph, solution, candidates), context, skipped)
     validate(placed)
-    return placed
+    return Partition(placed, float(solution.cost))

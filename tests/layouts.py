@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from planner.layout import Layout, Split
+from planner.sharding.layout import Layout, Split
 
 MESHES = [(4,), (5,), (2, 2), (4, 2), (2, 3), (1, 4), (2, 2, 2), (2, 1, 3)]
 

@@ -16,7 +16,8 @@ from jax.experimental import io_callback, multihost_utils
 from jax.sharding import Mesh
 
 import autopm
-from autopm import cluster, meshes
+from autopm import meshes
+from autopm.api import cluster
 
 SHAPE = (16, 16, 16)
 

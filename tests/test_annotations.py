@@ -12,7 +12,7 @@ from jax.sharding import PartitionSpec as P
 
 import autopm
 from autopm import shard_op, shard_tensor
-from planner.signature import Annotation
+from planner.ir.ops import Annotation
 from tests.helpers import assert_close, assert_same, mesh_of, noise, planned_ops
 
 pytestmark = pytest.mark.filterwarnings("ignore::autopm.PlanWarning", "error::autopm.ReplicationWarning")
@@ -21,7 +21,7 @@ GRID = noise(8, 8, 8)
 
 def annotated(run, *args):
     """The dims-mapping that the plan gives each annotated tensor."""
-    ops = [op for op in planned_ops(run, *args) if isinstance(op.signature, Annotation)]
+    ops = [op for op in planned_ops(run, *args) if isinstance(op, Annotation)]
     assert all(op.output.annotated for op in ops)
     return [op.output.layout.dims_mapping for op in ops]
 
@@ -184,7 +184,7 @@ def test_the_plan_knows_whether_the_mesh_was_annotated():
         return shard_tensor(shard_tensor(x, [0, 1, -1]) * 2, [0, 1, -1], mesh=autopm.ProcessMesh((2, 2)))
 
     ops = planned_ops(assert_same(fn, GRID), GRID)
-    assert [op.params["mesh_annotated"] for op in ops if op.name == "shard_tensor"] == [False, True]
+    assert [op.names_mesh for op in ops if op.name == "shard_tensor"] == [False, True]
 
 
 @jax.tree_util.register_dataclass

@@ -14,7 +14,7 @@ from jax import P
 from jax.sharding import AxisType
 
 import autopm
-from autopm import parallel
+from autopm.api import parallel
 from bench.corpus import _pm
 from tests.helpers import assert_close, assert_same, collectives, mesh_of, noise
 

@@ -6,8 +6,8 @@ import jax
 import pytest
 
 import autopm
-from autopm.cli import main
-from autopm.commands import values
+from autopm.cli import values
+from autopm.cli.main import main
 
 STORED = Path(__file__).parent / "data" / "plan-v1.json"
 SIM = """\

@@ -130,7 +130,7 @@ def test_jaxpm_in_eight_chunks_has_the_exchanges_of_one():
         fn, args = abstract(program("jaxpm_scan_rel"), n)
         ops = planned_ops(autopm.parallelize(fn, autopm.ProcessMesh((4, 4)), halo=8), *args)
         assert not any(op.kind == "move" and op.traffic for op in ops)
-        return [(op.kind, op.params["frame"].halo) for op in ops if op.kind.startswith("halo")]
+        return [(op.kind, op.halo.widths) for op in ops if op.kind.startswith("halo")]
 
     with jax.enable_x64(False):
         assert exchanges(512) == exchanges(256) != []

@@ -13,7 +13,7 @@ from jax.sharding import PartitionSpec as P
 
 import autopm
 from planner.report import storage
-from planner.report.words import printable
+from planner.words import printable
 from tests.planned import HOSTILE, corpus_plan, hostile_plan, line_of, smooth, smooth_plan
 
 STORED = Path(__file__).parent / "data" / "plan-v1.json"

@@ -82,14 +82,12 @@ def test_no_local_fft_of_two_to_the_31_elements(mesh):
     ]
     assert max(var.aval.size for each in local for var in (*each.invars, *each.outvars)) < 2**31
     # Each pass is an inverse of its own, which scales by its own lengths: 2⁻³³ in all, never held in an integer.
-    lengths = [
-        op.output.shape[dim] for op, _ in program.graph.walk() if op.kind == "fft" for dim in op.signature.dims
-    ]
+    lengths = [op.output.shape[dim] for op, _ in program.graph.walk() if op.kind == "fft" for dim in op.axes]
     assert lengths == [2048] * 3
 
 
 def test_a_local_fft_in_pieces_gives_the_same(monkeypatch):
-    monkeypatch.setattr("autopm.rules.fft.MAX_LOCAL", 300)
+    monkeypatch.setattr("autopm.runtime.fft.MAX_LOCAL", 300)
     assert_same(lambda x: (fft.irfftn(fft.rfftn(x) * 1j, x.shape), fft.ifftn(x)), noise(8, 10, 9), mesh=(1,))
 
 

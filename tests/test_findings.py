@@ -18,7 +18,7 @@ from jax.sharding import PartitionSpec as P
 
 import autopm
 from autopm import ProcessMesh, parallelize, shard_op, shard_tensor, validate
-from planner.replication import nearest_sizes
+from planner.analysis.replication import nearest_sizes
 from tests.helpers import assert_close, mesh_of, noise
 
 MESH = ProcessMesh((4, 2))

@@ -8,11 +8,11 @@ import pytest
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
+from autopm.frontend.specs import parse_spec
 from autopm.meshes import partition_spec
-from autopm.specs import parse_spec
-from planner.graph import Source
-from planner.layout import Layout
-from planner.mesh import ProcessMesh
+from planner.ir.tensor import Source
+from planner.sharding.layout import Layout
+from planner.sharding.mesh import ProcessMesh
 from tests.helpers import mesh_of
 from tests.layouts import MESHES, held_indices, random_layout, real_slots
 

@@ -14,7 +14,7 @@ from jax.interpreters import mlir
 from jax.sharding import PartitionSpec as P
 
 import autopm
-from autopm.rules.registry import RULES
+from autopm.frontend.registry import RULES
 from tests.helpers import assert_close, assert_same, collectives, mesh_of, noise, planned_ops
 from tests.test_callbacks import fails, like
 

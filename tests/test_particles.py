@@ -218,7 +218,7 @@ def test_both_ways_to_find_flags(search):
 
 
 def test_the_program_for_accelerators_gives_the_same(monkeypatch):
-    monkeypatch.setattr("autopm.settings.Settings.platform", "gpu")
+    monkeypatch.setattr("autopm.settings.Settings.platform", "rocm")
     assert_same(lambda d: _pm.force(_pm.lattice(SHAPE) + d, SHAPE), 3 * noise(*SHAPE, 3), halo=1)
 
 

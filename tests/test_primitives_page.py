@@ -4,8 +4,8 @@ import jax
 import pytest
 from jax import lax
 
-from autopm.rules import table
-from autopm.rules.registry import RULES
+from autopm.frontend import table
+from autopm.frontend.registry import RULES
 
 pytestmark = pytest.mark.core
 EXPLAINED = {name for names in table.WITHOUT_RULE for name in names.split()}
@@ -21,4 +21,4 @@ def test_every_primitive_has_a_rule_or_a_reason():
 
 def test_the_page_is_current():
     written = (Path(__file__).parents[1] / "docs/primitives.md").read_text(encoding="utf-8")
-    assert written == table.page(), "Run: python -m autopm.rules.table > docs/primitives.md"
+    assert written == table.page(), "Run: python -m autopm.frontend.table > docs/primitives.md"

@@ -18,7 +18,8 @@ import numpy as np
 import pytest
 
 import autopm
-from autopm import cluster, meshes
+from autopm import meshes
+from autopm.api import cluster
 from autopm.demo import simulation
 from tests import jobs
 from tests.helpers import assert_close, planned_ops

@@ -8,7 +8,7 @@ from jax.extend.random import threefry2x32_p
 import autopm
 from autopm.runtime import blocks
 from autopm.runtime.random import hashed_positions
-from planner.layout import Layout
+from planner.sharding.layout import Layout
 from tests.cases import UNEVEN, assert_scales, check, cut, ways
 from tests.helpers import collectives, mesh_of, noise
 

@@ -8,8 +8,8 @@ import pytest
 from jax.sharding import PartitionSpec as P
 
 from autopm.runtime.reshard import take_step
-from planner.mesh import ProcessMesh
-from planner.reshard import steps_between
+from planner.comm.reshard import steps_between
+from planner.sharding.mesh import ProcessMesh
 from tests.helpers import mesh_of
 from tests.layouts import MESHES, held_indices, random_layout, real_slots
 

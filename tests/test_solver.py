@@ -7,16 +7,19 @@ import numpy as np
 import pytest
 
 import autopm
-from planner import problem, strategies
-from planner.candidates import Candidates
-from planner.costs import Costs
-from planner.elimination import minimise
-from planner.graph import Graph, Op, Tensor
-from planner.mesh import ProcessMesh
-from planner.neighbourhood import ops_around
-from planner.scale import Scale
-from planner.signature import Einsum
-from planner.solver import solve
+from planner.comm.costs import Costs
+from planner.ir.dims import Einsum
+from planner.ir.graph import Graph
+from planner.ir.ops import Bind
+from planner.ir.primitive import Primitive
+from planner.ir.tensor import Tensor
+from planner.sharding.mesh import ProcessMesh
+from planner.sharding.scale import Scale
+from planner.solver import problem, strategies
+from planner.solver.candidates import Candidates
+from planner.solver.elimination import minimise
+from planner.solver.neighbourhood import ops_around
+from planner.solver.solve import solve
 from tests.helpers import assert_same, noise
 from tests.planned import grid
 
@@ -70,6 +73,10 @@ def test_a_variable_with_many_neighbours_is_still_exact():
     assert found == pytest.approx(sum(table.min(1) for table in tables.values()).min())
 
 
+def bound(inputs, output, labels):
+    return Bind(Primitive("step", None, (), {}), labels, inputs=tuple(inputs), outputs=(output,))
+
+
 def random_graph(rng, shape, count):
     """Sums, transposes, and ops that need one dimension whole, on grids."""
     tensors, ops, dims = [Tensor(shape, np.dtype("f4"), parameter=True)], [], tuple(range(len(shape)))
@@ -86,7 +93,7 @@ def random_graph(rng, shape, count):
         whole = rng.choice(dims) if kind == "whole" else None
         labels = [tuple(None if dim == whole else dim for dim in side) for side in (dims, order)]
         tensors.append(Tensor(tuple(x.shape[dim] for dim in order), x.dtype))
-        ops.append(Op(kind, tuple(inputs), (tensors[-1],), Einsum((labels[0],) * len(inputs), (labels[1],))))
+        ops.append(bound(inputs, tensors[-1], Einsum((labels[0],) * len(inputs), (labels[1],))))
     return Graph((tensors[0],), tuple(ops), (tensors[-1],))
 
 
@@ -155,7 +162,7 @@ def test_readers_that_want_one_layout_share_one_reshard(readers):
 
 def test_the_ops_around_a_tensor_are_the_nearest_and_stop_at_a_larger_one():
     tensors = [Tensor((size,), np.dtype("f4")) for size in (8, 64, 8, 8, 8, 8, 8)]
-    ops = [Op("step", (a,), (b,), Einsum(((None,),), ((None,),))) for a, b in itertools.pairwise(tensors)]
+    ops = [bound([a], b, Einsum(((None,),), ((None,),))) for a, b in itertools.pairwise(tensors)]
     graph = Graph((tensors[0],), tuple(ops), (tensors[-1],))
     assert ops_around(graph, [tensors[3]], tensors, 8) == set(ops[2:])
     assert ops_around(graph, [tensors[4]], tensors, 2) == set(ops[3:5])

@@ -6,7 +6,7 @@ from jax import lax
 
 import autopm
 from autopm.runtime.lines import stably_sorted
-from planner.layout import Layout
+from planner.sharding.layout import Layout
 from tests.cases import MESHES, UNEVEN, assert_memory_halves, assert_scales, check, cut, spiked, ways
 from tests.helpers import mesh_of, noise
 

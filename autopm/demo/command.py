@@ -16,8 +16,8 @@ from jax.experimental import multihost_utils
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
 
+from autopm.api.parallel import parallelize
 from autopm.demo import job, simulation
-from autopm.parallel import parallelize
 
 # Past this the run on one device is left out: it would take long, or not fit.
 LARGEST_COMPARED = 256
@@ -106,7 +106,7 @@ def _demonstrate(n: int, steps: int, seed: int, output: Path) -> None:
             difference = np.linalg.norm(whole["density"] - expected) / np.linalg.norm(expected)
             summary["Difference from one device"] = f"{difference:.1e} of the density, rms"
     if first:
-        from autopm.demo import picture  # matplotlib is slow to import, and other commands do without it
+        from autopm.demo import picture
 
         picture.save(output, whole, results["density"].sharding, universe.box)
         summary["Mass"] = f"{whole['mean']:.6f} of what it was"

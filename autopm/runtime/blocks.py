@@ -11,8 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from planner.layout import Factor, Layout
-from planner.mesh import Axes, ProcessMesh
+from planner.sharding.layout import Factor, Layout
+from planner.sharding.mesh import Axes, ProcessMesh
 
 
 def position(mesh: ProcessMesh, axes: Axes) -> Array:

@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array, lax
 
 from autopm.runtime.blocks import on_key_data, position
-from planner.mesh import Axes, ProcessMesh
+from planner.sharding.mesh import Axes, ProcessMesh
 
 BINARY: dict[str, Callable[[Array, Array], Array]] = {
     "sum": lax.add,
@@ -55,8 +55,15 @@ def with_total(grid: Array, total: Array, how: str) -> Array:
 
 
 def scatter(flat: Array, offsets: Array, values: Array, how: str) -> Array:
-    """Offsets past the end are dropped."""
+    """Offsets out of range are dropped. Those of a "set" are all different."""
+    if flat.dtype == np.complex128 and how in ("sum", "set"):
+        return by_parts(lambda grid, part: scatter(grid, offsets, part, how), flat, values)
     return getattr(flat.at[offsets], SCATTER[how])(values, mode="drop", wrap_negative_indices=False)
+
+
+def by_parts(fn: Callable[[Array, Array], Array], grid: Array, values: Array) -> Array:
+    """A GPU has no atomics of 128 bits, so XLA would scatter such numbers one after another."""
+    return lax.complex(fn(grid.real, values.real), fn(grid.imag, values.imag))
 
 
 def gather(flat: Array, offsets: Array) -> Array:

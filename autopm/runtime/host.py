@@ -25,8 +25,8 @@ from jax import Array, ShapeDtypeStruct, lax
 from autopm import compat
 from autopm.runtime.blocks import is_key, position
 from autopm.runtime.combine import from_device
-from planner.layout import Layout
-from planner.mesh import ProcessMesh
+from planner.sharding.layout import Layout
+from planner.sharding.mesh import ProcessMesh
 
 STATUS = ShapeDtypeStruct((2048,), np.uint8)
 TICKET = ShapeDtypeStruct((), np.int32)

@@ -10,8 +10,8 @@ import numpy as np
 from jax import Array, lax
 
 from autopm.runtime.blocks import along, digits, position
-from autopm.runtime.combine import identity
-from planner.layout import Layout, Shape
+from autopm.runtime.combine import by_parts, identity
+from planner.sharding.layout import Layout, Shape
 
 Passed = Sequence[int | None]
 SCATTERS = {"sum": lax.scatter_add, "prod": lax.scatter_mul, "max": lax.scatter_max, "min": lax.scatter_min}
@@ -63,6 +63,8 @@ def take(grid: Array, indices: Sequence[Array], passed: Passed, rows: Shape) -> 
 
 
 def put(grid: Array, indices: Sequence[Array], valid: Array, values: Array, passed: Passed, how: str) -> Array:
+    if grid.dtype == np.complex128 and how == "sum":
+        return by_parts(lambda part, new: put(part, indices, valid, new, passed, how), grid, values)
     first = passed.index(None)
     indices = [jnp.where(valid, indices[0], grid.shape[first]), *indices[1:]]
     vectors, addressed, windows, points = _windows(indices, passed, values.shape)

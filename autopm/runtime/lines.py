@@ -9,8 +9,9 @@ import numpy as np
 from jax import Array, lax
 
 from autopm.runtime.blocks import along, global_index, is_real, position
-from planner.layout import Layout
-from planner.mesh import Axes, ProcessMesh
+from planner.comm.exchanges import shear_phases
+from planner.sharding.layout import Layout
+from planner.sharding.mesh import Axes, ProcessMesh
 
 
 def across_devices(
@@ -49,11 +50,6 @@ def scanned(
     (earlier,) = across_devices(before, [lax.index_in_dim(local, 0 if reverse else -1, dim)], mesh, axes)
     is_first = position(mesh, axes) == (mesh.parts(axes) - 1 if reverse else 0)
     return jnp.where(is_first, local, merge(jnp.broadcast_to(earlier, local.shape), local))
-
-
-def shear_phases(parts: int) -> int:
-    """Each phase halves the number of blocks that are out of order."""
-    return (parts - 1).bit_length()
 
 
 def stably_sorted(blocks: Sequence[Array], layout: Layout, dim: int, keys: int) -> list[Array]:

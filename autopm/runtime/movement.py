@@ -10,9 +10,9 @@ from jax import Array, lax
 
 from autopm.runtime.blocks import along, position
 from autopm.runtime.combine import BINARY, identity
-from planner.frame import Frame
-from planner.mesh import Axes, ProcessMesh
-from planner.movement import Round, Schedule, Segment
+from planner.comm.halo import Halo
+from planner.comm.movement import Round, Schedule, Segment
+from planner.sharding.mesh import Axes, ProcessMesh
 
 
 def move(
@@ -45,16 +45,16 @@ def fold(wide: Array, how: str, dim: int, schedule: Schedule, mesh: ProcessMesh,
     return jnp.full(shape, start) if result is None else result
 
 
-def fill_halo(block: Array, frame: Frame) -> Array:
-    layout = frame.layout
-    for dim, schedule in frame.schedules:
+def fill_halo(block: Array, halo: Halo) -> Array:
+    layout = halo.layout
+    for dim, schedule in halo.schedules:
         block = move([block], jnp.zeros((), block.dtype), dim, schedule, layout.mesh, layout.axes_of(dim))
     return block
 
 
-def fold_halo(wide: Array, frame: Frame, how: str) -> Array:
-    layout = frame.layout
-    for dim, schedule in reversed(frame.schedules):
+def fold_halo(wide: Array, halo: Halo, how: str) -> Array:
+    layout = halo.layout
+    for dim, schedule in reversed(halo.schedules):
         wide = fold(wide, how, dim, schedule, layout.mesh, layout.axes_of(dim))
     return wide
 

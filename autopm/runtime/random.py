@@ -12,7 +12,7 @@ from jax import Array, lax
 from jax.extend.random import threefry2x32_p
 
 from autopm.runtime.blocks import along, digits
-from planner.layout import Layout
+from planner.sharding.layout import Layout
 
 Words = tuple[Array, Array]  # the high and low halves of 64-bit numbers, so that no x64 is needed
 

@@ -11,9 +11,9 @@ from jax import Array, lax
 
 from autopm.runtime import blocks
 from autopm.runtime.combine import all_reduce, gather
-from autopm.runtime.routing import Post
-from planner.layout import Layout, Split, ceil_div, factors_of
-from planner.reshard import Step
+from autopm.runtime.routing import Router
+from planner.comm.reshard import Step
+from planner.sharding.layout import Layout, Split, ceil_div, factors_of
 
 ROUTED_AT_ONCE = 2**16
 
@@ -99,7 +99,7 @@ def _route(block: Array, step: Step) -> Array:
                 owners = owners * source.mesh.parts(axes) + digit // length
                 offsets = offsets * length + digit % length
         owners = jnp.where(active, owners, np.int32(source.mesh.parts(source.axes)))
-        return Post(source.mesh, source.axes, owners, offsets, jax.default_backend()).fetch(columns)
+        return Router(source.mesh, source.axes, owners, offsets, jax.default_backend()).fetch(columns)
 
     found = lax.map(fetch, np.arange(0, target.local_size, count, dtype=np.int32))
     return found.reshape(-1, len(columns))[: target.local_size]

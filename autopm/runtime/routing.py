@@ -15,18 +15,18 @@ import numpy as np
 from jax import Array, lax
 
 from autopm.runtime.combine import everywhere_max, gather, scatter
-from planner.mesh import Axes, ProcessMesh
+from planner.sharding.mesh import Axes, ProcessMesh
 
-NOWHERE = np.int32(2**31 - 1)
+NOWHERE = -1
 # Capacity beyond an even share, so that evenly spread messages need one round.
 SLACK = 1.125
 
 
 def rounds_for(count: Array, capacity: int, mesh: ProcessMesh) -> Array:
-    return lax.div(everywhere_max(count, mesh) + np.int32(capacity - 1), np.int32(capacity))
+    return lax.div(everywhere_max(count, mesh) + (capacity - 1), count.dtype.type(capacity))
 
 
-class Post:
+class Router:
     """Message i is for element `offsets[i]` of device `owners[i]` along `axes`; past the last device, for none."""
 
     def __init__(self, mesh: ProcessMesh, axes: Axes, owners: Array, offsets: Array, platform: str) -> None:

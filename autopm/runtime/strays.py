@@ -6,23 +6,45 @@ Rows are flagged in the bits of words, so a search touches a 32nd of them. A fla
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from typing import TypeVar
+
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
 from autopm.runtime.combine import gather
+from autopm.runtime.routing import rounds_for
+from planner.sharding.mesh import ProcessMesh
 
 WORD = 32
+State = TypeVar("State")
+
+
+def in_batches(
+    flags: Array, batch: int, step: Callable[[Array, State], State], state: State, mesh: ProcessMesh, platform: str
+) -> State:
+    """Calls `step` on the numbers of the flagged rows, `batch` at a time and filled up with -1.
+
+    It is called equally often on all devices, so it may hold collectives.
+    """
+    words = packed(flags)
+    index = np.int32 if len(flags) < 2**31 - WORD else np.int64
+
+    def turn(_: Array, carry: tuple[State, Array]) -> tuple[State, Array]:
+        positions = flagged(words, carry[1], batch, platform)
+        numbers = jnp.where(positions < 0, -1, (positions & 31) * len(words) + (positions >> 5))
+        numbers = numbers.astype(np.int32 if len(flags) < 2**31 else np.int64)
+        return step(numbers, carry[0]), jnp.where(positions[-1] < 0, WORD * len(words), positions[-1] + 1)
+
+    rounds = rounds_for(counts(words).sum(dtype=index), batch, mesh)
+    return lax.fori_loop(index(0), rounds, turn, (state, jnp.zeros((), index)))[0]
 
 
 def packed(flags: Array) -> Array:
     """Bit b of word w is flag `b * words + w`, so that packing works on whole vectors."""
     flags = jnp.pad(flags, (0, -len(flags) % WORD)).reshape(WORD, -1).astype(np.uint32)
     return (flags << np.arange(WORD, dtype=np.uint32)[:, None]).sum(0, dtype=np.uint32)
-
-
-def unpacked(words: Array, length: int) -> Array:
-    return ((words >> np.arange(WORD, dtype=np.uint32)[:, None]) & 1).reshape(-1)[:length] != 0
 
 
 def counts(words: Array) -> Array:
@@ -48,21 +70,21 @@ def by_walking(words: Array, start: Array, count: int) -> Array:
         )
         # An empty word has 32 zeros at its end, which leads on to the next.
         position, hit = (at & ~31) + counts(~word & (word - 1)), word != 0
-        entry = lax.select(hit, position, np.int32(-1))
+        entry = lax.select(hit, position, at.dtype.type(-1))
         found = lax.dynamic_update_index_in_dim(found, entry, filled, 0, allow_negative_indices=False)
         return position + hit, filled + hit, found
 
     def going(state: tuple[Array, Array, Array]) -> Array:
         return (state[0] < WORD * len(words)) & (state[1] < count)
 
-    return lax.while_loop(going, step, (start, jnp.int32(0), jnp.full(count, -1, np.int32)))[2]
+    return lax.while_loop(going, step, (start, jnp.int32(0), jnp.full(count, -1, start.dtype)))[2]
 
 
 def by_searching(words: Array, start: Array, count: int) -> Array:
     """The same, with no loop: for accelerators."""
-    words = _from(words, jnp.clip(start - WORD * lax.iota(np.int32, len(words)), 0, WORD))
-    totals, ranks = jnp.cumsum(counts(words)), lax.iota(np.int32, count)
-    index = jnp.searchsorted(totals, ranks, side="right", method="scan_unrolled").astype(np.int32)
+    words = _from(words, jnp.clip(start - WORD * lax.iota(start.dtype, len(words)), 0, WORD))
+    totals, ranks = jnp.cumsum(counts(words), dtype=start.dtype), lax.iota(start.dtype, count)
+    index = jnp.searchsorted(totals, ranks, side="right", method="scan_unrolled").astype(start.dtype)
     word = gather(words, index)
     ranks, bit = ranks - gather(totals, index) + counts(word), jnp.zeros_like(word)
     for width in (16, 8, 4, 2, 1):

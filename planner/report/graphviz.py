@@ -8,7 +8,7 @@ from planner.report.network import folded, loop_title
 from planner.report.palette import GREY, layout_name, stroke_width, swatches
 from planner.report.records import PlanRecord
 from planner.report.summary import headline
-from planner.report.words import clipped, in_bytes, printable
+from planner.words import clipped, in_bytes, printable
 
 
 def to_dot(plan: PlanRecord, by_line: bool = True) -> str:

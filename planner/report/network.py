@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 import networkx as nx
 
 from planner.report.records import OpRecord, PlanRecord, TensorRecord
-from planner.report.words import counted
+from planner.words import counted
 
 
 def network(plan: PlanRecord) -> nx.MultiDiGraph:

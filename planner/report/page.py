@@ -12,7 +12,7 @@ from planner.report.network import Fold, Folded, folded, loop_title
 from planner.report.palette import GREY, Swatch, layout_name, stroke_width, swatches
 from planner.report.pictures import drawing
 from planner.report.records import PlanRecord
-from planner.report.words import clipped, counted, in_bytes, printable
+from planner.words import clipped, counted, in_bytes, printable
 
 # In pixels: the margin for arcs, a row's width, its height with and without split arrays, and a loop's inset.
 ARCS, ROW, TALL, SHORT, GAP, INSET = 190, 560, 46, 24, 6, 10

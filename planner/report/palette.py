@@ -8,8 +8,8 @@ from collections import defaultdict
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from planner.layout import Layout
 from planner.report.records import TensorRecord
+from planner.sharding.layout import Layout
 
 WHOLE, GREY = "whole on every device", "#d5d9de"
 COLOURS = (

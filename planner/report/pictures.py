@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from html import escape
 from typing import NamedTuple
 
-from planner.layout import Layout
-from planner.report.words import clipped, printable
+from planner.sharding.layout import Layout
+from planner.words import clipped, printable
 
 MAX_CUTS = 32
 # On the page, the corner where all indices are 0, and where each of three edges leads from it.

@@ -9,19 +9,22 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
-from planner.graph import Graph, Op, Tensor
-from planner.scale import Scale
-from planner.signature import Annotation, Derived, Fft, Indexing, Pinned
+from planner.ir import ops
+from planner.ir.dims import Derived, Pinned
+from planner.ir.graph import Graph, Op
+from planner.ir.tensor import Tensor
+from planner.kernel.region import Region
+from planner.sharding.scale import Scale
 
 ANNOTATION, DEMAND, ALIGNMENT, BOUNDARY, CHOICE = range(5)
 SMALL = "it is small, so every device holds all of it"
 
 
 def reasons(graph: Graph, scale: Scale, arguments: Sequence[str], results: Sequence[str]) -> dict[Tensor, str]:
-    ops = list(dict.fromkeys(op for op, _ in graph.walk()))
+    steps = list(dict.fromkeys(op for op, _ in graph.walk()))
     tied: dict[Tensor, list[Tensor]] = defaultdict(list)
     seeds: dict[int, dict[Tensor, str]] = defaultdict(dict)
-    for op in ops:
+    for op in steps:
         for a, b in _ties(op):
             if set(a.layout.axes) == set(b.layout.axes) and (a.layout.axes or not _small(scale, a, b)):
                 tied[a].append(b)
@@ -42,8 +45,8 @@ def reasons(graph: Graph, scale: Scale, arguments: Sequence[str], results: Seque
                 if other not in found:
                     found[other] = found[tensor]
                     queue.append(other)
-    for op in reversed(ops):
-        if op.kind == "reshard" and op.inputs[0] not in found and op.inputs[0].layout.axes:
+    for op in reversed(steps):
+        if isinstance(op, ops.Reshard) and op.inputs[0] not in found and op.inputs[0].layout.axes:
             found[op.inputs[0]] = f"a stop on the way to layout {op.output.layout}"
     usual = "the cheapest layout that the planner found"
     return {t: found.get(t) or (SMALL if _small(scale, t) else usual) for t in graph.tensors()}
@@ -54,36 +57,36 @@ def _small(scale: Scale, *tensors: Tensor) -> bool:
 
 
 def _ties(op: Op) -> Iterable[tuple[Tensor, Tensor]]:
-    if op.kind in ("reshard", "region"):
+    if isinstance(op, ops.Reshard | Region):
         return ()
     if op.bodies:
         entering = (pair for body in op.bodies for pair in zip(op.inputs, body.inputs))
         return [*entering, *zip(op.bodies[-1].outputs, op.outputs)]
-    if op.kind == "barrier":
+    if isinstance(op, ops.Barrier):
         return zip(op.inputs, op.outputs)
-    if isinstance(op.signature, Indexing):
+    if isinstance(op, ops.Indexing) and not op.einsum:
         grid, *rows = op.inputs
-        if op.signature.combine:
+        if isinstance(op, ops.Put):
             return [(grid, op.output), *((tensor, rows[-1]) for tensor in rows)]
         return ((tensor, op.output) for tensor in rows)
     return ((a, b) for a in op.inputs for b in op.outputs)
 
 
 def _demands(op: Op) -> Iterator[tuple[int, Sequence[Tensor], str]]:
-    signature, tensors = op.signature, (*op.inputs, *op.outputs)
-    if op.bodies or op.kind in ("constant", "barrier"):
+    tensors = (*op.inputs, *op.outputs)
+    if op.bodies or isinstance(op, ops.Constant | ops.Barrier):
         return
-    if isinstance(signature, Annotation):
+    if isinstance(op, ops.Annotation):
         yield ANNOTATION, tensors, f"the annotation at {op.source}"
-    elif isinstance(signature, Pinned | Derived):
+    elif isinstance(op.dims(), Pinned | Derived):
         yield DEMAND, tensors, f"{op.name} at {op.source} declares it"
-    elif isinstance(signature, Fft):
-        yield DEMAND, tensors, f"{op.name} at {op.source} needs dimensions {list(signature.dims)} whole"
+    elif isinstance(op, ops.Fft):
+        yield DEMAND, tensors, f"{op.name} at {op.source} needs dimensions {list(op.axes)} whole"
     elif op.implementation == "replicated":
-        yield (CHOICE if signature else DEMAND), tensors, f"{op.name} at {op.source} runs on whole operands"
+        yield (CHOICE if op.can_split else DEMAND), tensors, f"{op.name} at {op.source} runs on whole operands"
     elif op.implementation == "routed":
         yield ALIGNMENT, tensors, f"{op.name} at {op.source} works near each device's block of the grid"
-    elif op.kind != "reshard":
+    elif not isinstance(op, ops.Reshard):
         yield CHOICE, op.outputs, f"the cheapest layout for {op.name} at {op.source}"
     elif op.inputs[0].layout.partial:
         yield CHOICE, op.outputs, f"it combines the devices' partial results of {op.source}"

@@ -8,17 +8,16 @@ import itertools
 import ntpath
 from collections.abc import Callable, Sequence
 
-from planner.findings import Finding
-from planner.graph import Graph, Op, Source, Tensor
-from planner.layout import Layout
-from planner.mesh import ProcessMesh
+from planner.ir import ops
+from planner.ir.findings import Finding
+from planner.ir.graph import Graph, Op
+from planner.ir.tensor import Source, Tensor
+from planner.kernel.region import Region
 from planner.report.reasons import reasons
 from planner.report.records import Body, OpRecord, PlanRecord, Port, TensorRecord
-from planner.scale import Scale
-from planner.signature import Annotation, Cond, Fft, Indexing
-
-# The kinds of op that the rewriter adds on behalf of another.
-HELPERS = ("reshard", "halo_fill", "halo_fold", "identity", "combine", "region")
+from planner.sharding.layout import Layout
+from planner.sharding.mesh import ProcessMesh
+from planner.sharding.scale import Scale
 
 
 def record(
@@ -30,13 +29,14 @@ def record(
     results: Sequence[str],
     findings: Sequence[Finding],
     peak_bytes: int,
+    cost: float,
     as_layout: Callable[[Layout], Layout],
 ) -> PlanRecord:
     """The graph's inputs beyond the named `arguments` are constants. Layouts pass through `as_layout`."""
     inputs = [*arguments, *(f"constant {i}" for i in range(len(graph.inputs) - len(arguments)))]
     recorder = _Recorder(graph, mesh, scale, reasons(graph, scale, inputs, results), as_layout)
     ports = tuple(map(Port, inputs, recorder.define(graph.inputs)))
-    ops = recorder.visit(graph, None, 0, 1)
+    records = recorder.visit(graph, None, 0, 1)
     return PlanRecord(
         name,
         mesh,
@@ -45,8 +45,9 @@ def record(
         ports[: len(arguments)],
         ports[len(arguments) :],
         tuple(map(Port, results, recorder.known(graph.outputs))),
-        tuple(ops),
+        tuple(records),
         tuple(dataclasses.replace(finding, source=_portable(finding.source)) for finding in findings),
+        cost=cost,
     )
 
 
@@ -56,7 +57,7 @@ def moved_bytes(graph: Graph) -> int:
     for op in graph.ops:
         inside = [moved_bytes(body) for body in op.bodies]
         total += sum(each.size for each in op.traffic)
-        total += max(inside) if isinstance(op.signature, Cond) else op.trips * sum(inside)
+        total += max(inside) if isinstance(op, ops.Cond) else op.trips * sum(inside)
     return int(total)
 
 
@@ -66,15 +67,15 @@ def _portable(source: Source) -> Source:
     return Source(ntpath.basename(source.file), source.line)
 
 
-def _served(ops: Sequence[Op]) -> dict[Op, str]:
+def _served(steps: Sequence[Op]) -> dict[Op, str]:
     """For each auxiliary op, the name of the next op of its equation that may communicate, or else of the last."""
-    own = [op for op in ops if op.kind not in HELPERS and op.origin >= 0]
-    telling = [op for op in own if isinstance(op.signature, Fft | Indexing | Annotation)]
+    own = [op for op in steps if not op.is_auxiliary and op.origin >= 0]
+    telling = [op for op in own if isinstance(op, ops.Fft | ops.Indexing | ops.Annotation) and not op.einsum]
     names, marked, served = {(op.origin, op.source): op.name for op in (*own, *telling)}, set(telling), {}
-    for op in reversed(ops):
+    for op in reversed(steps):
         if op in marked:
             names[op.origin, op.source] = op.name
-        elif op.kind in HELPERS:
+        elif op.is_auxiliary:
             served[op] = names.get((op.origin, op.source), op.name)
     return served
 
@@ -91,11 +92,9 @@ class _Recorder:
         self.mesh, self.scale, self.why, self.as_layout = mesh, scale, why, functools.cache(as_layout)
         self.tensors: dict[Tensor, TensorRecord] = {}
         self.tensor_ids, self.op_ids = itertools.count(), itertools.count()
-        ops = [op for op, _ in graph.walk()]
-        self.annotated = {
-            t for op in ops if isinstance(op.signature, Annotation) for t in (*op.inputs, *op.outputs)
-        }
-        self.served = _served(ops)
+        steps = [op for op, _ in graph.walk()]
+        self.annotated = {t for op in steps if isinstance(op, ops.Annotation) for t in (*op.inputs, *op.outputs)}
+        self.served = _served(steps)
         self.dtype_name = functools.cache(lambda dtype: str(dtype.name))
 
     def define(self, tensors: Sequence[Tensor]) -> tuple[TensorRecord, ...]:
@@ -119,7 +118,7 @@ class _Recorder:
     ) -> list[OpRecord]:
         records = []
         for op in graph.ops:
-            number, inputs, is_region = next(self.op_ids), self.known(op.inputs), op.kind == "region"
+            number, inputs, is_region = next(self.op_ids), self.known(op.inputs), isinstance(op, Region)
             inside, bodies = [], []
             for index, body in enumerate(op.bodies):
                 # A region computes again some tensors that also exist outside it.
@@ -129,7 +128,7 @@ class _Recorder:
                 bodies.append(Body(taken, self.known(body.outputs)))
                 self.tensors |= outer
             outputs = self.define(op.outputs)
-            frame = op.params.get("frame")
+            halo = op.halo if isinstance(op, ops.Indexing | ops.HaloExchange) else None
             made = OpRecord(
                 id=number,
                 type=op.name or op.kind,
@@ -138,7 +137,7 @@ class _Recorder:
                 serves=self.served.get(op, op.name),
                 source=_portable(op.source),
                 mesh=self.mesh,
-                mesh_annotated=bool(op.params.get("mesh_annotated")),
+                mesh_annotated=isinstance(op, ops.Annotation) and op.names_mesh,
                 inputs=inputs,
                 outputs=outputs,
                 bodies=tuple(bodies),
@@ -150,7 +149,7 @@ class _Recorder:
                 trips=int(trips),
                 moved_bytes=int(sum(each.size for each in op.traffic)),
                 collectives=int(sum(each.collectives for each in op.traffic)),
-                halo=frame and tuple(map(int, frame.halo)),
+                halo=tuple(map(int, halo.widths)) if halo else None,
                 replicates=not tiled and any(self.is_replicated(tensor) for tensor in op.outputs),
                 note=op.note,
                 why=self.reason(op),
@@ -165,6 +164,6 @@ class _Recorder:
         tensors = (*op.outputs, *op.inputs)
         if not tensors:
             return "it has no operands"
-        if op.kind == "reshard":
+        if isinstance(op, ops.Reshard):
             return f"from {op.inputs[0].layout} to {op.output.layout}: {self.why[op.output]}"
         return self.why[max(tensors, key=lambda tensor: (bool(tensor.layout.axes), tensor.size))]

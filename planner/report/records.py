@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-from planner.findings import Finding
-from planner.graph import Source
-from planner.layout import Layout, Shape
-from planner.mesh import Axes, ProcessMesh
-from planner.report.words import in_bytes, printable
+from planner.ir.findings import Finding
+from planner.ir.tensor import Source, type_name
+from planner.sharding.layout import Layout, Shape
+from planner.sharding.mesh import Axes, ProcessMesh
+from planner.words import in_bytes, printable
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,10 +42,7 @@ class TensorRecord:
 
     @property
     def type(self) -> str:
-        name = self.dtype
-        for word, letter in (("float", "f"), ("complex", "c"), ("uint", "u"), ("int", "i")):
-            name = name.replace(word, letter)
-        return f"{name}[{','.join(map(str, self.shape))}]"
+        return type_name(self.dtype, self.shape)
 
     def __str__(self) -> str:
         factored = not all(map(self.layout.is_blocked, range(len(self.shape))))
@@ -136,7 +133,10 @@ class Port:
 
 @dataclass(frozen=True, repr=False)
 class PlanRecord:
-    """`ops` are in running order, each before those of its bodies. Bytes are for one device and one call."""
+    """`ops` are in running order, each before those of its bodies. Bytes are for one device and one call.
+
+    `cost` is what the solver minimised. A plan that was saved without one has none.
+    """
 
     name: str
     mesh: ProcessMesh
@@ -147,3 +147,4 @@ class PlanRecord:
     results: tuple[Port, ...]
     ops: tuple[OpRecord, ...]
     findings: tuple[Finding, ...]
+    cost: float | None = field(default=None, kw_only=True)

@@ -10,12 +10,12 @@ from typing import Annotated, Any, TypeVar
 
 import msgspec
 
-from planner.findings import Finding
-from planner.graph import Source
-from planner.layout import Layout, Split, digits_fit, in_order
-from planner.mesh import ProcessMesh
+from planner.ir.findings import Finding
+from planner.ir.tensor import Source
 from planner.report.records import Body, OpRecord, PlanRecord, Port, TensorRecord
-from planner.report.words import clipped, in_bytes, printable
+from planner.sharding.layout import Layout, Split, digits_fit, in_order
+from planner.sharding.mesh import ProcessMesh
+from planner.words import clipped, in_bytes, printable
 
 FORMAT, VERSION = "autopm-plan", 1
 # A plan of 28,000 ops, the largest program seen, takes about a twentieth of this.
@@ -116,6 +116,7 @@ class _File(msgspec.Struct):
     layouts: list[_Layout]
     tensors: list[_Tensor]
     ops: list[_Op]
+    cost: Annotated[float, msgspec.Meta(ge=0)] | msgspec.UnsetType = msgspec.UNSET
 
 
 # What an op's record and its entry in the file spell alike.
@@ -146,6 +147,7 @@ def to_json(plan: PlanRecord) -> str:
         [_Layout(e.shape, tuple(_Split(*split) for split in e.splits), e.partial, e.reduction) for e in layouts],
         [_Tensor(t.dtype, t.itemsize, layouts[t.layout], t.annotated, t.parameter, t.why) for t in tensors],
         [_stored(op) for op in plan.ops],
+        msgspec.UNSET if plan.cost is None else plan.cost,
     )
 
     def entry(key: str, value: Any) -> str:
@@ -285,4 +287,5 @@ def _restored(file: _File, as_layout: Callable[[Layout], Layout]) -> PlanRecord:
         results,
         tuple(ops),
         tuple(findings),
+        cost=None if file.cost is msgspec.UNSET else file.cost,
     )

@@ -7,9 +7,9 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from planner.graph import WHILE_TRIPS
+from planner.ir.ops import WHILE_TRIPS
 from planner.report.records import OpRecord, PlanRecord, TensorRecord
-from planner.report.words import clipped, counted, in_bytes, printable, table
+from planner.words import clipped, counted, in_bytes, printable, table
 
 WIDTH, MAX_STEPS, MAX_FINDINGS, FINDING_LINES = 120, 22, 3, 3
 COLUMNS = ("line", "op", "array", "layout", "how", "trips", "moved")

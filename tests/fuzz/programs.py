@@ -119,14 +119,12 @@ def _compare(program, got, want):
 
 def _gathers(program):
     """Gathers for a result that no mesh axis divides, or for an annotation that asks for one, do not count."""
-    scale, gathered, readers = program.imported.scale, set(), []
-    for op, _ in program.partitioned.walk():
+    scale, gathered, readers = program.scale, set(), []
+    for op, _ in program.partitioned.graph.walk():
         if op.kind == "reshard":
             spreads = op.output.layout.replicas > op.inputs[0].layout.replicas and not op.inputs[0].layout.partial
             if scale.is_large(op.output.size) and (spreads or op.inputs[0] in gathered):
                 gathered.add(op.output)
         elif op.implementation != "annotated" and not gathered.isdisjoint(op.inputs):
-            readers.append(
-                op.name if op.signature or op.bodies or op.kind == "barrier" else f"{op.name} (no rule)"
-            )
+            readers.append(op.name if op.can_split else f"{op.name} (no rule)")
     return tuple(dict.fromkeys(readers))

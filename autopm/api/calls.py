@@ -1,0 +1,126 @@
+"""From a call with pytrees and static arguments to a jaxpr of flat ones."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+from jax.sharding import AbstractMesh
+
+from autopm import compat
+from autopm.api.overflow import advice_on_overflow
+
+
+@dataclass(frozen=True)
+class Selection:
+    """Arguments named by position or by keyword; as with `jit`, either implies the other."""
+
+    numbers: frozenset[int]
+    names: frozenset[str]
+
+    @classmethod
+    def of(
+        cls,
+        fn: Callable[..., Any],
+        option: str,
+        numbers: int | Iterable[int] | None,
+        names: str | Iterable[str] | None,
+    ) -> Selection:
+        jax.jit(fn, **{f"{option}_argnums": numbers, f"{option}_argnames": names})  # type: ignore[call-overload]  # raises if they are bad
+        at = {numbers} if isinstance(numbers, int) else set(numbers or ())
+        called = {names} if isinstance(names, str) else set(names or ())
+        try:
+            parameters = list(inspect.signature(fn).parameters.values())
+        except (TypeError, ValueError):
+            parameters = []
+        either = {i: each.name for i, each in enumerate(parameters) if each.kind is each.POSITIONAL_OR_KEYWORD}
+        both = {i: name for i, name in either.items() if i in at or name in called}
+        return cls(frozenset({*at, *both}), frozenset({*called, *both.values()}))
+
+    def has(self, key: int | str, count: int) -> bool:
+        return key in self.names if isinstance(key, str) else key in self.numbers or key - count in self.numbers
+
+
+class Call(NamedTuple):
+    """`static` and the pytree of the other arguments are keyed by position or keyword."""
+
+    static: tuple[tuple[int | str, type, Any], ...]
+    keys: tuple[int | str, ...]
+    tree: Any
+    types: tuple[tuple[tuple[int, ...], Any, bool], ...]
+    context: Hashable
+
+    def arguments(self, leaves: Sequence[Any]) -> tuple[list[Any], dict[str, Any]]:
+        given = dict(zip(self.keys, self.tree.unflatten(leaves))) | {key: value for key, _, value in self.static}
+        positions = sorted(key for key in given if isinstance(key, int))
+        return [given[key] for key in positions], {key: given[key] for key in given if isinstance(key, str)}
+
+    def leaves_of(self, selection: Selection) -> list[int]:
+        count = sum(isinstance(key, int) for key in (*self.keys, *(key for key, *_ in self.static)))
+        owners = (key for key, child in zip(self.keys, self.tree.children()) for _ in range(child.num_leaves))
+        return [i for i, key in enumerate(owners) if selection.has(key, count)]
+
+
+def flatten(name: str, static: Selection, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Call, list[Any]]:
+    given: dict[int | str, Any] = {**dict(enumerate(args)), **dict(sorted(kwargs.items()))}  # type: ignore[dict-item]
+    fixed = tuple((key, type(value), value) for key, value in given.items() if static.has(key, len(args)))
+    for key, _, value in fixed:
+        try:
+            hash(value)
+        except TypeError:
+            raise ValueError(
+                f"Static argument {key!r} of {name} is a {type(value).__name__}, which cannot be hashed. "
+                "Pass a hashable value, such as a tuple, or do not mark it static."
+            ) from None
+        del given[key]
+    leaves, tree = jax.tree.flatten(list(given.values()))
+    try:
+        types = tuple(map(_type, leaves))
+    except TypeError:
+        raise TypeError(_not_an_array(name, given)) from None
+    return Call(fixed, tuple(given), tree, types, compat.tracing_context()), leaves
+
+
+def _type(leaf: Any) -> tuple[tuple[int, ...], Any, bool]:
+    aval = jax.typeof(leaf)
+    return aval.shape, aval.dtype, aval.weak_type
+
+
+def _not_an_array(name: str, given: dict[int | str, Any]) -> str:
+    for key, value in given.items():
+        for path, leaf in jax.tree.leaves_with_path(value):
+            try:
+                _type(leaf)
+            except TypeError:
+                return (
+                    f"Argument {key!r}{jax.tree_util.keystr(path)} of {name} is a {type(leaf).__name__}, which "
+                    "is not an array. Pass an array, or mark the argument with static_argnums or static_argnames."
+                )
+    raise AssertionError
+
+
+def trace(fn: Callable[..., Any], call: Call, mesh: AbstractMesh) -> tuple[compat.Trace, Any]:
+    """The one-device trace, and the results' pytree."""
+    trees = []
+
+    def flat(*leaves: Any) -> list[Any]:
+        args, kwargs = call.arguments(leaves)
+        with advice_on_overflow():
+            results, tree = jax.tree.flatten(fn(*args, **kwargs))
+        trees.append(tree)
+        return results
+
+    flat.__name__ = getattr(fn, "__name__", "function")
+    types = [jax.ShapeDtypeStruct(shape, dtype, weak_type=weak) for shape, dtype, weak in call.types]
+    try:
+        with compat.mesh_context():
+            return compat.full_trace(flat, *types), trees[-1]
+    except RuntimeError as error:
+        if "PartitionSpec" not in str(error):
+            raise
+    # Only a sharding constraint with a bare PartitionSpec needs the mesh, which otherwise leaks into types.
+    with compat.mesh_context(mesh):
+        return compat.full_trace(flat, *types), trees[-1]

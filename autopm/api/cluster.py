@@ -1,0 +1,121 @@
+"""The processes of a job check that they are about to run the same program.
+
+Collectives of different programs wait for each other for ever, or mix unrelated data. So before a
+program first runs, each process leaves a digest of it with `jax.distributed`'s coordinator, and the
+mesh's first process compares them and leaves a verdict.
+"""
+
+from __future__ import annotations
+
+import itertools
+import json
+import math
+import os
+import time
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+from jax.sharding import Mesh
+
+from autopm import compat
+from autopm.api.fingerprint import Part, digest, fingerprint
+from autopm.settings import Settings
+from planner.ir.graph import Graph
+
+WAIT_VARIABLE = "AUTOPM_AGREE_SECONDS"
+DEFAULT_WAIT = 600.0
+# How many programs each group of processes has compared.
+_turns: defaultdict[tuple[int, ...], Iterator[int]] = defaultdict(itertools.count)
+
+
+def agree(
+    settings: Settings, name: str, graph: Graph, constants: Sequence[Any] = (), arguments: Sequence[Any] = ()
+) -> None:
+    """Raises on every process of the mesh unless all of them have this program, and come in time."""
+    if not isinstance(settings.devices, Mesh) or not settings.devices.is_multi_process:
+        return
+    group = tuple(sorted({device.process_index for device in settings.devices.devices.flat}))
+    store, seconds = compat.job_store(), _patience()
+    if store is None or not seconds or jax.process_index() not in group:
+        return
+    meeting = _Meeting(store, f"autopm/{digest(group)}/{next(_turns[group])}", seconds)
+    parts = fingerprint(settings, graph, constants, arguments)
+    leader, *others = group
+    problem = meeting.lead(parts, others) if jax.process_index() == leader else meeting.attend(parts, leader)
+    if problem:
+        raise RuntimeError(f"{name} cannot run: {problem}")
+
+
+def _patience() -> float:
+    given = os.environ.get(WAIT_VARIABLE) or DEFAULT_WAIT
+    try:
+        seconds = float(given)
+    except ValueError:
+        seconds = math.nan
+    if not 0 <= seconds <= 1e6:
+        raise ValueError(f"{WAIT_VARIABLE} is up to a million seconds, or 0 for no check, not {given!r}.")
+    return seconds
+
+
+class _Meeting:
+    """Each side returns what is wrong, or nothing. Only a process that differs sends more than a digest."""
+
+    def __init__(self, store: Any, prefix: str, seconds: float) -> None:
+        self._store, self._prefix, self._seconds = store, prefix, seconds
+        self._me = jax.process_index()
+
+    def lead(self, parts: list[Part], others: Sequence[int]) -> str:
+        own, deadline, problem = _summary(parts), time.monotonic() + self._seconds, ""
+        self._put("expected", own)
+        for other in others:
+            answer = self._get(f"answer/{other}", deadline - time.monotonic())
+            if answer != own:
+                problem = self._absent(other) if answer is None else self._difference(parts, other, answer)
+                break
+        self._put("verdict", problem)
+        return problem
+
+    def attend(self, parts: list[Part], leader: int) -> str:
+        if (expected := self._get("expected", self._seconds)) is None:
+            return self._absent(leader)
+        self._put(f"answer/{self._me}", expected if expected == _summary(parts) else parts)
+        verdict = self._get("verdict", 2 * self._seconds)
+        return self._absent(leader) if verdict is None else verdict
+
+    def _put(self, key: str, value: Any) -> None:
+        self._store.key_value_set(f"{self._prefix}/{key}", json.dumps(value))
+
+    def _get(self, key: str, seconds: float) -> Any:
+        try:
+            text = self._store.blocking_key_value_get(f"{self._prefix}/{key}", int(1000 * max(seconds, 1)))
+        except jax.errors.JaxRuntimeError as error:
+            if "DEADLINE_EXCEEDED" not in str(error):
+                raise
+            return None
+        return json.loads(text)
+
+    def _absent(self, process: int) -> str:
+        return (
+            f"process {process} did not call it within {self._seconds:g} s. Every process of the mesh must "
+            f"make the same calls in the same order. If that one is only slow, set {WAIT_VARIABLE} higher."
+        )
+
+    def _difference(self, parts: list[Part], other: int, others: list[Part]) -> str:
+        pairs = itertools.zip_longest(parts, others, fillvalue=("nothing more", ""))
+        ours, theirs = next((ours[0], theirs[0]) for ours, theirs in pairs if ours[1] != theirs[1])
+        where = (
+            f"in {ours}"
+            if ours == theirs
+            else f"where process {self._me} has {ours}, and process {other} has {theirs}"
+        )
+        return (
+            f"processes {self._me} and {other} traced different programs. They first differ {where}. "
+            "Give all processes the same code, options, shapes and seeds, and let none of these depend on "
+            "jax.process_index()."
+        )
+
+
+def _summary(parts: list[Part]) -> str:
+    return digest([value for _, value in parts])

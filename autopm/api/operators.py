@@ -1,0 +1,266 @@
+"""Operators with an implementation for one device and another for many."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.extend.core import Primitive
+from jax.interpreters import ad, mlir
+from jax.sharding import PartitionSpec
+
+from autopm import compat
+from autopm.frontend.builder import Builder
+from autopm.frontend.registry import RULES, Equation, rule
+from autopm.frontend.rules import families  # noqa: F401
+from autopm.frontend.rules.operators import Call, distributed, operator_p
+from autopm.runtime.operators import Implementation, Widths
+from planner.ir.tensor import Tensor
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+Halo = int | Sequence[int] | Mapping[int, int | Sequence[int]]
+# Far more than any stencil needs; a slip of the finger would otherwise exhaust the memory.
+MAX_HALO = 2**12
+_USERS_RULE = "a user's operator"
+
+
+class Operator:
+    """A function that autopm cannot see into, such as a Pallas kernel or a host library, and how to distribute it.
+
+    `Operator(fn)` is called as `fn` is, and is just that outside `parallelize`. Positional arguments are
+    arrays and keyword arguments are static. `Operator(primitive)` instead gives a JAX primitive a rule.
+    One of `def_sharded`, `def_global` and `def_callback` adds the distributed implementation.
+    """
+
+    def __init__(self, fn: Callable[..., Any] | Primitive) -> None:
+        if isinstance(fn, Primitive):
+            if fn.name in RULES and RULES[fn.name].how != _USERS_RULE:
+                raise ValueError(f"autopm has a rule for {fn.name} already. Wrap a function that uses it instead.")
+        elif callable(fn):
+            functools.update_wrapper(self, fn, updated=())
+        else:
+            raise TypeError(f"Operator needs a function or a JAX primitive, not {fn!r:.80}.")
+        self._fn = fn
+        self._name = fn.name if isinstance(fn, Primitive) else getattr(fn, "__name__", type(fn).__name__)
+        self._implementation: Implementation | None = None
+        self._derivative: tuple[Callable[..., Any], ...] = ()
+
+    def __repr__(self) -> str:
+        return f"<operator {self._name}>"
+
+    def def_sharded(
+        self,
+        *,
+        in_specs: Any = None,
+        out_specs: Any = None,
+        derive: Callable[[PartitionSpec], Any] | None = None,
+        halo: Halo = 0,
+        fold: Halo = 0,
+        periodic: bool = True,
+        uneven: bool = False,
+        prolog: Callable[..., Any] | None = None,
+        epilog: Callable[..., Any] | None = None,
+    ) -> Callable[[Function], Function]:
+        """Decorates `fn(block, *arrays)`, which each device runs on its blocks.
+
+        Args:
+            in_specs, out_specs: A spec for each operand and each result; `None` is a whole array.
+            derive: Instead of those, a function from the first operand's `PartitionSpec` to
+                `(in_specs, out_specs)`, or to `None` if it cannot work in that layout.
+            halo: Cells to fill around the first operand: a width, or one for each dimension. A dict
+                gives them by the operand's position.
+            fold: Likewise, cells around the first result, which are added to the cells that they stand for.
+            periodic: If false, the halo is zero beyond the array's ends, and what is folded there is dropped.
+            uneven: Whether `fn` copes with blocks that end in padding. Otherwise they are refused.
+            prolog, epilog: Ordinary one-device code that runs on the operands before, and the results after.
+        """
+        options = {"periodic": periodic, "uneven": uneven, "prolog": prolog, "epilog": epilog}
+        return self._for_each_block("sharded_operator", in_specs, out_specs, derive, halo, fold, **options)
+
+    def def_callback(
+        self,
+        *,
+        in_specs: Any = None,
+        out_specs: Any = None,
+        derive: Callable[[PartitionSpec], Any] | None = None,
+        halo: Halo = 0,
+        fold: Halo = 0,
+        periodic: bool = True,
+    ) -> Callable[[Function], Function]:
+        """Decorates `fn(block, *arrays)`, which runs on the host, once for each block, on NumPy arrays.
+
+        The arguments are those of `def_sharded`. The arrays have no padding, so their shapes may differ.
+        """
+        options = {"periodic": periodic, "uneven": True}
+        return self._for_each_block("host_operator", in_specs, out_specs, derive, halo, fold, **options)
+
+    def def_global(self, *, in_specs: Any = None, out_specs: Any = None) -> Callable[[Function], Function]:
+        """Decorates `fn(mesh, *arrays)`, which gets whole sharded arrays, outside any `shard_map`.
+
+        Without specs, they are split as arguments of their shape would be.
+        """
+        return self._declaring("global", in_specs=in_specs, out_specs=out_specs)
+
+    def defvjp(self, forward: Callable[..., Any], backward: Callable[..., Any]) -> None:
+        """As for `jax.custom_vjp`. Both get the keyword arguments too, and may call operators."""
+        self._set_derivative(forward, backward)
+
+    def defjvp(self, jvp: Function) -> Function:
+        """As for `jax.custom_jvp`. It gets the keyword arguments too, and may call operators."""
+        self._set_derivative(jvp)
+        return jvp
+
+    def __call__(self, *args: Any, **static: Any) -> Any:
+        if isinstance(self._fn, Primitive):
+            return self._fn.bind(*args, **static)
+        if not self._derivative:
+            return self._bind(args, static)
+        rules = [functools.partial(each, **static) for each in self._derivative]
+        custom: Any = (jax.custom_vjp if rules[1:] else jax.custom_jvp)(lambda *arrays: self._bind(arrays, static))
+        (custom.defvjp if rules[1:] else custom.defjvp)(*rules)
+        return custom(*args)
+
+    def _bind(self, args: Sequence[Any], static: dict[str, Any]) -> Any:
+        fn = self._fn
+        assert not isinstance(fn, Primitive)
+        if self._implementation is None or not (
+            compat.is_tracing() or any(isinstance(x, jax.core.Tracer) for x in args)
+        ):
+            return fn(*args, **static)
+        for i, arg in enumerate(args):
+            try:
+                jax.typeof(arg)
+            except TypeError:
+                raise TypeError(
+                    f"Argument {i} of operator {self._name} is a {type(arg).__name__}. Pass each array as a "
+                    "positional argument of its own, and anything else by keyword."
+                ) from None
+        trees: list[Any] = []
+
+        def flat(*arrays: Array) -> list[Array]:
+            results, tree = jax.tree.flatten(fn(*arrays, **static))
+            trees.append(tree)
+            return results
+
+        jaxpr, as_written, tracers = compat.full_trace(flat, *args)
+        if any(
+            isinstance(x, jax.core.Tracer) for x in (*tracers, *compat.opened(jaxpr)[1], *jax.tree.leaves(static))
+        ):
+            raise TypeError(
+                f"Operator {self._name} gets a traced array by keyword or from the code around it. "
+                "Pass it as a positional argument."
+            )
+        return trees[0].unflatten(
+            operator_p.bind(*args, jaxpr=jaxpr, call=Call(self._implementation, static, as_written))
+        )
+
+    def _set_derivative(self, *rules: Callable[..., Any]) -> None:
+        if isinstance(self._fn, Primitive):
+            raise TypeError(f"The primitive {self._name} has JAX's rules for its derivative. Register one there.")
+        self._derivative = rules
+
+    def _for_each_block(
+        self, kind: str, in_specs: Any, out_specs: Any, derive: Any, halo: Halo, fold: Halo, **options: Any
+    ) -> Callable[[Function], Function]:
+        if (derive is None) == (in_specs is None and out_specs is None):
+            raise ValueError(f"Operator {self._name} needs either in_specs and out_specs, or derive.")
+        for name, given in (("derive", derive), *((key, options.get(key)) for key in ("prolog", "epilog"))):
+            if given is not None and not callable(given):
+                raise TypeError(f"{name} of operator {self._name} is a function, not {given!r:.80}.")
+        widths = {"halo": _widths("halo", halo), "fold": _widths("fold", fold)}
+        return self._declaring(kind, in_specs=in_specs, out_specs=out_specs, derive=derive, **widths, **options)
+
+    def _declaring(self, kind: str, **options: Any) -> Callable[[Function], Function]:
+        def declare(fn: Function) -> Function:
+            if not callable(fn):
+                raise TypeError(f"The distributed implementation of {self._name} is a function, not {fn!r:.80}.")
+            implementation = self._implementation = Implementation(kind, self._name, fn, **options)
+
+            def translate(builder: Builder, equation: Equation) -> Sequence[Tensor] | None:
+                return distributed(
+                    builder, equation, implementation, equation.params, [False] * len(equation.inputs)
+                )
+
+            if isinstance(self._fn, Primitive):
+                rule(self._name, how=_USERS_RULE)(translate)
+            return fn
+
+        return declare
+
+
+def _widths(option: str, given: Halo) -> dict[int, Widths]:
+    def number(value: Any) -> int:
+        if not 0 <= operator.index(value) <= MAX_HALO:
+            raise TypeError
+        return operator.index(value)
+
+    try:
+        pairs = given.items() if isinstance(given, Mapping) else [(0, given)]
+        found = {
+            number(i): tuple(map(number, own)) if isinstance(own, Sequence) else number(own) for i, own in pairs
+        }
+    except TypeError:
+        raise ValueError(
+            f"{option} is a number of cells from 0 to {MAX_HALO:,}, one for each dimension, or a dict of these "
+            f"by position, not {given!r:.80}."
+        ) from None
+    return {i: own for i, own in found.items() if own != 0}
+
+
+# Outside `parallelize`, and under a derivative that it has no rule for, the primitive is its one-device form.
+
+
+def _on_one_device(*args: Array, jaxpr: compat.Jaxpr, call: Call) -> list[Array]:
+    return compat.evaluate(jaxpr, *args)
+
+
+def _types(*_: Any, jaxpr: compat.Jaxpr, call: Call) -> tuple[list[Any], Any]:
+    return [var.aval for var in compat.opened(jaxpr)[0].outvars], jaxpr.effects
+
+
+def _of_some(args: Sequence[Any], positions: Sequence[int], params: dict[str, Any]) -> Callable[..., list[Array]]:
+    def restricted(*values: Array) -> list[Array]:
+        given = dict(zip(positions, values))
+        return compat.evaluate(params["call"].as_written, *(given.get(i, arg) for i, arg in enumerate(args)))
+
+    return restricted
+
+
+def _jvp(primals: Sequence[Any], tangents: Sequence[Any], **params: Any) -> tuple[list[Array], list[Any]]:
+    moving = [i for i, tangent in enumerate(tangents) if not isinstance(tangent, ad.Zero)]
+    _, found = jax.jvp(
+        _of_some(primals, moving, params), [primals[i] for i in moving], [tangents[i] for i in moving]
+    )
+    zeros_marked = [ad.Zero(jax.typeof(x)) if x.dtype == jax.dtypes.float0 else x for x in found]
+    return operator_p.bind(*primals, **params), zeros_marked
+
+
+def _transpose(cotangents: Sequence[Any], *args: Any, **params: Any) -> list[Any]:
+    linear = [i for i, arg in enumerate(args) if ad.is_undefined_primal(arg)]
+    zeros = (jnp.zeros(args[i].aval.shape, args[i].aval.dtype) for i in linear)
+    found = jax.vjp(_of_some(args, linear, params), *zeros)[1](list(map(ad.instantiate_zeros, cotangents)))
+    return list(map(dict(zip(linear, found)).get, range(len(args))))
+
+
+def _batch(args: Sequence[Array], dims: Sequence[int | None], **params: Any) -> tuple[list[Array], list[int]]:
+    args = [x if dim is None else jnp.moveaxis(x, dim, 0) for x, dim in zip(args, dims)]
+    axes = tuple(None if dim is None else 0 for dim in dims)
+    member = functools.partial(compat.evaluate, params["call"].as_written)
+    jaxpr, as_written, _ = compat.full_trace(jax.vmap(member, axes), *args)
+    call = replace(params["call"], as_written=as_written, member=params, mapped=tuple(axis == 0 for axis in axes))
+    results = operator_p.bind(*args, jaxpr=jaxpr, call=call)
+    return results, [0] * len(results)
+
+
+operator_p.def_impl(_on_one_device)
+operator_p.def_effectful_abstract_eval(_types)
+mlir.register_lowering(operator_p, mlir.lower_fun(_on_one_device, multiple_results=True))
+ad.primitive_jvps[operator_p] = _jvp
+ad.primitive_transposes[operator_p] = _transpose
+compat.register_batching(operator_p, _batch)

@@ -1,0 +1,229 @@
+"""`parallelize` and the function that it returns."""
+
+from __future__ import annotations
+
+import functools
+import threading
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import jax
+from jax.sharding import Mesh
+
+from autopm import compat, meshes
+from autopm.api import annotations as annotating
+from autopm.api import calls, plans, transforms
+from autopm.api.calls import Selection
+from autopm.api.profiling import Profile, profile_of
+from autopm.api.program import Prepared, Program
+from autopm.settings import Settings
+
+# Each holds a plan, an executable and its large constants.
+MAX_SIGNATURES = 64
+FFT_BACK_ENDS = ("native", "jaxdecomp", "cudecomp")
+KERNELS = ("auto", "native", "xla")
+
+
+def parallelize(
+    fn: Callable[..., Any] | None = None,
+    mesh: meshes.AnyMesh | None = None,
+    *,
+    halo: str | int | Sequence[int] = "auto",
+    in_specs: Any = None,
+    out_specs: Any = None,
+    strict: bool = False,
+    fft: str = "native",
+    kernels: str = "auto",
+    compiler_options: Mapping[str, Any] | None = None,
+    static_argnums: int | Iterable[int] | None = None,
+    static_argnames: str | Iterable[str] | None = None,
+    donate_argnums: int | Iterable[int] | None = None,
+    donate_argnames: str | Iterable[str] | None = None,
+) -> Any:
+    """Distributes a function written for one device over `mesh`. Without `fn` it is a decorator.
+
+    Args:
+        mesh: A `Mesh`; a `NamedSharding` that also gives the layout of grids; or, for planning only, an
+            `AbstractMesh` or `ProcessMesh`. By default the mesh of `jax.set_mesh`, and without one, plain `jit`.
+        halo: How many cells around its block each device keeps for paints and reads: "auto", a number,
+            or one for each grid dimension. Too few cost time, never correctness.
+        in_specs, out_specs: Annotations of the arguments and results, as pytree prefixes.
+        strict: Raise instead of warning when an op has to run on gathered operands.
+        fft: "native"; "jaxdecomp" to run three-dimensional FFTs through jaxDecomp; or "cudecomp" for its
+            cuDecomp back end.
+        kernels: What runs paints and reads. "native" is generated code, for CPUs and NVIDIA GPUs; "xla" is a
+            loop of XLA's own ops; "auto" is the first where it works, and else the second.
+
+    The other arguments are those of `jax.jit`.
+    """
+    if mesh is None and isinstance(fn, meshes.AnyMesh):  # type: ignore[arg-type]
+        fn, mesh = None, fn  # type: ignore[assignment]
+    if fft not in FFT_BACK_ENDS:
+        raise ValueError(f"fft is one of {FFT_BACK_ENDS}, not {fft!r}.")
+    if kernels not in KERNELS:
+        raise ValueError(f"kernels is one of {KERNELS}, not {kernels!r}.")
+    width, options = meshes.checked_halo(halo), _checked_options(compiler_options)
+
+    def settings(mesh: meshes.AnyMesh) -> Settings:
+        return Settings(*meshes.resolve(mesh, width), strict, fft, kernels, options)
+
+    given = None if mesh is None else settings(mesh)
+
+    def decorate(fn: Callable[..., Any]) -> Parallel:
+        if not callable(fn):
+            raise TypeError(f"parallelize needs a function first, not {fn!r:.80}: parallelize(fn, mesh).")
+        static = Selection.of(fn, "static", static_argnums, static_argnames)
+        donated = Selection.of(fn, "donate", donate_argnums, donate_argnames)
+        fn = annotating.with_specs(fn, in_specs, out_specs, static)
+        return Parallel(fn, given or functools.lru_cache(8)(settings), static, donated, options)
+
+    return decorate if fn is None else decorate(fn)
+
+
+def _checked_options(options: Mapping[str, Any] | None) -> tuple[tuple[str, Any], ...]:
+    if options is None:
+        return ()
+    if not isinstance(options, Mapping) or not all(
+        isinstance(k, str) and isinstance(v, str | int | float) for k, v in options.items()
+    ):
+        raise TypeError(
+            "compiler_options maps the names of XLA's flags to strings, numbers or booleans, as in "
+            f"{{'xla_gpu_enable_latency_hiding_scheduler': True}}, not {options!r:.80}."
+        )
+    return tuple(sorted(options.items()))
+
+
+class Parallel:
+    """Behaves as a jitted function does, and plans and compiles once for each signature."""
+
+    def __init__(
+        self,
+        fn: Callable[..., Any],
+        settings: Settings | Callable[[meshes.AnyMesh], Settings],
+        static: Selection,
+        donated: Selection,
+        compiler_options: tuple[tuple[str, Any], ...],
+    ) -> None:
+        functools.update_wrapper(self, fn, updated=())
+        self._fn, self._settings, self._static, self._donated = fn, settings, static, donated
+        self._name = getattr(fn, "__name__", type(fn).__name__)
+        self._programs: OrderedDict[Hashable, tuple[Program, Any]] = OrderedDict()
+        self._lock = threading.RLock()
+        self._plain = jax.jit(
+            fn,
+            static_argnums=tuple(static.numbers),
+            static_argnames=tuple(static.names),
+            donate_argnums=tuple(donated.numbers),
+            donate_argnames=tuple(donated.names),
+            compiler_options=dict(compiler_options) or None,
+        )
+
+    def __get__(self, instance: object, _: type | None = None) -> Any:
+        return self if instance is None else functools.partial(self, instance)
+
+    def __repr__(self) -> str:
+        return f"<parallel function {self._name}>"
+
+    def _is_plain(self) -> bool:
+        return not isinstance(self._settings, Settings) and compat.ambient_mesh() is None
+
+    def _prepare(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Prepared:
+        settings = self._settings
+        if not isinstance(settings, Settings):
+            settings = settings(compat.ambient_mesh() or Mesh(jax.local_devices()[:1], ("x",)))
+        call, leaves = calls.flatten(self._name, self._static, args, kwargs)
+        with self._lock:
+            if (key := (call, settings)) in self._programs:
+                self._programs.move_to_end(key)
+                program, results = self._programs[key]
+                return Prepared(program, leaves, call, results)
+            trace, results = calls.trace(self._fn, call, settings.abstract_mesh)
+            tracers = trace.tracers
+            program = Program(
+                trace, settings, self._name, [len(tracers) + i for i in call.leaves_of(self._donated)]
+            )
+            if not tracers:
+                self._programs[key] = program, results
+                if len(self._programs) > MAX_SIGNATURES:
+                    self._programs.popitem(last=False)
+        return Prepared(program, [*tracers, *leaves], call, results)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if self._is_plain():
+            return self._plain(*args, **kwargs)
+        program, leaves, _, results = self._prepare(args, kwargs)
+        _refuse_structs(self._name, leaves)
+        return results.unflatten(transforms.call(program, leaves))
+
+    def plan(self, *args: Any, **kwargs: Any) -> Any:
+        """What each device will hold and send. Takes `ShapeDtypeStruct`s too, and runs nothing."""
+        return plans.plan_of(self._prepare(args, kwargs))
+
+    def profile(self, *args: Any, **kwargs: Any) -> Profile:
+        """Runs the program twice: once to time it, once to count what strays past the halo. Donates nothing."""
+        program, leaves, *_ = self._prepare(args, kwargs)
+        _refuse_structs(self._name, leaves)
+        return profile_of(program, leaves)
+
+    def lower(self, *args: Any, **kwargs: Any) -> Any:
+        """As `jax.jit(fn).lower`. A mesh without devices lowers for CUDA."""
+        if self._is_plain():
+            return self._plain.lower(*args, **kwargs)
+        prepared = self._prepare(args, kwargs)
+        has_devices = isinstance(prepared.program.settings.devices, Mesh)
+        return _Stage(
+            prepared.program.lower(**({} if has_devices else {"lowering_platforms": ("cuda",)})), prepared
+        )
+
+
+def on_mesh(
+    fn: Callable[..., Any],
+    mesh: meshes.AnyMesh | None,
+    halo: Any = None,
+    *,
+    donate_argnums: int | Iterable[int] | None = None,
+    donate_argnames: str | Iterable[str] | None = None,
+    **changes: Any,
+) -> Parallel:
+    """`fn` for planning on another mesh. If it is parallel already it keeps its other options, and if jitted its donation."""
+    numbers, names = compat.donation_of(fn)
+    given: Parallel = (
+        fn if isinstance(fn, Parallel) else parallelize(fn, mesh, donate_argnums=numbers, donate_argnames=names)
+    )
+    if mesh is None:
+        return given
+    settings = given._settings if isinstance(given._settings, Settings) else given._settings(mesh)
+    target, devices = meshes.resolve(mesh, settings.target.halo if halo is None else meshes.checked_halo(halo))
+    if target.real_space is None and target.mesh.axis_names == settings.mesh.axis_names:
+        target = replace(target, real_space=settings.target.real_space)
+    donated = given._donated
+    if donate_argnums is not None or donate_argnames is not None:
+        donated = Selection.of(given._fn, "donate", donate_argnums, donate_argnames)
+    settings = replace(settings, target=target, devices=devices, **changes)
+    return Parallel(given._fn, settings, given._static, donated, settings.compiler_options)
+
+
+def _refuse_structs(name: str, leaves: Sequence[Any]) -> None:
+    if any(isinstance(leaf, jax.ShapeDtypeStruct) for leaf in leaves):
+        raise TypeError(f"{name} needs arrays to run. A ShapeDtypeStruct serves for .plan() and .lower().")
+
+
+class _Stage:
+    """JAX's lowered or compiled program, which takes and returns the function's own pytrees."""
+
+    def __init__(self, stage: Any, prepared: Prepared) -> None:
+        self._stage, self._prepared = stage, prepared._replace(leaves=[])
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stage, name)
+
+    def compile(self, *args: Any, **kwargs: Any) -> _Stage:
+        with self._prepared.program.context():
+            return _Stage(self._stage.compile(*args, **kwargs), self._prepared)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        program, _, call, results = self._prepared
+        leaves = call.tree.flatten_up_to([*args, *(kwargs[key] for key in sorted(kwargs))])
+        return results.unflatten(program(*jax.tree.leaves(leaves), executable=self._stage))

@@ -1,0 +1,244 @@
+"""A function of flat arguments with fixed types: its jaxpr, its plan and its executable, each made once."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import jax
+from jax import Array
+from jax.sharding import Mesh, NamedSharding
+
+from autopm import compat
+from autopm.api import cluster, review
+from autopm.api.calls import Call
+from autopm.api.placement import placed
+from autopm.backend import jaxdecomp
+from autopm.backend.emitter import Emitter
+from autopm.backend.kernels import native
+from autopm.backend.launch import launch
+from autopm.frontend.builder import Builder
+from autopm.frontend.importer import inline, survey, tensor_type
+from autopm.frontend.rules import families  # noqa: F401
+from autopm.meshes import partition_spec
+from autopm.settings import Settings
+from planner.ir import ops
+from planner.ir.findings import Finding
+from planner.ir.graph import Graph
+from planner.ir.tensor import Tensor
+from planner.kernel.region import ACCELERATOR_TILE, CPU_TILE
+from planner.passes import order
+from planner.passes.rewriting import Context
+from planner.pipeline import Optimised, Partition, optimise, partition
+from planner.sharding.layout import Layout
+from planner.sharding.scale import Scale
+
+# Devices must start programs in the same order, or their collectives wait for each other.
+_dispatch = threading.RLock()
+
+
+class Imported(NamedTuple):
+    """The graph as the jaxpr has it, before any pass."""
+
+    graph: Graph
+    scale: Scale
+    findings: list[Finding]
+
+
+class Program:
+    def __init__(
+        self,
+        trace: compat.Trace,
+        settings: Settings,
+        name: str,
+        donated: Sequence[int] = (),
+        root: Program | None = None,
+    ) -> None:
+        """A program with a `root` is a derivative of that one, which has run already and had its effects."""
+        self.root = root
+        self.jaxpr, self.consts = compat.opened(trace.expanded)
+        self._as_written = trace.as_written
+        self.settings, self.name, self.donated = settings, name, tuple(donated)
+        self.in_types = [var.aval for var in self.jaxpr.invars]
+        self.out_types = [var.aval for var in self.jaxpr.outvars]
+        self._agreed = False
+        self.variant: Any = None  # what stands for it under JAX's transformations
+
+    def on_one_device(self, *args: Array) -> list[Array]:
+        return compat.evaluate(self._as_written, *args)
+
+    @cached_property
+    def imported(self) -> Imported:
+        builder = Builder(self.settings, Scale(survey(self.jaxpr).largest))
+        builder.repeats = self.root and self.root.jaxpr
+        inputs = [Tensor(*tensor_type(aval), parameter=True) for aval in self.in_types]
+        with compat.mesh_context():
+            outputs = inline(builder, self.jaxpr, inputs, self.consts)
+        return Imported(builder.scopes[0].graph(inputs, outputs), builder.scale, builder.findings)
+
+    @cached_property
+    def optimised(self) -> Optimised:
+        settings, (graph, scale, _) = self.settings, self.imported
+        max_tile = CPU_TILE if settings.platform == "cpu" else ACCELERATOR_TILE
+        context = Context(scale, settings.mesh, jaxdecomp.delegate(settings), native.objection(settings), max_tile)
+        return optimise(graph, context, order.checked_names(settings.skipped))
+
+    @property
+    def scale(self) -> Scale:
+        return self.optimised.context.scale
+
+    @cached_property
+    def graph(self) -> Graph:
+        """The plan's graph, once its findings have had their say."""
+        review.enforce(self.findings, self.settings)
+        return self.partitioned.graph
+
+    @cached_property
+    def findings(self) -> list[Finding]:
+        planned = self.partitioned.graph
+        ends = [[tensor.layout for tensor in side] for side in (planned.inputs, planned.outputs)]
+        found = review.review(
+            self.optimised.graph,
+            planned,
+            self.scale,
+            self.settings,
+            lambda other: self._partition(other, *ends).graph,
+        )
+        return list(dict.fromkeys([*self.imported.findings, *found]))
+
+    @cached_property
+    def partitioned(self) -> Partition:
+        graph, dictated = self.optimised.graph, _dictated(self.imported.graph)
+        arguments, results = (
+            [dictated.get(t) for t in side] for side in (graph.inputs, self.imported.graph.outputs)
+        )
+        return self._partition(graph, arguments, results)
+
+    def _partition(
+        self, graph: Graph, arguments: Sequence[Layout | None], results: Sequence[Layout | None]
+    ) -> Partition:
+        return partition(
+            graph, self.optimised.context, self.settings.target, arguments, results, self.settings.skipped
+        )
+
+    def shardings(self, tensors: Sequence[Tensor]) -> list[NamedSharding]:
+        return [NamedSharding(self.settings.devices, partition_spec(tensor.layout)) for tensor in tensors]
+
+    @cached_property
+    def in_shardings(self) -> list[NamedSharding]:
+        return self.shardings(self.graph.inputs)
+
+    def distributed(self, *arrays: Array, emitter: Callable[[Settings], Emitter] = Emitter) -> list[Array]:
+        """The program on whole sharded arrays, constants included, for use under `jit`."""
+        results = launch(self.graph, self.settings, arrays, emitter)
+        return [compat.with_weak_type(result, aval.weak_type) for result, aval in zip(results, self.out_types)]
+
+    @cached_property
+    def executable(self) -> Callable[..., list[Array]]:
+        return self.jitted(self.donated)
+
+    @cached_property
+    def sparing(self) -> Callable[..., list[Array]]:
+        """The executable without donation: under a derivative the arguments are needed again."""
+        return self.jitted(()) if self.donated else self.executable
+
+    def jitted(
+        self, donated: Sequence[int], emitter: Callable[[Settings], Emitter] = Emitter
+    ) -> Callable[..., list[Array]]:
+        def run(*arrays: Array) -> list[Array]:
+            return self.distributed(*arrays, emitter=emitter)
+
+        run.__name__ = self.name
+        return jax.jit(
+            run,
+            in_shardings=self.in_shardings,
+            out_shardings=self.shardings(self.graph.outputs),
+            donate_argnums=donated,
+            compiler_options=dict(self.settings.compiler_options) or None,
+        )
+
+    @cached_property
+    def constants(self) -> list[Array]:
+        with jax.ensure_compile_time_eval():
+            return list(map(placed, self.optimised.constants, self.in_shardings[len(self.in_types) :]))
+
+    @contextlib.contextmanager
+    def context(self) -> Iterator[None]:
+        """What an executable is lowered under, whatever the caller's settings."""
+        several = isinstance(self.settings.devices, Mesh) and self.settings.devices.is_multi_process
+        with (
+            compat.mesh_context(),
+            compat.without_call_stacks(several),
+            compat.without_partitioner_addresses(self._only_delegates),
+        ):
+            yield
+
+    @cached_property
+    def _only_delegates(self) -> bool:
+        """Whether all custom partitioning is jaxDecomp's, which depends on nothing that the program does not show."""
+        kinds = {type(op) for op, _ in self.graph.walk() if op.is_global}
+        return kinds == {ops.DelegatedFft}
+
+    def lower(self, **options: Any) -> jax.stages.Lowered:
+        weak = [aval.weak_type for aval in self.in_types] + [False] * len(self.optimised.constants)
+        types = [
+            jax.ShapeDtypeStruct(tensor.shape, tensor.dtype, sharding=sharding, weak_type=is_weak)
+            for tensor, sharding, is_weak in zip(self.graph.inputs, self.in_shardings, weak)
+        ]
+        with self.context():
+            return self.executable.trace(*types).lower(**options)  # type: ignore[attr-defined]
+
+    @property
+    def devices(self) -> Mesh:
+        if not isinstance(self.settings.devices, Mesh):
+            raise TypeError(
+                f"{self.name} was parallelized for {self.settings.mesh}, a mesh without devices, which can plan "
+                "but not run. To run it, pass a jax.sharding.Mesh."
+            )
+        return self.settings.devices
+
+    def agree(self, args: Sequence[Any] = ()) -> None:
+        """Before its first run, the processes of a job check that they have the same program."""
+        with _dispatch:
+            if not self._agreed:
+                cluster.agree(self.settings, self.name, self.graph, self.optimised.constants, args)
+                self._agreed = True
+
+    def __call__(self, *args: Any, executable: Callable[..., list[Array]] | None = None) -> list[Array]:
+        platform = self.devices.devices.flat[0].platform
+        self.agree(args)
+        with self.context():
+            executable, constants = executable or self.executable, self.constants
+            with _dispatch:
+                results = executable(*map(placed, args, self.in_shardings), *constants)
+                if compat.CPU_QUEUE_CAN_DEADLOCK and platform == "cpu":
+                    jax.block_until_ready(results)
+        return results
+
+
+def _dictated(graph: Graph) -> dict[Tensor, Layout]:
+    """An annotation of an argument or result also says how it crosses the boundary, if JAX allows that."""
+    layouts: dict[Tensor, Layout] = {}
+    for op in graph.ops:
+        if (
+            isinstance(op, ops.Annotation)
+            and op.layout.is_even
+            and not op.open_dims
+            and op.output.size  # XLA replicates an empty array, whatever it is told
+        ):
+            layouts[op.output] = op.layout
+            if op.inputs[0].parameter:
+                layouts.setdefault(op.inputs[0], op.layout)
+    return layouts
+
+
+class Prepared(NamedTuple):
+    """A program, the flat arguments for it, the call that they came from, and the pytree of its results."""
+
+    program: Program
+    leaves: list[Any]
+    call: Call
+    results: Any

@@ -1,0 +1,1 @@
+"""The two interpreters of row programs: XLA's loop over tiles, and generated code."""

@@ -1,0 +1,168 @@
+"""A row program on one vector of rows. The host and the GPU share this, and differ in how they paint.
+
+Addresses have 64 bits. A load clamps its offset, so no index, however wild, reads out of bounds.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, assert_never
+
+from autopm.backend.kernels.llvm import arithmetic, numbers
+from autopm.backend.kernels.llvm.code import Code, Vec
+from autopm.backend.kernels.llvm.numbers import Number
+from planner.kernel.program import (
+    Apply,
+    Buffer,
+    Column,
+    Coordinate,
+    Literal,
+    Load,
+    RowProgram,
+    Step,
+    Value,
+    operands_of,
+)
+
+# Up to so many components a row are read and written as one vector, and shuffled.
+INTERLEAVED = 8
+
+
+class Body:
+    """The `lanes` rows from number `first` on. `pointers` has the program's operands, then its results.
+
+    A value that is the same for all these rows has one lane. Only what is asked for is worked out.
+    """
+
+    def __init__(self, code: Code, program: RowProgram, pointers: Sequence[str], first: str, lanes: int) -> None:
+        self.code, self.program, self.first, self.lanes = code, program, first, lanes
+        self.operands, results = pointers[: len(program.operands)], pointers[len(program.operands) :]
+        self.stored, self.grids = results[: len(program.stores)], results[len(program.stores) :]
+        self._values: dict[Value, Number] = {}
+
+    def value(self, value: Value) -> Number:
+        """With a lane for each row."""
+        stack = [value]
+        while stack:
+            step = self.program.steps[stack[-1]]
+            if waiting := [each for each in operands_of(step) if each not in self._values]:
+                stack += reversed(waiting)
+            elif (number := stack.pop()) not in self._values:
+                self._values[number] = self._evaluate(step)
+        return tuple(self.code.spread(part, self.lanes) for part in self._values[value])
+
+    def rows(self, element: str = "i64", start: str | None = None) -> Vec:
+        """The rows' numbers, or as many that count up from another `start`."""
+        code = self.code
+        first = code.cast("trunc", code.vector("i64", start or self.first), element)
+        steps = Vec(f"<{', '.join(f'{element} {lane}' for lane in range(self.lanes))}>", element, self.lanes)
+        return code.op("add", code.spread(first, self.lanes), steps)
+
+    def _evaluate(self, step: Step) -> Number:
+        match step:
+            case Literal():
+                return numbers.literal(step.value, step.dtype)
+            case Coordinate():
+                return (self._coordinate(step),)
+            case Column():
+                return self._column(step)
+            case Load(dtype, operand, offset):
+                (at,), size = self._values[offset], self.program.operands[operand].size
+                return self._gathered(
+                    self.operands[operand], dtype, self.code.intrinsic("umin", at, at.constant(size - 1))
+                )
+            case Apply(operands=operands):
+                dtypes = [self.program.steps[each].dtype for each in operands]
+                return arithmetic.applied(self.code, step, dtypes, [self._values[each] for each in operands])
+        assert_never(step)
+
+    def _coordinate(self, step: Coordinate) -> Vec:
+        code, element = self.code, numbers.element(step.dtype)
+        if step.stride == 1 and step.size % self.lanes == 0:
+            return self.rows(element, code.emit(f"urem i64 {self.first}, {step.size}"))
+        is_shared = step.stride % self.lanes == 0
+        rows = code.cast("trunc", code.vector("i64", self.first), element) if is_shared else self.rows(element)
+        return code.op("urem", code.op("udiv", rows, step.stride), step.size)
+
+    def _own(self, pointer: str, buffer: Buffer, before: int) -> tuple[str, Vec]:
+        """Where the rows' components start, and the type of them all as one vector."""
+        _, rows, after = buffer.shape
+        count, element = after * numbers.parts(buffer.dtype), numbers.stored_element(buffer.dtype)
+        start = self.code.at(
+            f"[{count} x {element}]", pointer, self.code.emit(f"add i64 {self.first}, {before * rows}")
+        )
+        return start, Vec("poison", element, self.lanes * count)
+
+    def _column(self, step: Column) -> Number:
+        code, dtype, parts = self.code, step.dtype, numbers.parts(step.dtype)
+        start, wide = self._own(self.operands[step.operand], self.program.operands[step.operand], step.before)
+        count = wide.lanes // self.lanes
+        if count > INTERLEAVED or self.lanes == 1:
+            return self._gathered(
+                start, dtype, code.op("add", code.op("mul", self.rows("i32", "0"), count // parts), step.after)
+            )
+        wide = wide._replace(name=code.emit(f"load {wide.type}, ptr {start}, align {numbers.alignment(dtype)}"))
+        picked = (
+            code.shuffle(wide, None, range(step.after * parts + part, wide.lanes, count)) for part in range(parts)
+        )
+        return tuple(numbers.from_memory(code, each, dtype) for each in picked)
+
+    def _addresses(self, base: str, dtype: Any, offsets: Vec, part: int) -> Vec:
+        kind = f"[{numbers.parts(dtype)} x {numbers.stored_element(dtype)}]"
+        return Vec(
+            self.code.emit(f"getelementptr {kind}, ptr {base}, {offsets}, i32 {part}"), "ptr", offsets.lanes
+        )
+
+    def _gathered(self, base: str, dtype: Any, offsets: Vec) -> Number:
+        code, found, align = self.code, [], numbers.alignment(dtype)
+        like = Vec("poison", numbers.stored_element(dtype), offsets.lanes)
+        for part in range(numbers.parts(dtype)):
+            if offsets.lanes == 1:
+                name = code.emit(
+                    f"load {like.type}, ptr {self.address(base, dtype, offsets, part)}, align {align}"
+                )
+            else:
+                places, everywhere = (
+                    self._addresses(base, dtype, offsets, part),
+                    like._replace(element="i1").constant(1),
+                )
+                name = code.call(
+                    like.type,
+                    f"llvm.masked.gather.{like.suffix}.v{like.lanes}p0",
+                    places,
+                    f"i32 {align}",
+                    everywhere,
+                    like,
+                )
+            found.append(numbers.from_memory(code, like._replace(name=name), dtype))
+        return tuple(found)
+
+    def address(self, base: str, dtype: Any, offset: Vec, part: int = 0) -> str:
+        """Of a part of the element at the offset in the first lane, which is not negative."""
+        code, element = self.code, numbers.stored_element(dtype)
+        start = code.at(f"[{numbers.parts(dtype)} x {element}]", base, code.lane(code.cast("zext", offset, "i64")))
+        return code.at(element, start, part)
+
+    def store_all(self) -> None:
+        code = self.code
+        for pointer, (buffer, values) in zip(self.stored, self.program.stores):
+            before, _, after = buffer.shape
+            align = numbers.alignment(buffer.dtype)
+            for i in range(before):
+                own = (part for value in values[i * after : (i + 1) * after] for part in self.value(value))
+                vectors = [numbers.to_memory(code, part, buffer.dtype) for part in own]
+                start, wide = self._own(pointer, buffer, i)
+                if len(vectors) <= INTERLEAVED and self.lanes > 1:
+                    code.do(f"store {self._interleaved(vectors, wide)}, ptr {start}, align {align}")
+                    continue
+                for lane in range(self.lanes):
+                    for j, vector in enumerate(vectors):
+                        place = code.at(wide.element, start, lane * len(vectors) + j)
+                        code.do(f"store {wide.element} {code.lane(vector, lane)}, ptr {place}, align {align}")
+
+    def _interleaved(self, vectors: Sequence[Vec], wide: Vec) -> Vec:
+        count, places = len(vectors), range(wide.lanes)
+        for j, vector in enumerate(vectors):
+            spaced = self.code.shuffle(vector, None, [at // count if at % count == j else None for at in places])
+            wide = self.code.shuffle(wide, spaced, [at + wide.lanes * (at % count == j) for at in places])
+        return wide

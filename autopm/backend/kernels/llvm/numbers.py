@@ -1,0 +1,113 @@
+"""How each NumPy type lies in registers and in memory, and how one becomes another, exactly as in XLA.
+
+A number is a tuple of vectors: its real and imaginary parts, or just itself. Half-precision numbers
+are held as floats, and rounded after each step.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from autopm.backend.kernels.llvm.code import Code, Vec
+from planner.ir.tensor import category
+
+Number = tuple[Vec, ...]
+
+_FLOATS = {
+    "float16": "float",
+    "bfloat16": "float",
+    "float32": "float",
+    "float64": "double",
+    "complex64": "float",
+    "complex128": "double",
+}
+_INTEGERS = {f"{sign}int{bits}": f"i{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)}
+_IN_REGISTERS = {"bool": "i1", **_INTEGERS, **_FLOATS}
+_IN_MEMORY = _IN_REGISTERS | {"bool": "i8", "float16": "i16", "bfloat16": "i16"}
+
+
+def is_supported(dtype: Any) -> bool:
+    return dtype.name in _IN_REGISTERS
+
+
+def element(dtype: Any) -> str:
+    return _IN_REGISTERS[dtype.name]
+
+
+def stored_element(dtype: Any) -> str:
+    return _IN_MEMORY[dtype.name]
+
+
+def parts(dtype: Any) -> int:
+    return 2 if category(dtype) == "complex" else 1
+
+
+def alignment(dtype: Any) -> int:
+    return dtype.itemsize // parts(dtype)
+
+
+def literal(value: Any, dtype: Any, lanes: int = 1) -> Number:
+    value = np.asarray(value).astype(dtype)
+    each = (value.real, value.imag) if parts(dtype) == 2 else (value,)
+    return tuple(Vec("", element(dtype), lanes).constant(part.item()) for part in each)
+
+
+def from_memory(code: Code, x: Vec, dtype: Any) -> Vec:
+    if dtype.name == "float16":
+        return code.cast("fpext", code.cast("bitcast", x, "half"), "float")
+    if dtype.name == "bfloat16":
+        return code.cast("bitcast", code.op("shl", code.cast("zext", x, "i32"), 16), "float")
+    return code.op("icmp ne", x, 0) if dtype.name == "bool" else x
+
+
+def to_memory(code: Code, x: Vec, dtype: Any) -> Vec:
+    if dtype.name == "float16":
+        return code.cast("bitcast", code.cast("fptrunc", x, "half"), "i16")
+    if dtype.name == "bfloat16":  # to nearest even, by adding just under or just half of the last place
+        bits = code.cast("bitcast", x, "i32")
+        half = code.op("add", code.op("and", code.op("lshr", bits, 16), 1), 0x7FFF)
+        nearest = code.select(code.op("fcmp uno", x, x), code.op("or", bits, 1 << 22), code.op("add", bits, half))
+        return code.cast("trunc", code.op("lshr", nearest, 16), "i16")
+    return code.cast("zext", x, "i8") if dtype.name == "bool" else x
+
+
+def rounded(code: Code, x: Vec, dtype: Any) -> Vec:
+    return from_memory(code, to_memory(code, x, dtype), dtype) if dtype.name.endswith("float16") else x
+
+
+def converted(code: Code, x: Number, source: Any, target: Any) -> Number:
+    if source == target:
+        return x
+    if category(target) == "bool":
+        flags = [code.op("fcmp une" if part.element in _FLOATS.values() else "icmp ne", part, 0) for part in x]
+        return (code.op("or", *flags) if len(flags) == 2 else flags[0],)
+    each = [_real_converted(code, part, source, target) for part in x[: parts(target)]]
+    return (*each, each[0].constant(0))[: parts(target)]
+
+
+def _real_converted(code: Code, x: Vec, source: Any, target: Any) -> Vec:
+    into, from_float = element(target), source.name in _FLOATS
+    if target.name in _FLOATS:
+        how = (
+            ("fpext" if into == "double" else "fptrunc")
+            if from_float
+            else "sitofp"
+            if category(source) == "int"
+            else "uitofp"
+        )
+        return rounded(code, code.cast(how, x, into), target)
+    if from_float:
+        return _saturated(code, x, target)
+    widens = int(into[1:]) > int(x.element[1:])
+    return code.cast("trunc" if not widens else "sext" if category(source) == "int" else "zext", x, into)
+
+
+def _saturated(code: Code, x: Vec, target: Any) -> Vec:
+    """Towards zero; NaN gives 0, and what is out of range the nearer end."""
+    limits = np.iinfo(target)
+    whole = code.cast("fptosi" if limits.min else "fptoui", x, element(target))
+    whole = code.select(code.op("fcmp oge", x, limits.max + 1), whole.constant(limits.max), whole)
+    whole = code.select(code.op("fcmp ole", x, limits.min), whole.constant(limits.min), whole)
+    return code.select(code.op("fcmp uno", x, x), whole.constant(0), whole)

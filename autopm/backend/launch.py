@@ -1,0 +1,115 @@
+"""Wraps a plan's graph in `shard_map`: in one, or in several if global ops lie between.
+
+Between them a value is the array that its blocks form side by side, whatever its layout.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Sequence
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.sharding import NamedSharding, PartitionSpec
+
+from autopm import compat
+from autopm.backend.emitter import Emitter, Env, calls_host
+from autopm.meshes import partition_spec
+from autopm.runtime import host
+from autopm.settings import Settings
+from planner.ir import ops
+from planner.ir.graph import Graph, Op
+from planner.ir.tensor import Tensor
+
+
+def launch(
+    graph: Graph, settings: Settings, arrays: Sequence[Array], emitter: Callable[[Settings], Emitter] = Emitter
+) -> list[Array]:
+    """The graph on whole sharded arrays, for use under `jit`."""
+    launcher = _Launcher(emitter(settings))
+    arrays = [compat.with_weak_type(array, False) for array in arrays]
+    if any(map(_has_global, graph.ops)):
+        results = launcher.run(graph, arrays, {})
+    else:
+        results = launcher.on_each_device(graph, arrays)
+    if launcher.status is not None:
+        specs = (PartitionSpec(), _specs(graph.outputs))
+        jax.shard_map(
+            host.raise_unless_well, mesh=settings.devices, in_specs=specs, out_specs=None, check_vma=False
+        )(launcher.status, results)
+    return results
+
+
+def _has_global(op: Op) -> bool:
+    return op.is_global or any(_has_global(inner) for body in op.bodies for inner in body.ops)
+
+
+def _specs(tensors: Sequence[Tensor]) -> list[PartitionSpec]:
+    return [partition_spec(tensor.layout) for tensor in tensors]
+
+
+def _unless_empty(arrays: Sequence[Array]) -> list[Array | None]:
+    """XLA's partitioner fails on a manual region that has only empty operands or results."""
+    return [array if array.size else None for array in arrays]
+
+
+class _Launcher(Emitter):
+    """Runs global ops, and the loops and branches around them, on whole arrays. The rest goes to `inner`."""
+
+    def __init__(self, inner: Emitter) -> None:
+        super().__init__(inner.settings)
+        self.inner = inner
+        self.constants: dict[Tensor, Op] = {}
+
+    def run(self, graph: Graph, blocks: Sequence[Array], outer: Env) -> list[Array]:
+        self.inner.note_fetches(graph)
+        self.constants |= {op.output: op for op in graph.ops if isinstance(op, ops.Constant)}
+        env = dict(outer) | dict(zip(graph.inputs, map(self.held, graph.inputs, blocks)))
+        last_read = {tensor: i for i, op in enumerate(graph.ops) for tensor in op.reads}
+        last_read |= dict.fromkeys(graph.outputs, len(graph.ops))
+        done = 0
+        for is_global, group in itertools.groupby(graph.ops, _has_global):
+            steps = tuple(group)
+            done += len(steps)
+            if is_global:
+                for op in steps:
+                    results = self.lower(op, [self.held(tensor, env[tensor]) for tensor in op.inputs], env)
+                    env.update(zip(op.outputs, map(self.held, op.outputs, results), strict=True))
+                continue
+            outputs = tuple(tensor for op in steps for tensor in op.outputs if last_read.get(tensor, -1) >= done)
+            read = Graph((), steps, outputs).captures
+            # Constants are made again, so that they stay known while tracing.
+            inputs = tuple(tensor for tensor in read if tensor not in self.constants)
+            steps = (*(self.constants[tensor] for tensor in read if tensor in self.constants), *steps)
+            env.update(zip(outputs, self.on_each_device(Graph(inputs, steps, outputs), [env[t] for t in inputs])))
+        return [env[tensor] for tensor in graph.outputs]
+
+    def on_each_device(self, graph: Graph, arrays: Sequence[Array]) -> list[Array]:
+        if self.status is None and calls_host(graph.ops):
+            self.status = host.all_well()
+
+        def on_blocks(status: Array | None, blocks: list[Array | None]) -> tuple[Array | None, list[Array | None]]:
+            given = [
+                self.inner.blank(tensor) if block is None else block for tensor, block in zip(graph.inputs, blocks)
+            ]
+            status, results = self.inner.run_from(status, graph, given, {})
+            return status, _unless_empty(results)
+
+        self.status, results = jax.shard_map(
+            on_blocks,
+            mesh=self.settings.devices,
+            in_specs=(PartitionSpec(), _specs(graph.inputs)),
+            out_specs=(PartitionSpec(), _specs(graph.outputs)),
+            check_vma=False,
+        )(self.status, _unless_empty(arrays))
+        return [self.blank(tensor) if result is None else result for tensor, result in zip(graph.outputs, results)]
+
+    def held(self, tensor: Tensor, array: Array) -> Array:
+        sharding = NamedSharding(self.settings.devices, partition_spec(tensor.layout))
+        return lax.with_sharding_constraint(compat.with_weak_type(array, False), sharding)
+
+    def blank(self, tensor: Tensor) -> Array:
+        layout = tensor.layout
+        shape = [size * layout.mesh.parts(layout.axes_of(dim)) for dim, size in enumerate(layout.local_shape)]
+        return self.held(tensor, jnp.zeros(shape, tensor.dtype))

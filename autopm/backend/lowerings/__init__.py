@@ -1,0 +1,3 @@
+"""A lowering for each op that the emitter does not run itself. Importing this fills the registry."""
+
+from autopm.backend.lowerings import arithmetic, indexing, operators, primitives, shapes, values, windows  # noqa: F401

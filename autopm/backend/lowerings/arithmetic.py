@@ -1,0 +1,69 @@
+"""Elementwise functions, reductions, products and running totals."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from autopm import compat
+from autopm.backend.registry import lowering
+from autopm.runtime import lines
+from autopm.runtime.blocks import masked
+from autopm.runtime.combine import BINARY, identity, with_total
+from planner.ir import ops
+from planner.ir.primitive import Primitive
+
+_BY_NAME: dict[str, Callable[..., Array]] = {
+    "add_any": lax.add,
+    "and": lax.bitwise_and,
+    "or": lax.bitwise_or,
+    "xor": lax.bitwise_xor,
+    "not": lax.bitwise_not,
+}
+
+
+def applied(function: str, primitive: Primitive | None, dtype: Any, operands: Sequence[Array]) -> Array:
+    if primitive:
+        return compat.bind(primitive.handle, primitive.params, *operands)[0]
+    if function == "convert_element_type":
+        return compat.converted(operands[0], dtype)
+    return (_BY_NAME.get(function) or getattr(lax, function))(*operands)
+
+
+@lowering(ops.Elementwise)
+def elementwise(op: ops.Elementwise, *operands: Array) -> Array:
+    return applied(op.function, op.primitive, op.output.dtype, operands)
+
+
+@lowering(ops.Reduce)
+def reduce(op: ops.Reduce, block: Array) -> Array:
+    clean = masked(block, op.inputs[0].layout, op.axes, identity(op.how, block.dtype))
+    return getattr(lax, f"reduce_{op.how}")(clean, op.axes)
+
+
+@lowering(ops.Dot)
+def dot(op: ops.Dot, *operands: Array) -> list[Array]:
+    params = {**op.primitive.params, "dimension_numbers": (op.contracted, op.batch)}
+    if op.inputs[0].dtype == op.inputs[1].dtype == op.output.dtype:  # a pass may have widened them
+        params["preferred_element_type"] = op.output.dtype
+    clean = (
+        masked(block, tensor.layout, dims, 0) for block, tensor, dims in zip(operands, op.inputs, op.contracted)
+    )
+    return compat.bind(op.primitive.handle, params, *clean)
+
+
+@lowering(ops.Cumulative)
+def cumulative(op: ops.Cumulative, block: Array) -> Array:
+    layout, is_log = op.output.layout, op.how == "logsumexp"
+    if op.reverse:  # otherwise the padding comes last, and nothing reads what it adds
+        block = masked(block, layout, [op.axis], identity("max" if is_log else op.how, block.dtype))
+    merge = jnp.logaddexp if is_log else BINARY[op.how]
+    return lines.scanned(block, layout, op.axis, op.reverse, getattr(lax, f"cum{op.how}"), merge)
+
+
+@lowering(ops.Combine)
+def combine(op: ops.Combine, grid: Array, total: Array) -> Array:
+    return with_total(grid, total, op.how)

@@ -1,0 +1,52 @@
+"""Takes and puts outside regions, dynamic slices, and the halos of those inside."""
+
+from __future__ import annotations
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from autopm.backend.registry import lowering
+from autopm.runtime import blocks, indexing, movement
+from planner.ir import ops
+from planner.ir.graph import Op
+
+
+@lowering(ops.Take)
+def take(op: ops.Take, grid: Array, *indices: Array) -> Array:
+    local, inside = indexing.localised(indices, op.inputs[0].layout, op.passed)
+    found = indexing.take(grid, local, op.passed, op.output.layout.local_shape)
+    return found if inside is None else jnp.where(inside, found, np.zeros((), found.dtype))
+
+
+@lowering(ops.Put)
+def put(op: ops.Put, grid: Array, *per_row: Array) -> Array:
+    *indices, valid, values = per_row
+    local, inside = indexing.localised(indices, op.inputs[0].layout, op.passed)
+    real = blocks.real_elements(op.rows.layout, (dim for dim in range(values.ndim) if dim not in op.passed))
+    for mask in (inside, real):
+        valid = valid if mask is None else valid & mask
+    return indexing.put(indexing.counted_once(grid, op.output.layout), local, valid, values, op.passed, op.how)
+
+
+# XLA clamps the start along a dimension that is taken in full to 0, in a block as in the whole.
+
+
+@lowering(ops.DynamicSlice)
+def dynamic_slice(op: Op, buffer: Array, *starts: Array) -> Array:
+    return lax.dynamic_slice(buffer, starts, op.output.layout.local_shape, allow_negative_indices=False)
+
+
+@lowering(ops.DynamicUpdateSlice)
+def dynamic_update_slice(_: Op, buffer: Array, window: Array, *starts: Array) -> Array:
+    return lax.dynamic_update_slice(buffer, window, starts, allow_negative_indices=False)
+
+
+@lowering(ops.HaloFill)
+def halo_fill(op: ops.HaloFill, block: Array) -> Array:
+    return movement.fill_halo(block, op.halo)
+
+
+@lowering(ops.HaloFold)
+def halo_fold(op: ops.HaloFold, wide: Array) -> Array:
+    return movement.fold_halo(wide, op.halo, op.how)

@@ -1,0 +1,81 @@
+"""The distributed implementations of users' operators."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import jax
+import numpy as np
+from jax import Array, ShapeDtypeStruct
+
+from autopm.backend.registry import lowering
+from autopm.runtime import host
+from autopm.runtime.operator_halos import OperatorHalo
+from autopm.runtime.operators import Use
+from planner.ir import ops
+from planner.ir.graph import Op
+from planner.sharding.layout import Layout
+
+
+def _unpacked(
+    op: ops.UsersOperator, blocks: Sequence[Array]
+) -> tuple[Use, list[Layout], list[Layout], list[Array]]:
+    use = op.use
+    inputs = [tensor.layout for tensor in op.inputs[: len(use.weak)]]
+    filled = list(map(OperatorHalo.fill, use.halos.operands, blocks, inputs))
+    return use, inputs, [tensor.layout for tensor in op.outputs], filled
+
+
+def _wide_types(op: ops.UsersOperator, use: Use) -> list[ShapeDtypeStruct]:
+    pairs = zip(use.halos.results, op.outputs)
+    return [ShapeDtypeStruct(halo.around(tensor.layout.local_shape), tensor.dtype) for halo, tensor in pairs]
+
+
+@lowering(ops.ShardedOperator)
+def sharded(op: ops.UsersOperator, *blocks: Array) -> list[Array]:
+    use, inputs, outputs, filled = _unpacked(op, blocks)
+    results = use.call(use.block(inputs, outputs), filled)
+    if (got := host.described(results)) != (wanted := host.described(_wide_types(op, use))):
+        raise TypeError(f"{op.source}: in layout {inputs[0]}, {op.name} returns {got} but has to return {wanted}.")
+    return list(map(OperatorHalo.fold, use.halos.results, results, outputs))
+
+
+def host_operator(op: ops.UsersOperator, status: Array, *blocks: Array) -> tuple[Array, list[Array]]:
+    """The host's function never sees padding."""
+    use, inputs, outputs, filled = _unpacked(op, blocks)
+    types = _wide_types(op, use)
+
+    def on_host(device: np.ndarray, *values: np.ndarray) -> list[np.ndarray]:
+        block, padded = use.block(inputs, outputs, int(device)), [np.zeros(t.shape, t.dtype) for t in types]
+        if all(0 in each.extent for each in (block, *block.results)):
+            return padded
+        arrays = [
+            value.item() if weak and not value.ndim else host.corner(value, halo.around(own.extent))
+            for value, weak, halo, own in zip(values, use.weak, use.halos.operands, block.operands)
+        ]
+        wanted = [
+            ShapeDtypeStruct(halo.around(own.extent), kind.dtype)
+            for halo, own, kind in zip(use.halos.results, block.results, types)
+        ]
+        results = host.checked(jax.tree.leaves(use.implementation.fn(block, *arrays, **use.static)), wanted)
+        for whole, result in zip(padded, results):
+            host.corner(whole, result.shape)[...] = result
+        return padded
+
+    axes = {axis for layout in (*inputs, *outputs) for axis in layout.axes}
+    label, mesh = f"{op.source}: {op.name}", use.settings.mesh
+    status, results = host.call_for_each_block(on_host, label, status, filled, types, mesh, axes)
+    return status, list(map(OperatorHalo.fold, use.halos.results, results, outputs))
+
+
+@lowering(ops.GlobalOperator)
+def on_whole_arrays(op: ops.UsersOperator, *arrays: Array) -> list[Array]:
+    return op.use(*arrays)
+
+
+@lowering(ops.Unrepeatable)
+def refuse_to_repeat(op: Op) -> Array:
+    raise NotImplementedError(
+        f"{op.source}: the derivative needs the result of {op.name}, and would have to call it a second time. "
+        "Differentiate inside, as parallelize(jax.grad(f)), or pass that value in as an argument."
+    )

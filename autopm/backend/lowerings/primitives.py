@@ -1,0 +1,85 @@
+"""Primitives that are bound again, sorts, and maps of any of these over rows."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from autopm import compat
+from autopm.backend.registry import lower, lowering
+from autopm.runtime import lines
+from autopm.runtime.blocks import is_key, is_real, masked, position
+from autopm.runtime.combine import identity
+from planner.ir import ops
+from planner.ir.tensor import Tensor
+from planner.sharding.layout import Layout
+
+
+@lowering(ops.Bind)
+def bind(op: ops.Bind, *operands: Array) -> list[Array]:
+    return compat.bind(op.primitive.handle, op.primitive.params, *operands)
+
+
+@lowering(ops.Linalg)
+def linalg(op: ops.Linalg, *operands: Array) -> list[Array]:
+    # Iterative solvers may never converge on what lies in the padding.
+    return bind(op, *(masked(block, tensor.layout, None, 0) for block, tensor in zip(operands, op.inputs)))
+
+
+@lowering(ops.Sort)
+def sort(op: ops.Sort, *operands: Array) -> Sequence[Array]:
+    layout = op.inputs[0].layout
+    if not layout.splits_of(op.axis):
+        return lax.sort(operands, op.axis, op.is_stable, op.keys)
+    return lines.stably_sorted(operands, layout, op.axis, op.keys)
+
+
+@lowering(ops.TopK)
+def top_k(op: ops.TopK, block: Array) -> list[Array]:
+    layout, k, dim = op.inputs[0].layout, op.k, op.axis
+    mesh, axes = layout.mesh, layout.axes_of(dim)
+    values, indices = lax.top_k(masked(block, layout, [dim], _least(block.dtype)), k, axis=dim)
+    if not axes:
+        return [values, indices]
+    device = position(mesh, axes)
+    indices += device * np.int32(block.shape[dim])
+    values, indices = (lax.all_gather(each, mesh.names(axes), axis=dim, tiled=True) for each in (values, indices))
+    values, winners = lax.top_k(values, k, axis=dim)
+    found = values, jnp.take_along_axis(indices, winners, dim)
+    return [jnp.where(device == 0, each, jnp.zeros_like(each)) for each in found]
+
+
+def _least(dtype: np.dtype) -> np.ndarray:
+    """`top_k` orders floats by sign and bits, so a negative NaN comes below -inf."""
+    if jnp.issubdtype(dtype, jnp.floating):
+        return np.array(-1, f"int{8 * dtype.itemsize}").view(dtype)
+    return identity("max", dtype)
+
+
+@lowering(ops.Map)
+def map_rows(op: ops.Map, *operands: Array) -> list[Array]:
+    """What lies in the padding might keep a loop or a solver from ending, so it is replaced or skipped."""
+    layout = op.outputs[0].layout
+
+    def whole(tensors: Sequence[Tensor]) -> tuple[Tensor, ...]:
+        return tuple(Tensor(*tensor.type, Layout(layout.mesh, tensor.shape)) for tensor in tensors)
+
+    each = op.each.but(inputs=whole(op.each.inputs), outputs=whole(op.each.outputs))
+    rows = [(block, tensor) for block, tensor, is_mapped in zip(operands, op.inputs, op.mapped) if is_mapped]
+
+    def one(own: Sequence[Array]) -> list[Array]:
+        rest = iter(own)
+        return lower(each, [next(rest) if is_mapped else block for block, is_mapped in zip(operands, op.mapped)])
+
+    if not isinstance(each, ops.Bind) or each.primitive.can_vmap:
+        return jax.vmap(one)([x if is_key(x.dtype) else masked(x, tensor.layout, [0], 1) for x, tensor in rows])
+
+    def unless_padding(pair: tuple[Array, Sequence[Array]]) -> list[Array]:
+        return lax.cond(pair[0], one, lambda _: [jnp.zeros(*tensor.type) for tensor in each.outputs], pair[1])
+
+    own = [block for block, _ in rows]
+    return lax.map(unless_padding, (is_real(layout, 0), own)) if layout.is_padded(0) else lax.map(one, own)

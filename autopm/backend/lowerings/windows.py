@@ -1,0 +1,122 @@
+"""Convolutions and sliding windows: fetch a halo, then run without padding along the split dimensions."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from autopm import compat
+from autopm.backend.registry import lowering
+from autopm.runtime import movement
+from autopm.runtime.blocks import along, is_real, masked
+from autopm.runtime.combine import identity
+from planner.comm.movement import Schedule
+from planner.comm.windows import Slide, span
+from planner.ir import ops
+from planner.sharding.layout import Layout
+
+
+def _schedules(op: ops.Sliding) -> list[tuple[Slide, Schedule]]:
+    return list(op.windows.schedules([tensor.layout for tensor in (*op.inputs, *op.outputs)]))
+
+
+def _widened(op: ops.Sliding, block: Array, fill: Any) -> Array:
+    layout = op.inputs[0].layout
+    for slide, schedule in _schedules(op):
+        fill = jnp.asarray(fill, block.dtype)
+        block = movement.move([block], fill, slide.dim, schedule, layout.mesh, layout.axes_of(slide.dim))
+    return block
+
+
+def _local_params(op: ops.Sliding, dims: Sequence[int], spacing: str = "base_dilation") -> dict[str, Any]:
+    """The exchange has padded and spread the split ones among `dims` already."""
+    params, split = dict(op.primitive.params), {slide.dim for slide, _ in _schedules(op)}
+    for name, done in (("padding", (0, 0)), (spacing, 1)):
+        if name in params:
+            params[name] = tuple(done if dim in split else own for dim, own in zip(dims, params[name]))
+    return params
+
+
+@lowering(ops.Convolution)
+def convolution(op: ops.Sliding, x: Array, kernel: Array) -> Array:
+    assert op.labels
+    lhs, rhs, out = op.primitive.params["dimension_numbers"]
+    params, layout = _local_params(op, lhs[2:], "lhs_dilation"), op.inputs[1].layout
+    if "group" in op.labels.inputs[1]:
+        name = "feature_group_count" if params["feature_group_count"] > 1 else "batch_group_count"
+        params[name] = kernel.shape[rhs[0]]
+
+    def convolve(wide: Array) -> Array:
+        return compat.bind(op.primitive.handle, params, wide, taps)[0]
+
+    taps, run = masked(kernel, layout, None, 0), convolve
+    for i, tap in enumerate(rhs[2:]):
+        if layout.is_padded(tap):
+            steps = params["window_strides"][i], params["rhs_dilation"][i]
+            run = functools.partial(_result_by_result, run, layout, (lhs[2 + i], tap, out[2 + i]), steps)
+    return run(_widened(op, masked(x, op.inputs[0].layout, lhs[:2], 0), 0))
+
+
+def _result_by_result(
+    convolve: Callable[[Array], Array], kernel: Layout, dims: Sequence[int], steps: Sequence[int], wide: Array
+) -> Array:
+    """Taps that are padding must meet zeros: a zero tap would not cancel an infinity or a NaN."""
+    (dim, tap, place), (stride, gap) = dims, steps
+    length = span(kernel.local_shape[tap], gap)
+    real = along(jnp.repeat(is_real(kernel, tap), gap)[:length], dim, wide.ndim)
+
+    def one(start: Array) -> Array:
+        window = lax.dynamic_slice_in_dim(wide, start, length, dim)
+        return convolve(jnp.where(real, window, np.zeros((), wide.dtype))).squeeze(place)
+
+    return jnp.moveaxis(lax.map(one, np.arange(0, wide.shape[dim] - length + 1, stride)), 0, place)
+
+
+@lowering(ops.Pool)
+def pool(op: ops.Sliding, block: Array) -> list[Array]:
+    primitive = op.primitive.handle
+    fill = identity(primitive.name.removeprefix("reduce_window_"), block.dtype)
+    return compat.bind(primitive, _local_params(op, range(block.ndim)), _widened(op, block, fill))
+
+
+@lowering(ops.ReduceWindow)
+def reduce_window(op: ops.Sliding, *operands: Array) -> list[Array]:
+    """The start values need not be neutral, so a flag tells elements from what lies between and around them."""
+    count = len(op.outputs)
+    blocks, starts = operands[:count], operands[count:]
+    params = _local_params(op, range(blocks[0].ndim))
+    body, consts = params.pop("jaxpr"), params.pop("consts")
+
+    def merge(a: Sequence[Array], b: Sequence[Array]) -> list[Array]:
+        both = jax.core.eval_jaxpr(compat.opened(body)[0], consts, *a[1:], *b[1:])
+        return [a[0] | b[0], *(jnp.where(b[0], jnp.where(a[0], z, y), x) for x, y, z in zip(a[1:], b[1:], both))]
+
+    wide = [_widened(op, block, 0) for block in (jnp.ones(blocks[0].shape, bool), *blocks)]
+    return lax.reduce_window(wide, [np.True_, *starts], merge, **params)[1:]
+
+
+@lowering(ops.AtExtremes)
+def at_extremes(op: ops.Sliding, values: Array, keys: Array) -> list[Array]:
+    params = _local_params(op, range(keys.ndim))
+    worst = identity(_extreme(params["select_prim"]), keys.dtype)
+    return compat.bind(op.primitive.handle, params, _widened(op, values, 0), _widened(op, keys, worst))
+
+
+def _extreme(select: Any) -> str:
+    return "max" if select is lax.ge_p else "min"
+
+
+@lowering(ops.Unpool)
+def unpool(op: ops.Sliding, source: Array, operand: Array) -> Array:
+    params, layout = _local_params(op, range(operand.ndim)), op.output.layout
+    wide = _widened(op, operand, identity(_extreme(params["select_prim"]), operand.dtype))
+    (wide,) = compat.bind(op.primitive.handle, params, masked(source, op.inputs[0].layout, None, 0), wide)
+    for slide, schedule in reversed(_schedules(op)):
+        wide = movement.fold(wide, "sum", slide.dim, schedule, layout.mesh, layout.axes_of(slide.dim))
+    return wide

@@ -1,0 +1,147 @@
+"""From `sim.py:build` to a function and its arguments."""
+
+from __future__ import annotations
+
+import difflib
+import functools
+import importlib
+import importlib.util
+import inspect
+import os
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from types import ModuleType
+from typing import Any, NamedTuple, TypeVar
+
+import jax
+
+from autopm.cli.values import UsageError
+
+T = TypeVar("T")
+NEEDS_VALUES = (
+    jax.errors.ConcretizationTypeError,
+    jax.errors.TracerArrayConversionError,
+    jax.errors.TracerIntegerConversionError,
+    jax.errors.NonConcreteBooleanIndexError,
+)
+
+
+class Job(NamedTuple):
+    fn: Callable[..., Any]
+    args: Sequence[Any]
+    kwargs: dict[str, Any]
+
+
+def names_a_function(target: str) -> bool:
+    _, colon, name = target.rpartition(":")
+    return bool(colon) and all(part.isidentifier() for part in name.split(".")) and not os.path.isfile(target)
+
+
+def find(target: str) -> Callable[..., Any]:
+    if not names_a_function(target):
+        raise UsageError(
+            f"{target} names no function. Write FILE.py:FUNCTION or MODULE:FUNCTION, as in sim.py:build."
+        )
+    place, _, name = target.rpartition(":")
+    module = _file(Path(place)) if place.endswith(".py") or os.sep in place or "/" in place else _module(place)
+    try:
+        found = functools.reduce(getattr, name.split("."), module)
+    except AttributeError:
+        functions = [key for key, value in vars(module).items() if callable(value) and not key.startswith("_")]
+        own = [key for key in functions if getattr(vars(module)[key], "__module__", None) == module.__name__]
+        near = difflib.get_close_matches(name, functions, 1)
+        advice = f"Did you mean {near[0]}?" if near else f"It defines {', '.join(own[:12]) or 'none'}."
+        raise UsageError(f"{place} has no function {name}. {advice}") from None
+    if not callable(found):
+        raise UsageError(f"{target} is of type {type(found).__name__}, not a function.")
+    return found
+
+
+def _module(name: str) -> ModuleType:
+    if not all(name.split(".")):
+        raise UsageError(f"{name!r} is neither a file nor a module. Write FILE.py:FUNCTION or MODULE:FUNCTION.")
+    if os.getcwd() not in sys.path:
+        sys.path.insert(0, os.getcwd())
+    try:
+        return importlib.import_module(name)
+    except ModuleNotFoundError as error:
+        if not f"{name}.".startswith(f"{error.name}."):
+            raise  # the module is there, and one of its own imports failed
+        raise UsageError(f"There is no module {name}. For a file, write its path, as in sim.py:build.") from None
+
+
+def _file(path: Path) -> ModuleType:
+    """A file inside packages is imported as part of them, so that its relative imports work."""
+    if not path.is_file() or path.suffix != ".py":
+        raise UsageError(f"There is no Python file {path}.")
+    path = Path(os.path.abspath(path))
+    root, parts = path.parent, [] if path.stem == "__init__" else [path.stem]
+    while (root / "__init__.py").is_file() and root != root.parent:
+        root, parts = root.parent, [root.name, *parts]
+    sys.path[:0] = [str(root)]
+    sys.path += [folder for folder in (str(path.parent), os.getcwd()) if folder not in sys.path]
+    top = root / parts[0] / "__init__.py" if root != path.parent else path
+    name = parts[0].replace(".", "_")
+    while name in sys.modules and getattr(sys.modules[name], "__file__", None) != str(top):
+        name += "_"  # the user's `random.py` must not be taken for Python's
+    if name not in sys.modules:
+        spec = importlib.util.spec_from_file_location(name, top)
+        assert spec and spec.loader
+        sys.modules[name] = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(sys.modules[name])
+    return importlib.import_module(".".join([name, *parts[1:]]))
+
+
+def with_job(
+    target: str, size: int | None, arguments: Sequence[tuple[str | None, Any]], use: Callable[[Job], T]
+) -> T:
+    """Calls `use` while the arrays that a builder makes are abstract, so that none is allocated."""
+    fn = find(target)
+    if arguments:
+        args = [value for keyword, value in arguments if keyword is None]
+        kwargs = {keyword: value for keyword, value in arguments if keyword is not None}
+        _check_call(target, fn, args, kwargs, "Give one --arg for each of its arguments.")
+        return use(Job(fn, args, kwargs))
+    sizes = [] if size is None else [size]
+    advice = "Give -n if it returns (function, arguments), or else one --arg for each of its arguments."
+    _check_call(target, fn, sizes, {}, advice)
+    results = []
+    try:
+        jax.eval_shape(lambda: results.append(use(_job(target, fn, sizes))))
+    except NEEDS_VALUES:
+        print(f"autopm: {target} needs the values of its arrays, so they are made for real.", file=sys.stderr)
+        return use(_job(target, fn, sizes))
+    return results[0]
+
+
+def _check_call(
+    target: str, fn: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any], advice: str
+) -> None:
+    try:
+        inspect.signature(fn).bind(*args, **kwargs)
+    except TypeError as error:
+        raise UsageError(f"Cannot call {target}: {error}. {advice}") from None
+    except ValueError:  # it has no signature to check
+        pass
+
+
+def _job(target: str, builder: Callable[..., Any], sizes: Sequence[int]) -> Job:
+    if sizes and hasattr(builder, "lower"):
+        raise UsageError(f"{target} is jitted or parallel, so no builder. Give it --arg, not -n.")
+    try:
+        built = builder(*sizes)
+    except Exception as error:
+        error.add_note(f"{target} was called as a builder. If it is a plain function, give it --arg, not -n.")
+        raise
+    match built:
+        case (fn, [*args]) if callable(fn):
+            return Job(fn, args, {})
+        case (fn, [*args], dict(kwargs)) if callable(fn):
+            return Job(fn, args, kwargs)
+    if not sizes and not callable(built):
+        return Job(builder, (), {})
+    raise UsageError(
+        f"{target} must return (function, arguments), with the arguments in a tuple, but its result is of type "
+        f"{type(built).__name__}. For a plain function, give --arg for each argument instead of -n."
+    )

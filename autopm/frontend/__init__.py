@@ -1,0 +1,1 @@
+"""From a jaxpr to a graph. It only translates; `planner.passes` optimises."""

@@ -1,0 +1,165 @@
+"""Walks a jaxpr and hands each equation to its rule."""
+
+from __future__ import annotations
+
+import functools
+import math
+import weakref
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax.extend import core
+
+from autopm import compat
+from autopm.frontend.builder import Builder, hashable
+from autopm.frontend.chunk_ids import chunk_of
+from autopm.frontend.registry import RULES, Equation
+from autopm.frontend.sources import best_source
+from autopm.runtime.blocks import is_key
+from planner.ir import ops
+from planner.ir.builder import Place
+from planner.ir.dims import Einsum
+from planner.ir.graph import Op
+from planner.ir.primitive import Primitive
+from planner.ir.tensor import Tensor, Type
+
+
+class Survey(NamedTuple):
+    """The size of a jaxpr's largest tensor, and whether anything in it needs a rule however small it is."""
+
+    largest: int
+    delicate: bool
+
+
+# Primitives that must not be passed on unseen inside a small loop or branch.
+DELICATE: set[str] = set()
+_surveys: weakref.WeakKeyDictionary[Any, Survey] = weakref.WeakKeyDictionary()
+
+
+def survey(jaxpr: compat.Jaxpr) -> Survey:
+    jaxpr, _ = compat.opened(compat.expanded(jaxpr))
+    if jaxpr not in _surveys:
+        inner = [survey(body) for equation in jaxpr.eqns for body in core.jaxprs_in_params(equation.params)]
+        variables = (*jaxpr.constvars, *jaxpr.invars, *(var for eqn in jaxpr.eqns for var in eqn.outvars))
+        sizes = [math.prod(getattr(var.aval, "shape", ())) for var in variables]
+        delicate = any(equation.primitive.name in DELICATE for equation in jaxpr.eqns)
+        largest = max([1, *sizes, *(each.largest for each in inner)])
+        _surveys[jaxpr] = Survey(largest, delicate or any(each.delicate for each in inner))
+    return _surveys[jaxpr]
+
+
+def tensor_type(aval: Any) -> Type:
+    if not isinstance(aval, jax.core.ShapedArray):
+        raise NotImplementedError(
+            f"autopm distributes arrays, but the function passes a value of type {aval} between operations. "
+            "Return updated arrays instead of using mutable references or tokens."
+        )
+    return Type(aval.shape, aval.dtype)
+
+
+def inline(
+    builder: Builder,
+    jaxpr: compat.Jaxpr,
+    inputs: Sequence[Tensor],
+    consts: Sequence[Any] | None = None,
+    own: bool = False,
+) -> list[Tensor]:
+    """Adds a jaxpr's ops. Those of autopm's `own` decompositions keep the current equation's name and line."""
+    jaxpr, closed_over = compat.opened(compat.expanded(jaxpr))
+    env: dict[Any, Tensor] = dict(zip(jaxpr.invars, inputs, strict=True))
+    for var, value in zip(jaxpr.constvars, closed_over if consts is None else consts, strict=True):
+        env[var] = builder.closed_over(value, tensor_type(var.aval))
+
+    def read(atom: Any) -> Tensor:
+        return (
+            builder.closed_over(atom.val, tensor_type(atom.aval)) if isinstance(atom, core.Literal) else env[atom]
+        )
+
+    outer, was_decomposing = builder.place, builder.decomposing
+    builder.decomposing = own or builder.decomposing
+    for each in jaxpr.eqns:
+        if not builder.decomposing:
+            source, origin = best_source(compat.frames(each), outer.source), builder.place.origin + 1
+            builder.place = Place(each.primitive.name, source, origin, chunk_of(each, outer.chunk))
+        results = tuple(tensor_type(var.aval) for var in each.outvars)
+        equation = Equation(
+            each.primitive, each.params, tuple(map(read, each.invars)), results, bool(each.effects)
+        )
+        env.update(zip(each.outvars, translate(builder, equation), strict=True))
+    builder.place, builder.decomposing = outer._replace(origin=builder.place.origin), was_decomposing
+    return list(map(read, jaxpr.outvars))
+
+
+def translate(builder: Builder, equation: Equation) -> Sequence[Tensor]:
+    name, results = equation.primitive.name, equation.results
+    rule = RULES.get(name)
+    delicate = equation.effectful or name in DELICATE
+    if results and not delicate and all(0 in shape and not is_key(dtype) for shape, dtype in results):
+        return [builder.constant(np.zeros(*result)) for result in results]
+    if rule and (rule.always or name in DELICATE or not _is_trivial(builder, equation)):
+        made = rule.translate(builder, equation)
+        if made is not None:
+            return [made] if isinstance(made, Tensor) else made
+    return bound(builder, equation, None)
+
+
+def _is_trivial(builder: Builder, equation: Equation) -> bool:
+    inner = [survey(body) for body in core.jaxprs_in_params(equation.params)]
+    sizes = [math.prod(each.shape) for each in (*equation.inputs, *equation.results)]  # type: ignore[attr-defined]
+    largest = max([0, *sizes, *(each.largest for each in inner)])
+    return builder.scale.is_small(largest) and not any(each.delicate for each in inner)
+
+
+def primitive_of(equation: Equation) -> Primitive:
+    primitive, params = equation.primitive, equation.params
+    keyed = [each.dtype for each in (*equation.inputs, *equation.results) if is_key(each.dtype)]  # type: ignore[attr-defined]
+    can_vmap = _can_vmap(primitive, params, keyed)
+    return Primitive(
+        primitive.name, primitive, hashable(params), params, can_vmap, bool(list(core.jaxprs_in_params(params)))
+    )
+
+
+def _can_vmap(primitive: core.Primitive, params: dict[str, Any], keys: Sequence[Any]) -> bool:
+    """Under `vmap` a loop turns for rows that would not have entered it, and only threefry draws as in a loop."""
+    if primitive.name in ("while", "custom_vmap_call", "rng_bit_generator") or not compat.has_batching_rule(
+        primitive
+    ):
+        return False
+    inner = (each for body in core.jaxprs_in_params(params) for each in compat.opened(body)[0].eqns)
+    return all(map(is_threefry, keys)) and all(
+        _can_vmap(
+            each.primitive,
+            each.params,
+            [v.aval.dtype for v in each.invars if is_key(getattr(v.aval, "dtype", bool))],
+        )
+        for each in inner
+    )
+
+
+def is_threefry(dtype: object) -> bool:
+    return str(dtype) == "key<fry>"
+
+
+def emit(builder: Builder, equation: Equation, op: Op) -> Sequence[Tensor]:
+    """The op, on the equation's operands and with its results."""
+    return builder.add(op.but(effectful=True) if equation.effectful else op, equation.inputs, equation.results)
+
+
+def bound(
+    builder: Builder, equation: Equation, labels: Einsum | None, op: type[ops.Bind] = ops.Bind
+) -> Sequence[Tensor]:
+    """An op that binds the primitive again, on local blocks."""
+    return emit(builder, equation, op(primitive_of(equation), labels))
+
+
+def expand(builder: Builder, fn: Callable[..., Any], *inputs: Tensor, **static: Hashable) -> list[Tensor]:
+    """Adds the ops of `fn(*inputs, **static)`, a decomposition written in JAX."""
+    types = tuple(Type(tensor.shape, tensor.dtype) for tensor in inputs)
+    return inline(builder, _traced(fn, types, tuple(static.items()), compat.tracing_context()), inputs, own=True)
+
+
+@functools.lru_cache(maxsize=1024)
+def _traced(fn: Callable[..., Any], types: tuple[Type, ...], static: tuple[Any, ...], _: Hashable) -> compat.Jaxpr:
+    return compat.trace(functools.partial(fn, **dict(static)), *(jax.ShapeDtypeStruct(*each) for each in types))

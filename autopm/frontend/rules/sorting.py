@@ -1,0 +1,73 @@
+"""Sorts, and the k largest. Ties, signed zeros and NaN fall as on one device."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from autopm.frontend.builder import Builder
+from autopm.frontend.importer import bound, emit, expand
+from autopm.frontend.registry import Equation, rule
+from autopm.runtime.blocks import is_key
+from planner.ir import ops
+from planner.ir.dims import Einsum, Labels
+from planner.ir.tensor import Tensor
+
+# With this many lines for each device, dealing out whole lines is even enough.
+LINES_A_DEVICE = 4
+
+
+def _but(rank: int, dim: int) -> Labels:
+    return tuple(None if other == dim else other for other in range(rank))
+
+
+@rule("sort", how="local along a whole dimension; along a split one a shearsort of log₂ P phases, always stable")
+def sort(builder: Builder, equation: Equation) -> Sequence[Tensor]:
+    dim, rank, count = int(equation.params["dimension"]), len(equation.shape), len(equation.inputs)
+    if any(is_key(tensor.dtype) for tensor in equation.inputs):
+        return bound(builder, equation, Einsum(*[(_but(rank, dim),) * count] * 2))  # type: ignore[arg-type]
+    return emit(builder, equation, ops.Sort(dim, equation.params["num_keys"], equation.params["is_stable"]))
+
+
+def _by_lines(builder: Builder, equation: Equation, dim: int) -> Sequence[Tensor] | None:
+    (x,) = equation.inputs
+    if x.size // x.shape[dim] < LINES_A_DEVICE * builder.settings.mesh.size:
+        return None
+    return bound(builder, equation, Einsum((_but(x.ndim, dim),), (_but(x.ndim, dim),) * 2))
+
+
+@rule("top_k", how="the best of each block's best; for a large k, whole lines or a sort")
+def top_k(builder: Builder, equation: Equation) -> Sequence[Tensor]:
+    (x,), k = equation.inputs, equation.params["k"]
+    dim = int(equation.params["axis"]) % x.ndim
+    if k * builder.settings.mesh.size**2 > x.shape[dim]:  # the finalists would outnumber a block
+        return _by_lines(builder, equation, dim) or expand(builder, _largest_by_sorting, x, k=k, dim=dim)
+    return emit(builder, equation, ops.TopK(k, dim))
+
+
+def _largest_by_sorting(x: Array, k: int, dim: int) -> list[Array]:
+    def flipped(bits: Array) -> Array:
+        return jnp.where(bits < 0, bits ^ np.iinfo(bits.dtype).max, bits)
+
+    floating = jnp.issubdtype(x.dtype, jnp.floating)
+    keys = flipped(lax.bitcast_convert_type(x, np.dtype(f"int{8 * x.dtype.itemsize}"))) if floating else x
+    ordered = lax.sort((~keys, lax.broadcasted_iota(np.int32, x.shape, dim)), dim)
+    keys, indices = (lax.slice_in_dim(each, 0, k, axis=dim) for each in ordered)
+    return [lax.bitcast_convert_type(flipped(~keys), x.dtype) if floating else ~keys, indices]
+
+
+@rule("approx_top_k", how="line by line; for few lines the exact `top_k`, in which ties go to the lower index")
+def approx_top_k(builder: Builder, equation: Equation) -> Sequence[Tensor]:
+    (x,), largest = equation.inputs, equation.params["is_max_k"]
+    dim = int(equation.params["reduction_dimension"]) % x.ndim
+    return _by_lines(builder, equation, dim) or expand(
+        builder, _extremes, x, k=equation.shape[dim], dim=dim, largest=largest
+    )
+
+
+def _extremes(x: Array, k: int, dim: int, largest: bool) -> list[Array]:
+    values, indices = lax.top_k(x if largest else -x, k, axis=dim)
+    return [values if largest else -values, indices]

@@ -1,0 +1,63 @@
+"""The manual's table of primitives, from the registry: python -m autopm.frontend.table > docs/primitives.md"""
+
+from autopm.frontend.registry import RULES
+from autopm.frontend.rules import families  # noqa: F401
+
+# The primitives of `jax.lax` that have no rule, and why.
+WITHOUT_RULE = {
+    "rng_bit_generator": "It gathers: the back end cannot start its stream in the middle. Use threefry keys.",
+    "after_all create_token dce_sink": "They order or keep other ops, and compute no array. Tokens are refused.",
+    "all_gather all_to_all axis_index pmax pmin ppermute psum ragged_all_to_all": (
+        "They belong to a `shard_map` of the user's own, which a single-device function does not have."
+    ),
+}
+
+PAGE = """\
+# Primitives
+
+How autopm runs each JAX primitive. P is the number of devices. A *split* dimension is cut between devices, and a
+*whole* one is not. Where a rule needs a dimension whole, the plan moves the split to another one.
+
+A primitive without a rule, such as a custom call, runs on gathered operands and gives the one-device answer. If
+they are large, autopm warns with `ReplicationWarning`, or raises under `strict=True`. The same holds when a rule
+needs every long dimension whole, as the factorisation of one large matrix does.
+
+`python -m autopm.frontend.table > docs/primitives.md` writes this page from the registry of rules.
+
+## With a rule
+
+| Primitives | How they run |
+|---|---|
+{ruled}
+
+## Without a rule
+
+| Primitives | Why |
+|---|---|
+{unruled}
+
+## Random programs
+
+`python -m tests.fuzz --start 0 --count 500` writes a program for each seed, runs it on one device and on a mesh of
+up to 8, and prints those that differ, crash or hang. It also counts those that gathered a large operand. The
+programs mix the families above with gradients, annotations, awkward sizes, NaN and indices out of range.
+"""
+
+
+def _row(names: list[str], text: str) -> str:
+    return f"| {', '.join(f'`{name}`' for name in sorted(names))} | {text} |"
+
+
+def page() -> str:
+    """Only the package's own rules: those that users register are not part of the manual."""
+    alike: dict[tuple[str, str], list[str]] = {}
+    for name, (translate, how, _) in RULES.items():
+        if how and translate.__module__.startswith("autopm.frontend.rules."):
+            alike.setdefault((translate.__module__, how), []).append(name)
+    ruled = (_row(names, how) for (_, how), names in sorted(alike.items()))
+    unruled = (_row(names.split(), why) for names, why in WITHOUT_RULE.items())
+    return PAGE.format(ruled="\n".join(ruled), unruled="\n".join(unruled))
+
+
+if __name__ == "__main__":
+    print(page(), end="")

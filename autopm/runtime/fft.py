@@ -1,0 +1,52 @@
+"""One pass of a Fourier transform, over dimensions of a block that are whole."""
+
+from __future__ import annotations
+
+import math
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+# XLA's FFT libraries count elements in 32 bits.
+MAX_LOCAL = 2**31 - 1
+
+
+def transformed(block: Array, kind: str, dims: tuple[int, ...], shape: tuple[int, ...]) -> Array:
+    """`kind` is fft, ifft, rfft or irfft, and `shape` is that of the whole result."""
+    lengths = tuple((block.shape if kind == "rfft" else shape)[dim] for dim in dims)
+    if block.size // block.shape[dims[-1]] * lengths[-1] <= MAX_LOCAL:
+        last = range(block.ndim - len(dims), block.ndim)
+        return jnp.moveaxis(
+            lax.fft(jnp.moveaxis(block, dims, last), lax.FftType[kind.upper()], lengths), last, dims
+        )
+    batch = [dim for dim in range(block.ndim) if dim not in dims and block.shape[dim] > 1]
+    if batch:
+        dim = max(batch, key=block.shape.__getitem__)
+        pieces = min(block.shape[dim], math.ceil(4 * block.size / MAX_LOCAL))
+        cuts = np.linspace(0, block.shape[dim], pieces + 1).astype(int)[1:-1]
+        return jnp.concatenate(
+            [transformed(piece, kind, dims, shape) for piece in jnp.split(block, cuts, dim)], dim
+        )
+    if len(dims) == 1:
+        raise NotImplementedError(f"An FFT along one axis is limited to 2³¹ - 1 points, not {lengths[0]:,}.")
+    if kind == "irfft":
+        return transformed(transformed(block, "ifft", dims[:-1], shape), kind, dims[-1:], shape)
+    return transformed(transformed(block, kind, dims[-1:], shape), kind.removeprefix("r"), dims[:-1], shape)
+
+
+def with_hermitian_planes(modes: Array, dims: tuple[int, ...], length: int) -> Array:
+    """The half-spectrum that has the same inverse real transform in NumPy, and a defined one in cuFFT.
+
+    The planes of wavenumber zero and Nyquist are their own mirror images, so only their Hermitian part counts.
+    """
+    *others, halved = dims
+    for at in (0,) if length % 2 else (0, length // 2):
+        plane = lax.slice_in_dim(modes, at, at + 1, axis=halved)
+        mirrored = jnp.roll(jnp.flip(plane, others), 1, others) if others else plane
+        modes = lax.dynamic_update_slice_in_dim(modes, _halved(plane + mirrored.conj()), at, halved)
+    return modes
+
+
+def _halved(x: Array) -> Array:
+    return lax.complex(x.real / 2, x.imag / 2)

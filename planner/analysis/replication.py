@@ -1,0 +1,171 @@
+"""Finds each large tensor that several devices hold, and reports the cause rather than the consequences."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+
+import networkx as nx
+
+from planner.ir import ops
+from planner.ir.findings import Finding
+from planner.ir.graph import Graph, Op
+from planner.ir.tensor import Source, Tensor
+from planner.sharding.layout import Shape
+from planner.sharding.mesh import ProcessMesh
+from planner.sharding.scale import Scale
+from planner.words import in_bytes
+
+REPLICATED_OP = "replicated-op"
+
+
+def replication(planned: Graph, scale: Scale, mesh: ProcessMesh) -> list[Finding]:
+    return list(_Survey(planned, scale, mesh).findings()) if mesh.size > 1 else []
+
+
+class _Survey:
+    """Copies that lead to each other form a group, which needs only one explanation."""
+
+    def __init__(self, graph: Graph, scale: Scale, mesh: ProcessMesh) -> None:
+        self.graph, self.scale, self.mesh = graph, scale, mesh
+        self.trips = dict(graph.walk())
+        self.makers = {tensor: op for op in self.trips for tensor in op.outputs}
+        self.groups = nx.utils.UnionFind()
+        self.explained: set[Tensor] = set()
+        for op in self.trips:
+            ports = (tensor for body in op.bodies for tensor in (*body.inputs, *body.outputs))
+            if copies := self.copied([*op.inputs, *op.outputs, *ports]):
+                self.groups.union(*copies)
+
+    def copied(self, tensors: Iterable[Tensor]) -> list[Tensor]:
+        return [t for t in dict.fromkeys(tensors) if self.scale.is_large(t.size) and t.layout.replicas > 1]
+
+    def is_news(self, tensors: Iterable[Tensor]) -> bool:
+        """Whether any of these is a copy without an explanation so far; from now on all have one."""
+        groups = {self.groups[tensor] for tensor in self.copied(tensors)}
+        news = not groups <= self.explained
+        self.explained |= groups
+        return news
+
+    def gathered(self, op: Op) -> int:
+        """The bytes that reach each device so that the op's operands are whole."""
+        size = 0
+        for tensor in dict.fromkeys(op.inputs):
+            while (
+                (step := self.makers.get(tensor)) and isinstance(step, ops.Reshard) and step.name != "all_reduce"
+            ):
+                (tensor,) = step.inputs
+                size += 0 if self.scale.is_small(tensor.size) else sum(each.size for each in step.traffic)
+        return size
+
+    def findings(self) -> Iterator[Finding]:
+        whole = [op for op in self.trips if _runs_whole(op)]
+        blind = [op for op in whole if not op.can_split and (self.is_large(op) or self.gathered(op))]
+        for op in blind:
+            self.is_news([*op.inputs, *op.outputs])
+        yield from self.annotations()
+        yield from self.boundaries()
+        # An op that could be split runs whole only for the sake of another.
+        suspects = sorted((op for op in whole if not _could_be_split(op)), key=self.gathered, reverse=True)
+        unsplit = [op for op in suspects if self.is_news([*op.inputs, *op.outputs])]
+        by_line: dict[tuple[Source, str], list[Op]] = {}
+        for op in (*blind, *unsplit):
+            by_line.setdefault((op.source, op.name), []).append(op)
+        yield from map(self.replicated_op, by_line.values())
+        for op in sorted(self.trips, key=lambda op: isinstance(op, ops.Reshard) or bool(op.bodies)):
+            if self.is_news(tensors := [*op.inputs, *op.outputs]):
+                tensor = max(self.copied(tensors), key=lambda each: each.local_bytes)
+                message = f"{op.name} works on {tensor} in layout {tensor.layout}: {self.waste(tensor)}."
+                remedy = "Keep the array small, or give it a dimension that this op does not work along."
+                yield Finding("warning", "replicated-tensor", op.source, message, remedy)
+
+    def is_large(self, op: Op) -> bool:
+        return any(self.scale.is_large(tensor.size) for tensor in (*op.inputs, *op.outputs))
+
+    def waste(self, tensor: Tensor) -> str:
+        held, share = in_bytes(tensor.local_bytes), in_bytes(tensor.nbytes / self.mesh.size)
+        return f"{tensor.layout.replicas} devices each hold the same {held} rather than {share}"
+
+    def replicated_op(self, alike: Sequence[Op]) -> Finding:
+        op = max(alike, key=lambda each: sum(tensor.nbytes for tensor in (*each.inputs, *each.outputs)))
+        tensors = dict.fromkeys([*op.inputs, *op.outputs])
+        largest = max(tensors, key=lambda tensor: tensor.nbytes)
+        reason = (
+            "has no rule for these operands" if isinstance(op, ops.Bind) and not op.labels else "cannot be split"
+        )
+        message = f"{op.name} {reason}, so it runs whole on every device, on {largest}: each holds "
+        message += in_bytes(sum(tensor.nbytes for tensor in tensors))
+        if moved := sum(self.gathered(each) for each in alike):
+            message += f" and gathers {in_bytes(moved)}"
+        if (trips := self.trips[op]) > 1:
+            message += f", in a loop of {trips} turns"
+        remedy = "Use ops that have rules, shrink the array first, or declare an operator that runs on each block."
+        return Finding("warning", REPLICATED_OP, op.source, f"{message}.", remedy)
+
+    def annotations(self) -> Iterator[Finding]:
+        for op in self.trips:
+            if isinstance(op, ops.Annotation) and self.copied(op.outputs):
+                self.is_news(op.outputs)
+                tensor = op.output
+                idle = self.mesh.names(axis for axis in self.mesh.live_axes if axis not in tensor.layout.axes)
+                message = f"{op.name} puts {tensor} in layout {tensor.layout}: {self.waste(tensor)}."
+                remedy = f"Split a dimension over {' and '.join(map(repr, idle))}, or leave it to the planner."
+                yield Finding("warning", "annotation-replicates", op.source, message, remedy)
+
+    def boundaries(self) -> Iterator[Finding]:
+        by_type: dict[str, list[Tensor]] = {}
+        for tensor in self.copied([*self.graph.inputs, *self.graph.outputs]):
+            if self.is_news([tensor]) or not divides(self.mesh, tensor.shape):
+                by_type.setdefault(str(tensor), []).append(tensor)
+        for tensors in by_type.values():
+            tensor = tensors[0]
+            users = (op.source for op in self.trips if not set(tensors).isdisjoint([*op.inputs, *op.outputs]))
+            source = next((source for source in users if source.file), Source())
+            subject = f"{tensor} {'enters' if tensor in self.graph.inputs else 'leaves'} the program"
+            if divides(self.mesh, tensor.shape):
+                message = f"{subject} in layout {tensor.layout}: {self.waste(tensor)}."
+                yield Finding("warning", "replicated-tensor", source, message, "Use every axis of the mesh.")
+                continue
+            message = (
+                f"{subject} in equal blocks, but the mesh {self.mesh} does not divide it: {self.waste(tensor)}."
+            )
+            longest, sizes = max(tensor.shape), " and ".join(map(str, nearest_sizes(self.mesh, tensor.shape)))
+            remedy = f"In place of {longest}, the nearest sizes that divide are {sizes}."
+            yield Finding("warning", "indivisible-boundary", source, message, remedy)
+
+
+def _runs_whole(op: Op) -> bool:
+    if isinstance(op, ops.Fft):
+        return not op.output.layout.splits
+    return op.implementation == "replicated" and not op.is_passive and not op.bodies
+
+
+def _could_be_split(op: Op) -> bool:
+    if op.einsum:
+        sides = zip((*op.inputs, *op.outputs), (*op.einsum.inputs, *op.einsum.outputs))
+        return all(size == 1 or label is not None for t, labels in sides for size, label in zip(t.shape, labels))
+    return isinstance(op, ops.Reshape)
+
+
+def divides(mesh: ProcessMesh, shape: Shape) -> bool:
+    """Whether the mesh axes can be dealt to the dimensions so that all blocks are equal."""
+    rests = {shape}
+    for parts in mesh.shape:
+        rests = {
+            (*rest[:dim], size // parts, *rest[dim + 1 :])
+            for rest in rests
+            for dim, size in enumerate(rest)
+            if size % parts == 0
+        }
+    return bool(rests)
+
+
+def nearest_sizes(mesh: ProcessMesh, shape: Shape) -> list[int]:
+    """What the longest dimensions could be instead: the next size down, if there is one, and the next up."""
+    longest, live = max(shape), mesh.live_axes
+    steps = {mesh.parts(axes) for count in range(len(live)) for axes in itertools.combinations(live, count + 1)}
+    near = {(longest // step + up) * step for step in steps for up in (0, 1)}
+    fitting = sorted(
+        n for n in near if n and divides(mesh, tuple(n if size == longest else size for size in shape))
+    )
+    return [n for n in fitting if n < longest][-1:] + [n for n in fitting if n > longest][:1]

@@ -1,0 +1,1 @@
+"""Schedules of communication: reshards, strips, halos and windows."""

@@ -1,0 +1,193 @@
+"""Static movement along one dimension: which strips go from which block to which.
+
+Slices, pads, concatenations, reversals, halos and convolution windows are all lists of `Segment`s.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+
+from planner.comm.traffic import Traffic
+from planner.sharding.layout import Layout, Shape, ceil_div
+
+
+class Segment(NamedTuple):
+    """`result[to + i * to_step] = sources[source][start + i * step]` for i below `length`."""
+
+    source: int
+    start: int
+    to: int
+    length: int
+    step: int = 1
+    to_step: int = 1
+
+    def part(self, first: int, stop: int) -> Segment:
+        start, to = self.start + first * self.step, self.to + first * self.to_step
+        return self._replace(start=start, to=to, length=max(0, stop - first))
+
+    def landing_in(self, low: int, high: int) -> Segment:
+        first = max(0, ceil_div(low - self.to, self.to_step))
+        return self.part(first, min(self.length, ceil_div(high - self.to, self.to_step)))
+
+    def reading_in(self, low: int, high: int) -> Segment:
+        near, far = (low, high) if self.step > 0 else (high - 1, low - 1)
+        first = max(0, ceil_div(near - self.start, self.step))
+        return self.part(first, min(self.length, ceil_div(far - self.start, self.step)))
+
+    @property
+    def last(self) -> int:
+        return self.start + (self.length - 1) * self.step
+
+
+def tidy(segments: Sequence[Segment]) -> tuple[Segment, ...]:
+    """In order, without empty ones, and joined where one continues another."""
+    joined: list[Segment] = []
+    for segment in sorted((s for s in segments if s.length > 0), key=lambda s: s.to):
+        if segment.length == 1:
+            segment = segment._replace(step=1, to_step=1)
+        if joined and joined[-1].part(joined[-1].length, joined[-1].length + segment.length) == segment:
+            joined[-1] = joined[-1]._replace(length=joined[-1].length + segment.length)
+        else:
+            joined.append(segment)
+    return tuple(joined)
+
+
+def compose(outer: Segment, inner: Sequence[Segment]) -> Iterator[Segment]:
+    """`outer` reading straight from the sources of `inner`, whose results are dense."""
+    for piece in inner:
+        part = outer.reading_in(piece.to, piece.to + piece.length)
+        start = piece.start + (part.start - piece.to) * piece.step
+        yield part._replace(source=piece.source, start=start, step=part.step * piece.step)
+
+
+def moved_values(values: Sequence[np.ndarray], dim: int, shape: Shape, segments: Sequence[Segment]) -> np.ndarray:
+    """What the segments make of NumPy arrays. A last one without dimensions fills the rest."""
+    result = np.full(shape, 0 if values[-1].ndim else values[-1], values[0].dtype)
+    for source, start, to, length, step, to_step in segments:
+        strip = values[source].take(start + step * np.arange(length), dim)
+        result[(slice(None),) * dim + (to + to_step * np.arange(length),)] = strip
+    return result
+
+
+class Transfer(NamedTuple):
+    """A segment between two blocks, in their own coordinates."""
+
+    sender: int
+    receiver: int
+    segment: Segment
+
+
+@dataclass(frozen=True)
+class Round:
+    """Transfers with one source and the same steps, in which no device sends or receives twice."""
+
+    transfers: tuple[Transfer, ...]
+    is_uniform: bool
+
+    @property
+    def length(self) -> int:
+        return max(transfer.segment.length for transfer in self.transfers)
+
+    @property
+    def is_local(self) -> bool:
+        return all(transfer.sender == transfer.receiver for transfer in self.transfers)
+
+    def reversed(self) -> Round:
+        """The way back, for segments with unit steps."""
+        back = (Transfer(r, s, seg._replace(start=seg.to, to=seg.start)) for s, r, seg in self.transfers)
+        return Round(tuple(back), self.is_uniform)
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """Device i of `parts` ends up with `length` elements of the result, from index `i * pitch` on."""
+
+    segments: tuple[Segment, ...]
+    source_blocks: tuple[int, ...]
+    parts: int
+    pitch: int
+    length: int
+
+    @property
+    def rounds(self) -> tuple[Round, ...]:
+        return _rounds(self)
+
+    def traffic(self, layout: Layout, dim: int, slab_bytes: int) -> list[Traffic]:
+        """`slab_bytes` is the size of a strip one element thick."""
+        remote = [each.length for each in self.rounds if not each.is_local]
+        return [Traffic(sum(remote) * slab_bytes, len(remote), layout.axes_of(dim))] if remote else []
+
+
+def _transfers(schedule: Schedule) -> Iterator[Transfer]:
+    for receiver in range(schedule.parts):
+        low = receiver * schedule.pitch
+        for whole in schedule.segments:
+            wanted, block = whole.landing_in(low, low + schedule.length), schedule.source_blocks[whole.source]
+            if not wanted.length:
+                continue
+            first, last = sorted((wanted.start // block, wanted.last // block))
+            for sender in range(first, last + 1):
+                if (part := wanted.reading_in(sender * block, (sender + 1) * block)).length:
+                    local = part._replace(start=part.start - sender * block, to=part.to - low)
+                    yield Transfer(sender, receiver, local)
+
+
+@lru_cache(maxsize=1024)
+def _rounds(schedule: Schedule) -> tuple[Round, ...]:
+    alike: dict[tuple[int, Segment], list[Transfer]] = {}
+    for transfer in _transfers(schedule):
+        shift = (transfer.receiver - transfer.sender) % schedule.parts
+        alike.setdefault((shift, transfer.segment), []).append(transfer)
+    uniform = [Round(tuple(group), True) for group in alike.values() if len(group) == schedule.parts]
+    rest = [transfer for group in alike.values() if len(group) < schedule.parts for transfer in group]
+
+    # Greedy edge colouring, longest first, so that strips of similar length share a round.
+    colours: dict[tuple[object, ...], list[tuple[set[int], set[int], list[Transfer]]]] = {}
+    for transfer in sorted(rest, key=lambda transfer: -transfer.segment.length):
+        sender, receiver, segment = transfer
+        options = colours.setdefault((sender == receiver, segment.source, segment.step, segment.to_step), [])
+        colour = next((c for c in options if sender not in c[0] and receiver not in c[1]), None)
+        if colour is None:
+            options.append(colour := (set(), set(), []))
+        colour[0].add(sender)
+        colour[1].add(receiver)
+        colour[2].append(transfer)
+    return (*uniform, *(Round(tuple(colour[2]), False) for options in colours.values() for colour in options))
+
+
+def halo_schedule(size: int, parts: int, low: int, high: int, periodic: bool = True) -> Schedule:
+    """Each block of a dimension, with `low` elements before it and `high` after."""
+    block = ceil_div(size, parts)
+    laps = range(-ceil_div(low, size), ceil_div(block * parts + high, size)) if periodic else range(1)
+    segments = tuple(Segment(0, 0, low + lap * size, size) for lap in laps)
+    return Schedule(segments, (block,), parts, block, low + block + high)
+
+
+def slab_size(shape: Sequence[int], dim: int) -> int:
+    return math.prod(size for other, size in enumerate(shape) if other != dim)
+
+
+@dataclass(frozen=True)
+class Strips:
+    """The exchange of an op that rearranges its inputs along `dim`."""
+
+    dim: int
+    segments: tuple[Segment, ...]
+
+    def schedule(self, sources: Sequence[Layout], result: Layout) -> Schedule:
+        block, parts = result.local_shape[self.dim], result.mesh.parts(result.axes_of(self.dim))
+        blocks = tuple(source.local_shape[self.dim] for source in sources if source.shape)
+        return Schedule(self.segments, blocks, parts, block, block)
+
+    def traffic(self, inputs: Sequence[Layout], outputs: Sequence[Layout], itemsize: int) -> list[Traffic]:
+        (result,) = outputs
+        if not result.splits_of(self.dim):
+            return []
+        slab = slab_size(result.local_shape, self.dim) * itemsize
+        return self.schedule(inputs, result).traffic(result, self.dim, slab)

@@ -1,0 +1,107 @@
+"""The collectives that turn one layout into another; a block grows only if the target has replicas."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from functools import lru_cache
+from typing import NamedTuple
+
+from planner.comm.traffic import Traffic
+from planner.sharding.layout import Layout, Split, ceil_div, digits_fit, in_order
+from planner.sharding.mesh import Axes
+
+
+class Step(NamedTuple):
+    """`kind` is all_reduce, slice, all_to_all, permute, all_gather or route.
+
+    A slice cuts along the digit `added`, a gather joins along `removed`, and an all_to_all does both.
+    """
+
+    kind: str
+    source: Layout
+    target: Layout
+    axes: Axes
+    removed: Split | None = None
+    added: Split | None = None
+
+    def traffic(self, itemsize: int) -> tuple[Traffic, ...]:
+        if self.kind == "slice":
+            return ()
+        size = self.target.local_size
+        if self.removed:
+            parts = self.source.mesh.parts(self.axes)
+            size = size // self.removed.size * ceil_div(self.removed.size, parts) * parts
+        if self.kind == "route":
+            return (Traffic(size * (itemsize + 4), 3, self.axes),)
+        return (Traffic(size * itemsize, 1, self.axes),)
+
+
+@lru_cache(maxsize=2**15)
+def steps_between(source: Layout, target: Layout) -> tuple[Step, ...]:
+    first = (Step("all_reduce", source, source.settled, source.partial),) if source.partial else ()
+    source = source.settled
+    direct = _direct(source, target, detours=len(source.splits))
+    return (*first, *(direct if direct is not None else [Step("route", source, target, source.axes)]))
+
+
+def _direct(layout: Layout, target: Layout, detours: int) -> list[Step] | None:
+    steps = []
+    while layout != target:
+        if step := next(_advances(layout, target), None):
+            steps.append(step)
+            layout = step.target
+            continue
+        for step in _detours(layout, target) if detours else ():
+            if (rest := _direct(step.target, target, detours - 1)) is not None:
+                return [*steps, step, *rest]
+            break
+        return None
+    return steps
+
+
+def _runs(layout: Layout, other: Layout) -> Iterator[tuple[Split, tuple[Split, ...]]]:
+    """The splits that `other` lacks; adjacent even ones also as one digit, which moves in one step."""
+    splits = [split for split in layout.splits if split not in other.splits]
+    for length in range(len(splits), 0, -1):
+        for start in range(len(splits) - length + 1):
+            run = tuple(splits[start : start + length])
+            axes = tuple(axis for split in run for axis in split.axes)
+            merged = Split(run[0].dim, run[-1].stride, run[0].size * run[0].stride // run[-1].stride, axes)
+            if length == 1 or (merged.size and layout.with_splits([merged]).splits == run):
+                yield merged, run
+
+
+def _changed(layout: Layout, without: tuple[Split, ...], added: tuple[Split, ...]) -> Layout:
+    return layout.with_splits([*(split for split in layout.splits if split not in without), *added])
+
+
+def _advances(layout: Layout, target: Layout) -> Iterator[Step]:
+    """Steps that bring `layout` nearer to `target`; those that shrink the block come first."""
+    spare = list(_runs(layout, target))
+    missing = [new for new, _ in _runs(target, layout) if digits_fit(layout.shape, (*layout.splits, new))]
+    for new in missing:
+        if set(new.axes).isdisjoint(layout.axes):
+            yield Step("slice", layout, _changed(layout, (), (new,)), new.axes, added=new)
+    for new in missing:
+        for old, run in spare:
+            if old.axes == new.axes:
+                yield Step("all_to_all", layout, _changed(layout, run, (new,)), new.axes, old, new)
+    if _pattern(layout) == _pattern(target) and set(layout.axes) == set(target.axes):
+        yield Step("permute", layout, target, layout.axes)
+    for old, run in spare:
+        if set(old.axes).isdisjoint(target.axes):
+            yield Step("all_gather", layout, _changed(layout, run, ()), old.axes, removed=old)
+
+
+def _pattern(layout: Layout) -> list[tuple[int, ...]]:
+    return [(s.dim, s.stride, s.size, layout.mesh.parts(s.axes)) for s in in_order(layout.splits)]
+
+
+def _detours(layout: Layout, target: Layout) -> Iterator[Step]:
+    """Park a split that is in the way on a dimension that neither layout splits."""
+    for old, run in _runs(layout, target):
+        for dim, size in enumerate(layout.shape):
+            idle = not layout.splits_of(dim) and not target.splits_of(dim)
+            if idle and size >= layout.mesh.parts(old.axes):
+                new = Split(dim, 1, size, old.axes)
+                yield Step("all_to_all", layout, _changed(layout, run, (new,)), old.axes, old, new)

@@ -1,0 +1,182 @@
+"""Arithmetic: element by element, along dimensions, and between tensors."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Hashable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from planner.comm.exchanges import Totals
+from planner.ir.dims import Einsum, pointwise
+from planner.ir.graph import Op
+from planner.ir.primitive import Primitive
+from planner.ir.rows import Cells, Row, RowOp, cells
+from planner.sharding.scale import MAX_WIDTH
+
+# The elementwise functions that need no `Primitive`, and so those that a pass may use.
+PLAIN_FUNCTIONS = frozenset(
+    "add add_any and clamp complex conj convert_element_type div eq ge gt imag le lt max min mul ne neg not or real "  # noqa: SIM905
+    "rem select_n shift_right_arithmetic sub xor".split()
+)
+# The elementwise function that each way to combine values applies.
+COMBINERS = {"sum": "add", "prod": "mul", "max": "max", "min": "min", "and": "and", "or": "or", "xor": "xor"}
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Elementwise(RowOp):
+    """Applies `function`, named as in JAX, to each element: `Elementwise("add")`. Operands broadcast.
+
+    It has a `primitive` unless the name and the result's type say everything.
+    """
+
+    function: str
+    primitive: Primitive | None = None
+    kind = "elementwise"
+    is_resizable = is_fusible = True
+
+    def dims(self) -> Einsum:
+        return pointwise([tensor.shape for tensor in self.inputs], self.output.shape)
+
+    def batched(self) -> Op:
+        return self
+
+    @property
+    def arithmetic(self) -> tuple[str, ...]:
+        return (self.function,)
+
+    def on_row(self, row: Row, *inputs: Cells) -> Cells:
+        spread = [np.broadcast_to(each, row.shape) for each in inputs]
+        apply = functools.partial(row.apply, self.function, dtype=self.output.dtype, primitive=self.primitive)
+        return cells(row.shape, lambda at: apply(*(each[at] for each in spread)))
+
+    def __str__(self) -> str:
+        return self.function
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Reduce(RowOp):
+    """Combines along `axes`: `Reduce("sum", (1,))` takes f32[4,8] to f32[4]."""
+
+    how: str
+    axes: tuple[int, ...]
+    kind = "reduce"
+    is_resizable = absorbs_operands = True
+
+    def dims(self) -> Einsum:
+        labels = tuple(range(self.inputs[0].ndim))
+        return Einsum((labels,), (tuple(dim for dim in labels if dim not in self.axes),), self.how)
+
+    def batched(self) -> Op:
+        return self.but(axes=tuple(axis + 1 for axis in self.axes))
+
+    @property
+    def arithmetic(self) -> tuple[str, ...]:
+        return (COMBINERS[self.how],)
+
+    def on_row(self, row: Row, *inputs: Cells) -> Cells:
+        terms = np.moveaxis(inputs[0], self.axes, range(-len(self.axes), 0)).reshape(*row.shape, -1)
+        return cells(row.shape, lambda at: _combined(row, self.how, terms[at], self.output.dtype))
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Dot(RowOp):
+    """A tensor product. `contracted` and `batch` have the dimensions of each operand, as for `lax.dot_general`."""
+
+    contracted: tuple[tuple[int, ...], tuple[int, ...]]
+    batch: tuple[tuple[int, ...], tuple[int, ...]]
+    primitive: Primitive
+    kind = "dot"
+    is_resizable = True
+
+    @property
+    def how(self) -> str:
+        return "or" if self.output.dtype == bool else "sum"
+
+    def dims(self) -> Einsum:
+        inputs, free = [], []
+        for side, tensor in enumerate(self.inputs):
+            shared: dict[int, Hashable] = {dim: ("sum", i) for i, dim in enumerate(self.contracted[side])}
+            shared |= {dim: ("batch", i) for i, dim in enumerate(self.batch[side])}
+            inputs.append(tuple(shared.get(dim, (side, dim)) for dim in range(tensor.ndim)))
+            free += [(side, dim) for dim in range(tensor.ndim) if dim not in shared]
+        return Einsum(tuple(inputs), ((*(("batch", i) for i in range(len(self.batch[0]))), *free),), self.how)
+
+    def batched(self) -> Op:
+        contracted = tuple(tuple(dim + 1 for dim in side) for side in self.contracted)
+        return self.but(contracted=contracted, batch=tuple((0, *(dim + 1 for dim in side)) for side in self.batch))
+
+    @property
+    def can_unroll(self) -> bool:
+        """A row's products are unrolled. A larger matrix product is better left to a library."""
+        rows = max(self.output.shape, default=1)
+        summed = math.prod(self.inputs[0].shape[dim] for dim in self.contracted[0])
+        return summed * math.prod(size for size in self.output.shape if 2 * size <= rows) <= MAX_WIDTH
+
+    @property
+    def arithmetic(self) -> tuple[str, ...]:
+        return ("mul", COMBINERS[self.how])
+
+    def on_row(self, row: Row, *inputs: Cells) -> Cells:
+        assert self.einsum
+        summed, dtype = tuple(inputs[0].shape[dim] for dim in self.contracted[0]), self.output.dtype
+        labels, wide = (*self.einsum.outputs[0], *(("sum", i) for i in range(len(summed)))), _accumulator(dtype)
+        sides = [(each, list(map(labels.index, own))) for each, own in zip(inputs, self.einsum.inputs)]
+
+        def product(at: tuple[int, ...]) -> Any:
+            factors = (each[tuple(at[i] for i in places)] for each, places in sides)
+            return row.apply("mul", *(row.apply("convert_element_type", each, dtype=wide) for each in factors))
+
+        terms = cells((*row.shape, *summed), product).reshape(*row.shape, -1)
+        return cells(row.shape, lambda at: _combined(row, self.how, terms[at], dtype))
+
+    def __str__(self) -> str:
+        return f"dot[contracted={self.contracted}, batch={self.batch}]"
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Cumulative(RowOp):
+    """A running sum, product or extreme along `axis`; `how` may also be "logsumexp"."""
+
+    how: str
+    axis: int
+    reverse: bool
+    kind = "cumulative"
+    is_resizable = True
+
+    def dims(self) -> Einsum:
+        labels = tuple(range(self.output.ndim))
+        return Einsum((labels,), (labels,), "", (self.axis,), Totals(self.axis))
+
+    def batched(self) -> Op:
+        return self.but(axis=self.axis + 1)
+
+    @property
+    def can_unroll(self) -> bool:
+        return self.how in COMBINERS
+
+    @property
+    def arithmetic(self) -> tuple[str, ...]:
+        return (COMBINERS[self.how],)
+
+    def on_row(self, row: Row, *inputs: Cells) -> Cells:
+        order = slice(None, None, -1 if self.reverse else 1)
+        lines = np.moveaxis(inputs[0], self.axis, -1)[..., order]
+        totals = cells(
+            lines.shape, lambda at: _combined(row, self.how, lines[at[:-1]][: at[-1] + 1], self.output.dtype)
+        )
+        return np.moveaxis(totals[..., order], -1, self.axis)
+
+
+def _accumulator(dtype: Any) -> Any:
+    """XLA sums half-precision numbers in single precision."""
+    return np.dtype(np.float32) if dtype.name in ("float16", "bfloat16") else dtype
+
+
+def _combined(row: Row, how: str, terms: Cells, dtype: Any) -> Any:
+    wide = (row.apply("convert_element_type", term, dtype=_accumulator(dtype)) for term in terms)
+    total = functools.reduce(functools.partial(row.apply, COMBINERS[how]), wide)
+    return row.apply("convert_element_type", total, dtype=dtype)

@@ -1,0 +1,78 @@
+"""Loops and branches."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from planner.ir.dims import Einsum, Labels
+from planner.ir.graph import Op
+from planner.ir.tensor import Tensor
+
+# Nothing says how often a while loop turns; costs and totals assume this many times.
+WHILE_TRIPS = 10
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Loop(Op):
+    """Its first `carries` inputs pass through the last of its bodies again and again, each in one layout."""
+
+    carries: int
+    can_split = True
+    works_in_place = True
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Scan(Loop):
+    """`*carries, *xs -> *carries, *ys`, and so does its one body, on one element of each of the xs."""
+
+    length: int
+    reverse: bool = False
+    unroll: int = 1
+    kind = "scan"
+
+    @property
+    def trips(self) -> int:
+        return self.length
+
+    def __str__(self) -> str:
+        return f"scan[carries={self.carries}, length={self.length}{', reverse' * self.reverse}]"
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class While(Loop):
+    """`*carries -> *carries`; its bodies are the test and the step."""
+
+    kind = "while"
+
+    @property
+    def trips(self) -> int:
+        return WHILE_TRIPS
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Cond(Op):
+    """`index -> *results`; its bodies are the branches, which take no arguments."""
+
+    kind = "cond"
+    can_split = True
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Map(Op):
+    """Runs `each` on every index of the first dimension, which may be split. Inputs not `mapped` are shared.
+
+    Each device loops over its own rows, unless `vmap` is known to give the same.
+    """
+
+    each: Op
+    mapped: tuple[bool, ...]
+    kind = "map"
+
+    def dims(self) -> Einsum:
+        def labels(tensor: Tensor, is_mapped: bool = True) -> Labels:
+            return tuple(0 if is_mapped and not dim else None for dim in range(tensor.ndim))
+
+        return Einsum(tuple(map(labels, self.inputs, self.mapped)), tuple(map(labels, self.outputs)))
+
+    def __str__(self) -> str:
+        return f"map[{self.each}]"

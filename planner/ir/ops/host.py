@@ -1,0 +1,96 @@
+"""Ops that run the user's own code: callbacks and operators."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from planner.comm.exchanges import Streamed
+from planner.ir.dims import Derived, Dims, Einsum, Pinned
+from planner.ir.graph import Op
+from planner.ir.tensor import Type
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Callback(Op):
+    """Calls `function` once, on the host, on its first `operands` inputs. Any others only fix its order.
+
+    It gives a ticket for `FromHost`, then those of its results, of these `types`, that are small: the `direct` ones.
+    """
+
+    function: Callable[..., Any]
+    operands: int
+    types: tuple[Type, ...]
+    direct: tuple[int, ...]
+    layouts: Pinned
+    kind = "callback"
+    calls_host = True
+
+    def dims(self) -> Pinned:
+        return self.layouts
+
+    @cached_property
+    def key(self) -> Hashable:
+        return self.kind, id(self.function), self.types
+
+    def __str__(self) -> str:
+        return self.kind
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class FromHost(Op):
+    """`ticket -> array`: result number `index` of a `Callback`, block by block, in any layout."""
+
+    index: int
+    is_rare: bool
+    kind = "from_host"
+
+    def dims(self) -> Einsum:
+        streamed = Streamed(0 if self.is_rare else self.output.nbytes, 1)
+        return Einsum(((),), (tuple(range(self.output.ndim)),), exchange=streamed)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Unrepeatable(Op):
+    """Stands for an effect that has happened and must not again. It is an error if its results are needed."""
+
+    kind = "unrepeatable"
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class UsersOperator(Op):
+    """Runs the distributed implementation that a user declared. Only the back end looks into `use`."""
+
+    use: Any
+    layouts: Pinned | Derived
+
+    def dims(self) -> Dims:
+        return self.layouts
+
+    def __str__(self) -> str:
+        return f"{self.kind}[{self.name}]"
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class ShardedOperator(UsersOperator):
+    """Runs on each device's blocks."""
+
+    kind = "sharded_operator"
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class HostOperator(UsersOperator):
+    """Runs on each device's host."""
+
+    kind = "host_operator"
+    calls_host = True
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class GlobalOperator(UsersOperator):
+    """`use` is a function of whole sharded arrays."""
+
+    kind = "global"
+    is_global = True

@@ -1,0 +1,164 @@
+"""Ops that move elements or pass them on, and compute nothing."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from planner.comm.movement import Segment, Strips, moved_values
+from planner.ir.dims import Einsum, pointwise
+from planner.ir.graph import Op
+from planner.ir.rows import Cells, Row, RowOp
+from planner.ir.tensor import Tensor
+from planner.sharding.layout import Layout, Shape
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Reshape(RowOp):
+    """The same elements in the result's shape. It moves nothing while the split digits stay intact."""
+
+    kind = "reshape"
+    can_split = works_by_rows = True
+    is_resizable = is_fusible = is_relabelling = True
+
+    def batched(self) -> Op:
+        return self
+
+    def on_row(self, row: Row, *inputs: Cells) -> Cells:
+        return inputs[0].reshape(row.shape)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Broadcast(RowOp):
+    """Dimension i becomes dimension `axes[i]`, which rise: `Broadcast((1,))` takes f32[8] to f32[4,8]."""
+
+    axes: tuple[int, ...]
+    kind = "broadcast"
+    is_resizable = is_fusible = is_relabelling = True
+
+    def dims(self) -> Einsum:
+        shape = self.output.shape
+        labels = tuple(dim if size == shape[dim] else None for dim, size in zip(self.axes, self.inputs[0].shape))
+        return Einsum((labels,), (tuple(range(len(shape))),))
+
+    def batched(self) -> Op:
+        return self.but(axes=(0, *(axis + 1 for axis in self.axes)))
+
+    def spread(self, values: np.ndarray, shape: Shape) -> np.ndarray:
+        sizes = dict(zip(self.axes, values.shape))
+        return np.broadcast_to(values.reshape([sizes.get(dim, 1) for dim in range(len(shape))]), shape)
+
+    def on_row(self, row: Row, *inputs: Cells) -> Cells:
+        return self.spread(inputs[0], row.shape)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Transpose(RowOp):
+    """Permutes the dimensions: `Transpose((1, 0))` takes f32[4,8] to f32[8,4]."""
+
+    permutation: tuple[int, ...]
+    kind = "transpose"
+    is_resizable = is_fusible = True
+
+    def dims(self) -> Einsum:
+        return Einsum((tuple(range(len(self.permutation))),), (self.permutation,))
+
+    def batched(self) -> Op:
+        return self.but(permutation=(0, *(dim + 1 for dim in self.permutation)))
+
+    def on_row(self, row: Row, *inputs: Cells) -> Cells:
+        return inputs[0].transpose(self.permutation)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Move(RowOp):
+    """Slices, pads, joins or reverses along `axis`: `Move(0, (Segment(0, 2, 0, 3),))` is `x[2:5]`.
+
+    The inputs are the sources, then a scalar for what no segment covers, if there is any such place.
+    """
+
+    axis: int
+    segments: tuple[Segment, ...]
+    kind = "move"
+    is_resizable = is_fusible = True
+
+    @property
+    def sources(self) -> list[Tensor]:
+        return [tensor for tensor in self.inputs if tensor.ndim]
+
+    @property
+    def fill(self) -> Tensor | None:
+        return None if self.inputs[-1].ndim else self.inputs[-1]
+
+    @property
+    def pieces(self) -> list[Tensor] | None:
+        """The tensors that it joins end to end, if that is all it does."""
+        pieces = [self.inputs[segment.source] for segment in self.segments]
+        entire = all(
+            (segment.start, segment.length, segment.step, segment.to_step) == (0, piece.shape[self.axis], 1, 1)
+            for segment, piece in zip(self.segments, pieces)
+        )
+        return pieces if entire and not self.fill else None
+
+    @property
+    def strips(self) -> Strips:
+        return Strips(self.axis, self.segments)
+
+    def dims(self) -> Einsum:
+        labels = tuple(range(self.output.ndim))
+        return Einsum(tuple(labels[: t.ndim] for t in self.inputs), (labels,), "", (self.axis,), self.strips)
+
+    def batched(self) -> Op:
+        return self.but(axis=self.axis + 1)
+
+    def on_row(self, row: Row, *inputs: Cells) -> Cells:
+        return moved_values(inputs, self.axis, row.shape, self.segments)
+
+    def __str__(self) -> str:
+        def shown(segment: Segment) -> str:
+            source, start, to, length, step, to_step = segment
+            return f"{length} of {source} from {start}{f' by {step}' * (step != 1)} to {to}{f' by {to_step}' * (to_step != 1)}"
+
+        return f"move[axis={self.axis}: {'; '.join(map(shown, self.segments))}]"
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Copy(RowOp):
+    """Passes its input on."""
+
+    kind = "copy"
+    is_fusible = is_relabelling = True
+
+    def dims(self) -> Einsum:
+        return pointwise([self.output.shape], self.output.shape)
+
+    def on_row(self, row: Row, *inputs: Cells) -> Cells:
+        return inputs[0]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Annotation(Op):
+    """Passes its input on in `layout`, but for further splits along the `open_dims`."""
+
+    layout: Layout
+    open_dims: tuple[int, ...] = ()
+    names_mesh: bool = False
+    kind = "copy"
+    can_split = True
+    is_passive = is_fusible = is_relabelling = True
+
+    def __str__(self) -> str:
+        return f"annotate[{self.layout}]"
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Barrier(Op):
+    """Passes its inputs on, and keeps XLA from merging what is made from them with earlier work."""
+
+    kind = "barrier"
+    can_split = True
+    is_passive, works_in_place, is_shareable = True, True, False
+
+    def batched(self) -> Op:
+        return self

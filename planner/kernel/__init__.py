@@ -1,0 +1,1 @@
+"""Particle regions, and the program for one row that is their body."""

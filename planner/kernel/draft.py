@@ -1,0 +1,223 @@
+"""Collects the steps of row programs, sharing equal ones, and cuts kernels out of them."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Container, Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from planner.ir.primitive import Primitive
+from planner.kernel.identities import Identities
+from planner.kernel.program import (
+    Apply,
+    Buffer,
+    Column,
+    Literal,
+    Load,
+    Paint,
+    RowProgram,
+    Step,
+    Store,
+    Value,
+    index_type,
+    operands_of,
+)
+from planner.sharding.layout import Shape
+from planner.sharding.mesh import Axes
+
+_TESTS = ("eq", "ne", "lt", "le", "gt", "ge")
+
+
+@dataclass(frozen=True)
+class Position:
+    """Names an operand that holds this device's place along some mesh axes."""
+
+    axes: Axes
+
+
+@dataclass(frozen=True)
+class Table:
+    """Names an operand that holds these constants."""
+
+    dtype: Any
+    bits: bytes
+
+
+class Kernel(NamedTuple):
+    """A program, and the names of the arrays that it reads, stores and paints."""
+
+    program: RowProgram
+    operands: tuple[Hashable, ...]
+    stores: tuple[Hashable, ...]
+    paints: tuple[Hashable, ...]
+
+
+class Draft:
+    """`draft.apply("add", x, draft.like(1, x))` adds a step, unless an equal or simpler one will do."""
+
+    def __init__(self) -> None:
+        self.steps: list[Step] = []
+        self._numbers: dict[Step, Value] = {}
+        self._operands: dict[tuple[Hashable, Buffer], int] = {}
+        self._identities = Identities(self.steps, self.literal, self.apply)
+
+    def add(self, step: Step) -> Value:
+        if step not in self._numbers:
+            self._numbers[step] = len(self.steps)
+            self.steps.append(step)
+            self._identities.learn(len(self.steps) - 1)
+        return self._numbers[step]
+
+    def dtype(self, value: Value) -> Any:
+        return self.steps[value].dtype
+
+    def known(self, value: Value) -> Any:
+        """The NumPy scalar that it is, or `None`."""
+        return step.value if isinstance(step := self.steps[value], Literal) else None
+
+    def literal(self, value: Any, dtype: Any) -> Value:
+        return self.add(Literal(np.dtype(dtype), np.asarray(value).astype(dtype).tobytes()))
+
+    def like(self, value: Any, other: Value) -> Value:
+        return self.literal(value, self.dtype(other))
+
+    def apply(
+        self, function: str, *operands: Value, dtype: Any = None, primitive: Primitive | None = None
+    ) -> Value:
+        if dtype is None:
+            dtype = np.dtype(bool) if function in _TESTS else self.dtype(operands[-1])
+        step = Apply(dtype, function, operands, primitive)
+        simpler = None if primitive else self._identities.simplified(step)
+        return self.add(step) if simpler is None else simpler
+
+    def by(self, function: str, x: Value, constant: int) -> Value:
+        return self.apply(function, x, self.like(constant, x))
+
+    def convert(self, x: Value, dtype: Any) -> Value:
+        return self.apply("convert_element_type", x, dtype=np.dtype(dtype))
+
+    def where(self, mask: Value, x: Value, otherwise: Value) -> Value:
+        return self.apply("select_n", mask, otherwise, x)
+
+    def all_of(self, masks: Iterable[Value]) -> Value:
+        return functools.reduce(
+            functools.partial(self.apply, "and"), dict.fromkeys(masks), self.literal(True, bool)
+        )
+
+    def any_of(self, masks: Iterable[Value]) -> Value:
+        return functools.reduce(
+            functools.partial(self.apply, "or"), dict.fromkeys(masks), self.literal(False, bool)
+        )
+
+    def digit(self, number: Value, stride: int, size: int, count: int) -> Value:
+        """`number // stride % size`, for a number below `count`."""
+        high = self.by("div", number, stride)
+        return high if stride * size >= count else self.by("rem", high, size)
+
+    def offset(self, indices: Sequence[Value], shape: Shape) -> Value:
+        """The row-major position, in terms that neighbouring corners share."""
+        dtype, constant = index_type(math.prod(shape)), 0
+        total = self.literal(0, dtype)
+        for dim, index in enumerate(indices):
+            stride = math.prod(shape[dim + 1 :])
+            if (fixed := self.known(index)) is not None:
+                constant += int(fixed) * stride
+            else:
+                total = self.apply("add", total, self.by("mul", self.convert(index, dtype), stride))
+        return self.by("add", total, constant)
+
+    def column(self, name: Hashable, buffer: Buffer, before: int = 0, after: int = 0) -> Value:
+        return self.add(Column(buffer.dtype, self._operand(name, buffer), before, after))
+
+    def load(self, name: Hashable, buffer: Buffer, offset: Value) -> Value:
+        return self.add(Load(buffer.dtype, self._operand(name, buffer), offset))
+
+    def position(self, axes: Axes) -> Value:
+        zero = self.literal(0, np.int32)
+        return self.load(Position(axes), Buffer(np.dtype(np.int32), (1,)), zero) if axes else zero
+
+    def _operand(self, name: Hashable, buffer: Buffer) -> int:
+        return self._operands.setdefault((name, buffer), len(self._operands))
+
+    def needed(self, values: Iterable[Value], stop: Container[Value] = ()) -> list[Value]:
+        """The steps that these depend on, each after its operands, in an order that only their structure decides."""
+        done: dict[Value, None] = {}
+        stack = list(values)[::-1]
+        while stack:
+            step = self.steps[stack[-1]]
+            waiting = [] if stack[-1] in stop else [each for each in operands_of(step) if each not in done]
+            if waiting:
+                stack += reversed(waiting)
+            else:
+                done[stack.pop()] = None
+        return list(done)
+
+    def kernel(
+        self,
+        rows: int,
+        stores: Mapping[Hashable, Store],
+        paints: Mapping[Hashable, Paint],
+        given: Mapping[Value, Value] | None = None,
+    ) -> Kernel:
+        """The program for these results alone. `given` has columns that stand for values made elsewhere."""
+        given = dict(given or {})
+        order = self.needed(written(stores.values(), paints.values()), given)
+        given |= self._tabled([value for value in order if value not in given])
+        operands: dict[int, int] = {}
+        numbers: dict[Value, int] = {}
+        steps: list[Step] = []
+
+        def place(value: Value) -> int:
+            if value not in numbers:
+                step = self.steps[given.get(value, value)]
+                if isinstance(step, Apply):
+                    step = replace(step, operands=tuple(map(place, step.operands)))
+                if isinstance(step, Load):
+                    step = replace(step, offset=place(step.offset))
+                if isinstance(step, Column | Load):
+                    step = replace(step, operand=operands.setdefault(step.operand, len(operands)))
+                numbers[value] = len(steps)
+                steps.append(step)
+            return numbers[value]
+
+        for value in order:
+            place(value)
+        named = [list(self._operands)[operand] for operand in operands]
+        program = RowProgram(
+            rows,
+            tuple(buffer for _, buffer in named),
+            tuple(steps),
+            tuple(each._replace(values=tuple(map(place, each.values))) for each in stores.values()),
+            tuple(
+                each._replace(offsets=tuple(map(place, each.offsets)), values=tuple(map(place, each.values)))
+                for each in paints.values()
+            ),
+        )
+        return Kernel(program, tuple(name for name, _ in named), tuple(stores), tuple(paints))
+
+    def _tabled(self, values: Sequence[Value]) -> dict[Value, Value]:
+        """Constants such as a step's length become an operand, so that steps which differ in them share a kernel."""
+        tabled = {}
+        for dtype in map(np.dtype, (np.float32, np.float64)):
+            own = [
+                v
+                for v in values
+                if self.dtype(v) == dtype and (x := self.known(v)) is not None and not _is_plain(x)
+            ]
+            name = Table(dtype, np.array([self.known(value) for value in own], dtype).tobytes())
+            for at, value in enumerate(own):
+                tabled[value] = self.load(name, Buffer(dtype, (len(own),)), self.literal(at, np.int32))
+        return tabled
+
+
+def _is_plain(value: Any) -> bool:
+    return not np.isfinite(value) or (2 * float(value)).is_integer()
+
+
+def written(stores: Iterable[Store], paints: Iterable[Paint]) -> list[Value]:
+    stored = [value for store in stores for value in store.values]
+    return [*stored, *(value for paint in paints for value in (*paint.offsets, *paint.values))]

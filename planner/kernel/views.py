@@ -1,0 +1,124 @@
+"""A block seen as rows, one a particle, each with a few components.
+
+A view has an entry for each dimension: `(stride, size)` if its index is that digit of the row
+number, and `None` if it is an inner dimension, which every row has in full.
+"""
+
+from __future__ import annotations
+
+import math
+
+from planner.ir import ops
+from planner.ir.dims import Labels, labels_against
+from planner.ir.graph import Op
+from planner.ir.rows import RowOp
+from planner.ir.tensor import Tensor
+from planner.sharding.layout import Shape
+from planner.sharding.scale import MAX_WIDTH, SHORT
+
+View = tuple[tuple[int, int] | None, ...]
+
+
+def row_count(view: View) -> int:
+    return math.prod(digit[1] for digit in view if digit)
+
+
+def inner_shape(shape: Shape, view: View) -> Shape:
+    return tuple(1 if digit else size for size, digit in zip(shape, view))
+
+
+def width(tensor: Tensor, view: View) -> int:
+    return math.prod(inner_shape(tensor.layout.local_shape, view))
+
+
+def spanning(shape: Shape, dims: range) -> View:
+    """The view whose rows are these dimensions, in order."""
+    return tuple(
+        (math.prod(shape[dim + 1 : dims.stop]), size) if dim in dims and size > 1 else None
+        for dim, size in enumerate(shape)
+    )
+
+
+def row_dims(shape: Shape, view: View) -> range | None:
+    """The dimensions that are the rows, if they lie together and in order."""
+    dims = [dim for dim, digit in enumerate(view) if digit]
+    span = range(dims[0], dims[-1] + 1) if dims else range(0)
+    return span if spanning(shape, span) == view else None
+
+
+def folded(shape: Shape, view: View) -> Shape | None:
+    """The block as (components before, rows, components after), if its rows lie together."""
+    dims = row_dims(shape, view)
+    return (
+        None if dims is None else (math.prod(shape[: dims.start]), row_count(view), math.prod(shape[dims.stop :]))
+    )
+
+
+def guessed(tensor: Tensor) -> View:
+    """Short dimensions in front and behind are components."""
+    local, longest = tensor.layout.local_shape, max(tensor.shape, default=0)
+    long = [dim for dim, size in enumerate(tensor.shape) if size > SHORT or 2 * size > longest]
+    view = spanning(local, range(long[0], long[-1] + 1) if long else range(0))
+    return view if width(tensor, view) <= 32 else spanning(local, range(len(local)))
+
+
+def input_views(op: Op, view: View) -> list[View | None] | None:
+    """How the op's inputs are seen when its rows are; `None` for a grid, or if it does not work by rows."""
+    if not isinstance(op, RowOp) or not op.works_by_rows:
+        return None
+    if isinstance(op, ops.Reshape):
+        source = _reshaped(view, op.output.layout.local_shape, op.inputs[0].layout.local_shape)
+        return None if source is None else [source]
+    inputs, output = _labels(op)
+    digits = {label: digit for label, digit in zip(output, view) if digit}
+    if None in digits or (op.einsum and any(map(digits.get, op.einsum.blocked))):
+        return None
+    views: list[View | None] = [tuple(map(digits.get, labels)) for labels in inputs]
+    if isinstance(op, ops.Indexing):
+        views[0] = None
+    too_wide = any(own is not None and width(tensor, own) > MAX_WIDTH for tensor, own in zip(op.inputs, views))
+    return None if too_wide else views
+
+
+def inherited(op: RowOp, position: int, view: View) -> View | None:
+    """The view of the op's rows that has the same rows as this view of one input."""
+    rows = op.rows
+    if isinstance(op, ops.Reshape):
+        result = _reshaped(view, op.inputs[0].layout.local_shape, rows.layout.local_shape)
+    else:
+        inputs, output = _labels(op)
+        digits = {label: digit for label, digit in zip(inputs[position], view) if label is not None}
+        result = tuple(map(digits.get, output))
+    if result is None or row_count(result) != row_count(view) or width(rows, result) > MAX_WIDTH:
+        return None
+    return result if row_dims(rows.layout.local_shape, result) is not None else None
+
+
+def _labels(op: RowOp) -> tuple[tuple[Labels, ...], Labels]:
+    if op.einsum:
+        return op.einsum.inputs, op.einsum.outputs[0]
+    shape = op.rows.shape
+    per_row = (labels_against(tensor.shape, shape) for tensor in op.inputs[1:])
+    return ((None,) * op.inputs[0].ndim, *per_row), tuple(range(len(shape)))
+
+
+def _reshaped(view: View, shape: Shape, target: Shape) -> View | None:
+    runs: list[tuple[int | None, int]] = []  # (stride, or None if inner; size), the least significant first
+    for digit, size in zip(reversed(view), reversed(shape)):
+        stride = digit[0] if digit else None
+        if runs and stride == (None if runs[-1][0] is None else runs[-1][0] * runs[-1][1]):
+            runs[-1] = (runs[-1][0], runs[-1][1] * size)
+        elif size != 1:
+            runs.append((stride, size))
+    result: list[tuple[int, int] | None] = []
+    for size in reversed(target):
+        if size == 1:
+            result.append(None)
+            continue
+        if not size or not runs or runs[0][1] % size:
+            return None
+        stride, left = runs.pop(0)
+        result.append(None if stride is None else (stride, size))
+        if left > size:
+            runs.insert(0, (stride and stride * size, left // size))
+    return tuple(reversed(result))

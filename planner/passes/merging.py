@@ -1,0 +1,142 @@
+"""Two ops that become one."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+
+from planner.comm.movement import compose
+from planner.ir import make, ops
+from planner.ir.builder import Builder
+from planner.ir.graph import Op
+from planner.ir.rows import RowOp
+from planner.ir.tensor import Tensor, Type
+from planner.passes.rewriting import rewrites
+
+
+@rewrites(Op, tidies=True)
+def share_common_ops(builder: Builder, op: Op) -> Sequence[Tensor] | None:
+    """`sin(x) + sin(x)` takes one sine.
+
+    Exact for ops without effects, which give the same results for the same inputs.
+    """
+    return builder.earlier(op)
+
+
+@rewrites(RowOp, tidies=True)  # type: ignore[type-abstract]
+def merge_shapes(builder: Builder, op: RowOp) -> Tensor | None:
+    """A reshape of a reshape becomes one, and so do two broadcasts or two transposes.
+
+    Always exact: no element changes.
+    """
+    earlier = builder.makers.get(op.inputs[0]) if op.inputs else None
+    match op, earlier:
+        case ops.Reshape(), ops.Reshape(inputs=(x,)):
+            return make.reshape(builder, x, op.output.shape)
+        case ops.Reshape(), ops.Broadcast(inputs=(x,)) if x.size == 1:
+            return make.broadcast(builder, make.reshape(builder, x, ()), op.output.shape, ())
+        case ops.Broadcast(axes=outer), ops.Broadcast(inputs=(x,), axes=inner):
+            return make.broadcast(builder, x, op.output.shape, [outer[dim] for dim in inner])
+        case ops.Transpose(permutation=outer), ops.Transpose(inputs=(x,), permutation=inner):
+            return make.transpose(builder, x, [inner[dim] for dim in outer])
+    return None
+
+
+@rewrites(ops.Move, tidies=True)
+def merge_moves(builder: Builder, op: ops.Move) -> Tensor | None:
+    """A slice of a wrapped pad becomes one move, so that a roll sends only strips.
+
+    Always exact: no element changes. Long concatenations are left for `join_pieces` to see first.
+    """
+    return _seen_through(builder, op, concatenations=False) or _swapped(builder, op)
+
+
+@rewrites(ops.Move)
+def split_concatenations(builder: Builder, op: ops.Move) -> Tensor | None:
+    """A slice of a concatenation reads straight from the pieces.
+
+    Always exact: no element changes.
+    """
+    return _seen_through(builder, op, concatenations=True)
+
+
+def _seen_through(builder: Builder, op: ops.Move, concatenations: bool) -> Tensor | None:
+    numbers: dict[Tensor, int] = {}
+    direct, sources, has_changed = [], op.sources, False
+    for segment in op.segments:
+        pieces, origins = [segment], sources
+        earlier = builder.made_by(sources[segment.source], ops.Move)
+        if earlier and earlier.axis == op.axis and all(each.to_step == 1 for each in earlier.segments):
+            is_long = len(earlier.sources) > 1 and not builder.scale.is_small(earlier.output.shape[op.axis])
+            through = [piece for piece in compose(segment, earlier.segments) if piece.length]
+            if (concatenations or not is_long) and sum(piece.length for piece in through) == segment.length:
+                pieces, origins, has_changed = through, earlier.sources, True
+        direct += [
+            piece._replace(source=numbers.setdefault(origins[piece.source], len(numbers))) for piece in pieces
+        ]
+    return (
+        make.move(builder, list(numbers), op.axis, op.output.shape[op.axis], direct, op.fill)
+        if has_changed
+        else None
+    )
+
+
+def _swapped(builder: Builder, op: ops.Move) -> Tensor | None:
+    """Moves along different dimensions commute. In rising order, those along the same one meet."""
+    earlier = builder.made_by(op.inputs[0], ops.Move)
+    if not earlier or len(op.inputs) != 1 or len(earlier.inputs) != 1 or earlier.axis <= op.axis:
+        return None
+    first = make.move(builder, earlier.inputs, op.axis, op.output.shape[op.axis], op.segments)
+    return make.move(builder, [first], earlier.axis, earlier.output.shape[earlier.axis], earlier.segments)
+
+
+@rewrites(ops.Fft, tidies=True)
+def transform_in_place(builder: Builder, op: ops.Fft) -> Tensor | None:
+    """jax.numpy moves a transform's axes to the end and back. Here it runs along them where they are.
+
+    Always exact: a transpose commutes with a transform along the permuted axes.
+    """
+    if not (moved := builder.made_by(op.inputs[0], ops.Transpose)):
+        return None
+    order, (shape, dtype) = moved.permutation, op.output.type
+    result = Type(tuple(shape[order.index(dim)] for dim in range(len(shape))), dtype)
+    inner = make.fft(builder, moved.inputs[0], op.transform, [order[axis] for axis in op.axes], result)
+    return make.transpose(builder, inner, order)
+
+
+@rewrites(ops.Elementwise)
+def merge_gradient_sums(builder: Builder, op: ops.Elementwise) -> Tensor | None:
+    """A gradient adds up puts into zeros, and pads with zeros. They become one chain of puts, or one move.
+
+    Exact up to the order of a sum and the sign of a zero. It touches only sums that differentiation made.
+    """
+    if op.function != "add_any" or op.inputs[0].shape != op.inputs[1].shape:
+        return None
+    a, b = op.inputs
+    return _chained(builder, a, b) or _chained(builder, b, a) or _side_by_side(builder, a, b)
+
+
+def _is_zero(builder: Builder, tensor: Tensor | None) -> bool:
+    return tensor is not None and builder.uniform_value(tensor) == 0
+
+
+def _chained(builder: Builder, total: Tensor, term: Tensor) -> Tensor | None:
+    put = builder.made_by(term, ops.Put)
+    if put and put.how == "sum" and _is_zero(builder, put.inputs[0]):
+        return builder.add(put, [total, *put.inputs[1:]], [total.type])[0]
+    return None
+
+
+def _side_by_side(builder: Builder, a: Tensor, b: Tensor) -> Tensor | None:
+    one, other = builder.made_by(a, ops.Move), builder.made_by(b, ops.Move)
+    if not (
+        one and other and one.axis == other.axis and _is_zero(builder, one.fill) and _is_zero(builder, other.fill)
+    ):
+        return None
+    renumbered = [segment._replace(source=segment.source + len(one.sources)) for segment in other.segments]
+    segments = sorted([*one.segments, *renumbered], key=lambda segment: segment.to)
+    if any(s.to_step != 1 for s in segments) or any(
+        s.to + s.length > t.to for s, t in itertools.pairwise(segments)
+    ):
+        return None
+    return make.move(builder, [*one.sources, *other.sources], one.axis, a.shape[one.axis], segments, one.fill)

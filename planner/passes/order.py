@@ -1,0 +1,70 @@
+"""Every rewrite, in the order in which they run. AUTOPM_SKIP_PASSES=unchunk,real_transforms switches some off."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import replace
+
+from planner.ir.graph import Graph
+from planner.passes.arithmetic import mask_products, reduce_components_first
+from planner.passes.constants import fold_constants
+from planner.passes.delegation import delegate_transforms
+from planner.passes.last_write import last_write_wins
+from planner.passes.loops import simplify_scans
+from planner.passes.maps import split_maps
+from planner.passes.merging import (
+    merge_gradient_sums,
+    merge_moves,
+    merge_shapes,
+    share_common_ops,
+    split_concatenations,
+    transform_in_place,
+)
+from planner.passes.pieces import join_pieces
+from planner.passes.prune import prune
+from planner.passes.real_transforms import real_transforms
+from planner.passes.regions import form_regions, lone_regions
+from planner.passes.rewriting import Context, Pass
+from planner.passes.static_indexing import static_indexing
+from planner.passes.unchunk import unchunk
+
+BEFORE_LAYOUTS = (
+    prune,
+    share_common_ops,
+    fold_constants,
+    merge_shapes,
+    merge_moves,
+    transform_in_place,
+    mask_products,
+    static_indexing,
+    simplify_scans,
+    unchunk,
+    split_maps,
+    merge_gradient_sums,
+    join_pieces,
+    split_concatenations,
+    last_write_wins,
+    reduce_components_first,
+    delegate_transforms,
+    real_transforms,
+    prune,
+)
+AFTER_LAYOUTS = (form_regions, lone_regions)
+PASSES = {each.name: each for each in (*BEFORE_LAYOUTS, *AFTER_LAYOUTS)}
+
+
+def checked_names(names: Iterable[str]) -> frozenset[str]:
+    optional = [name for name, each in PASSES.items() if not each.is_required]
+    if unknown := [name for name in names if name not in optional]:
+        raise ValueError(
+            f"AUTOPM_SKIP_PASSES names {unknown[0]!r}. The passes that can be skipped are {', '.join(optional)}."
+        )
+    return frozenset(names)
+
+
+def run(passes: Sequence[Pass], graph: Graph, context: Context, skipped: Collection[str] = ()) -> Graph:
+    passes = [each for each in passes if each.name not in skipped]
+    context = replace(context, tidying=tuple(each.tidying for each in passes if each.tidying))
+    for each in passes:
+        graph = each(graph, context)
+    return graph

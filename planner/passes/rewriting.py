@@ -1,0 +1,108 @@
+"""What a pass is, and how a rule for one op becomes a pass over a graph."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from planner.ir.builder import AnOp, Builder, Place, Rule
+from planner.ir.graph import Graph, Op
+from planner.ir.tensor import Tensor
+from planner.kernel.region import CPU_TILE, Objection
+from planner.sharding.mesh import ProcessMesh
+from planner.sharding.scale import Scale
+
+
+class Delegate(NamedTuple):
+    """jaxDecomp's `backend`, and what keeps it from doing any transform, if anything does."""
+
+    backend: str
+    obstacle: str = ""
+
+
+@dataclass(frozen=True)
+class Context:
+    """What a pass may know beside the graph. The `tidying` rules see every op that it adds or changes.
+
+    `objection` says why the kernel generator cannot hold an op; it is `None` if XLA runs all regions.
+    """
+
+    scale: Scale
+    mesh: ProcessMesh
+    delegate: Delegate | None = None
+    objection: Objection | None = None
+    max_tile: int = CPU_TILE
+    tidying: tuple[Rule, ...] = ()
+
+
+@dataclass(frozen=True)
+class Pass:
+    """A function from graph to graph. One that `is_required` cannot be switched off.
+
+    The `rule` of a tidying pass also applies to whatever later passes add.
+    """
+
+    name: str
+    doc: str
+    run: Callable[[Graph, Context], Graph]
+    is_required: bool = False
+    tidying: Rule | None = field(default=None, repr=False)
+
+    def __call__(self, graph: Graph, context: Context) -> Graph:
+        return self.run(graph, context)
+
+
+def graph_pass(run: Callable[[Graph, Context], Graph], required: bool = False) -> Pass:
+    return Pass(run.__name__, run.__doc__ or "", run, required)
+
+
+def rewrites(
+    kind: type[AnOp], tidies: bool = False, required: bool = False
+) -> Callable[[Callable[[Builder, AnOp], Any]], Pass]:
+    """Makes a pass of `rule(builder, op)`, which adds what replaces an op of this class and returns its results.
+
+    A rule returns `None` to keep the op. Whatever it added before it gave up is dead code.
+    """
+
+    def decorate(own: Callable[[Builder, AnOp], Any]) -> Pass:
+        def rule(builder: Builder, op: Op) -> Sequence[Tensor] | None:
+            made = own(builder, op) if isinstance(op, kind) else None
+            return [made] if isinstance(made, Tensor) else made
+
+        def run(graph: Graph, context: Context) -> Graph:
+            applies = any(isinstance(op, kind) for op, _ in graph.walk())
+            return rewritten(graph, context, rule) if applies else graph
+
+        return Pass(own.__name__, own.__doc__ or "", run, required, rule if tidies else None)
+
+    return decorate
+
+
+def rewritten(graph: Graph, context: Context, rule: Rule) -> Graph:
+    """Offers each op to the rule, after those before it and those in its bodies."""
+    builder, env = Builder(context.scale, context.tidying), dict[Tensor, Tensor]()
+
+    def replay(graph: Graph) -> Graph:
+        scope = builder.scopes[-1]
+        for old in graph.ops:
+            bodies = []
+            for body in old.bodies:
+                with builder.scope():
+                    bodies.append(replay(body))
+            inputs = tuple(env.get(tensor, tensor) for tensor in old.inputs)
+            is_same = inputs == old.inputs and tuple(bodies) == old.bodies
+            op = old if is_same else old.but(inputs=inputs, bodies=tuple(bodies))
+            builder.place = Place.of(op)
+            if (made := rule(builder, op)) is None:
+                made = builder.append(op) if is_same else builder.tidied(op)
+            if made is not op.outputs:
+                env.update(zip(op.outputs, made, strict=True))
+        outputs = tuple(env.get(tensor, tensor) for tensor in graph.outputs)
+        return (
+            graph
+            if (tuple(scope.ops), outputs) == (graph.ops, graph.outputs)
+            else scope.graph(graph.inputs, outputs)
+        )
+
+    return replay(graph)

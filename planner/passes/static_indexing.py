@@ -1,0 +1,132 @@
+"""Indices that are known while planning are static movement."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from planner.comm.movement import Segment, tidy
+from planner.ir import make, ops
+from planner.ir.builder import Builder
+from planner.ir.tensor import Tensor, Type
+from planner.passes.rewriting import rewrites
+from planner.sharding.scale import SHORT
+
+# As many as the components of 27 corners.
+MAX_PICKS = 81
+
+
+class _Picks(NamedTuple):
+    """Along grid dimension `dim`, these `segments` of `length` elements, which run along the `row_dims`."""
+
+    dim: int
+    segments: tuple[Segment, ...]
+    length: int
+    row_dims: tuple[int, ...]
+
+    @property
+    def inverted(self) -> list[Segment]:
+        return [segment._replace(start=segment.to, to=segment.start) for segment in self.segments]
+
+
+@rewrites(ops.Indexing)  # type: ignore[type-abstract]
+def static_indexing(builder: Builder, op: ops.Indexing) -> Tensor | None:
+    """`x[..., (2, 0)]`, and a window at a known start, become moves, which send strips and work row by row.
+
+    Exact if each index runs along dimensions of its own and, for a put, is valid and names no place twice.
+    """
+    grid, rows = op.inputs[0], op.rows
+    found = [_known(builder, dim, index, grid.shape[dim]) for dim, index in zip(op.indexed, op.indices)]
+    picks = list(filter(None, found))
+    if len(picks) < len(found) or not rows.size:
+        return None
+    by_dim: dict[int, tuple[int, ...]] = {
+        dim: (along,) for dim, along in enumerate(op.passed) if along is not None
+    }
+    by_dim |= {each.dim: each.row_dims for each in picks}
+    order = [along for dim in range(grid.ndim) for along in by_dim[dim]]
+    if len(set(order)) < len(order):
+        return None
+    are_components = all(grid.shape[each.dim] <= SHORT for each in picks)
+    order += [dim for dim in range(rows.ndim) if dim not in order]
+    if isinstance(op, ops.Put):
+        distinct = all(len(_places(each)) == each.length for each in picks)
+        window = tuple(math.prod(rows.shape[along] for along in by_dim[dim]) for dim in range(grid.ndim))
+        worthwhile = are_components or builder.scale.is_large(rows.size)
+        if not (
+            distinct and worthwhile and math.prod(window) == rows.size and builder.uniform_value(op.inputs[-2])
+        ):
+            return None
+        values = make.reshape(builder, make.transpose(builder, rows, order), window)
+        return (_updated if are_components else _placed)(builder, grid, values, picks, op.how)
+    if not are_components and builder.scale.is_small(rows.size):
+        return None
+    used = {along for own in by_dim.values() for along in own}
+    shape = [rows.shape[dim] if dim in used else 1 for dim in order]
+    found_rows = make.reshape(builder, _picked(builder, grid, picks), shape)
+    return make.spread(builder, make.transpose(builder, found_rows, np.argsort(order).tolist()), rows.shape)
+
+
+def _known(builder: Builder, dim: int, index: Tensor, extent: int) -> _Picks | None:
+    row_dims = tuple(along for along, size in enumerate(index.shape) if size > 1)
+    if (start := _start_of_run(builder, index)) is not None:
+        return _Picks(dim, (Segment(0, start, 0, index.size),), index.size, row_dims)
+    if index not in builder.values or extent > SHORT or index.size > MAX_PICKS:
+        return None
+    segments = tidy([Segment(0, int(at), to, 1) for to, at in enumerate(builder.values[index].flat)])
+    return _Picks(dim, segments, index.size, row_dims)
+
+
+def _start_of_run(builder: Builder, index: Tensor) -> int | None:
+    """The first of the indices, if they are known to count up by one."""
+    if (value := builder.values.get(index)) is not None:
+        return int(value.flat[0]) if value.size and (np.diff(value.ravel()) == 1).all() else None
+    if reshape := builder.made_by(index, ops.Reshape):
+        return _start_of_run(builder, reshape.inputs[0])
+    if (shifted := builder.applied(index, "add")) and shifted.inputs[1].size == index.size:
+        by, start = builder.uniform_value(shifted.inputs[0]), _start_of_run(builder, shifted.inputs[1])
+        return None if by is None or start is None else int(by) + start
+    return 0 if builder.made_by(index, ops.Iota) else None
+
+
+def _places(picks: _Picks) -> set[int] | range:
+    runs = [range(segment.start, segment.start + segment.length) for segment in picks.segments]
+    return runs[0] if len(runs) == 1 else {place for run in runs for place in run}
+
+
+def _picked(builder: Builder, grid: Tensor, picks: Sequence[_Picks]) -> Tensor:
+    for each in picks:
+        grid = make.move(builder, [grid], each.dim, each.length, each.segments)
+    return grid
+
+
+def _merged(builder: Builder, old: Tensor, new: Tensor, how: str) -> Tensor:
+    return new if how == "set" else make.apply(builder, ops.COMBINERS[how], old, new)
+
+
+def _updated(builder: Builder, grid: Tensor, values: Tensor, picks: Sequence[_Picks], how: str) -> Tensor:
+    """Takes the components out, changes them, and puts them back among the others."""
+    if not picks:
+        return _merged(builder, grid, values, how)
+    first, size = picks[0], grid.shape[picks[0].dim]
+    new = _updated(builder, _picked(builder, grid, [first]), values, picks[1:], how)
+    kept = [Segment(0, at, at, 1) for at in range(size) if at not in _places(first)]
+    return make.move(
+        builder, [grid, new], first.dim, size, [*kept, *(s._replace(source=1) for s in first.inverted)]
+    )
+
+
+def _placed(builder: Builder, grid: Tensor, values: Tensor, picks: Sequence[_Picks], how: str) -> Tensor:
+    """Pads the window out to the grid, so that it travels only one way."""
+    inside = make.full(builder, True, Type((1,) * grid.ndim, np.dtype(bool)))
+    for each in picks:
+        size = grid.shape[each.dim]
+        values = make.move(builder, [values], each.dim, size, each.inverted, make.scalar(builder, 0, values.dtype))
+        line = Type(tuple(each.length if dim == each.dim else 1 for dim in range(grid.ndim)), inside.dtype)
+        outside = make.scalar(builder, False, bool)
+        covered = make.move(builder, [make.full(builder, True, line)], each.dim, size, each.inverted, outside)
+        inside = make.apply(builder, "and", inside, covered)
+    return make.where(builder, inside, _merged(builder, grid, values, how), grid)

@@ -1,0 +1,1 @@
+"""Meshes, layouts and sizes: where elements lie, before there are any ops."""

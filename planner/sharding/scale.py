@@ -1,0 +1,34 @@
+"""Small and large, relative to a program's largest tensor: a 16³ test plans as a 4096³ run does."""
+
+import math
+from dataclasses import dataclass
+
+# Components and stencil corners: dimensions this short are split only if nothing is much longer.
+SHORT = 9
+# A particle region unrolls the inner dimensions of a row, so their product is bounded: a vector at 6³ corners.
+MAX_WIDTH = 216 * 3
+
+
+@dataclass(frozen=True)
+class Scale:
+    """With n³ the `largest` size, lines (n) are small, grids are large, and planes (n²) are neither.
+
+    `bulk` is the largest size without components, corners and other short dimensions, which on a tiny
+    grid would make the grid itself look less than large.
+    """
+
+    largest: int
+    bulk: float = math.inf
+
+    def is_small(self, size: int) -> bool:
+        """Small tensors are replicated without a thought."""
+        return size * size <= max(self.largest, 1)
+
+    def is_large(self, size: int) -> bool:
+        """Large tensors are split if they can be at all, and reported if they are not."""
+        return not self.is_small(size) and (size**3 > self.largest**2 or 2 * size > self.bulk)
+
+    @property
+    def latency(self) -> float:
+        """What starting a collective costs, in bytes: a fraction of a plane."""
+        return self.largest ** (2 / 3) / 8

@@ -1,0 +1,1 @@
+"""Chooses a layout for every tensor, and inserts the traffic that this takes."""

@@ -1,0 +1,162 @@
+"""The layouts worth considering for a shape."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+
+from planner.ir import ops
+from planner.ir.graph import Graph
+from planner.sharding.layout import Layout, Shape, Split
+from planner.sharding.mesh import Axes, ProcessMesh
+from planner.sharding.scale import SHORT, Scale
+
+MAX_SLOTS = 4
+MAX_CANDIDATES = 48
+
+
+class Candidates:
+    """Knows which flat lengths are lattices, from the program's reshapes and from its grids.
+
+    A wrong guess costs time only: it adds layouts to choose from.
+    """
+
+    def __init__(self, graph: Graph, mesh: ProcessMesh, scale: Scale, real_space: Sequence[Axes] | None) -> None:
+        self.mesh = mesh
+        self._real_space = real_space
+        self._lattices: dict[int, list[Shape]] = {}
+        self._known: dict[Shape, tuple[Layout, ...]] = {}
+        steps = [op for op, _ in graph.walk() if op.inputs and not scale.is_small(op.inputs[0].size)]
+        for op in steps:
+            if isinstance(op, ops.Reshape):
+                for merged, parts in _merges(op.inputs[0].shape, op.output.shape):
+                    self._learn(merged, parts)
+        grids = dict.fromkeys(
+            tuple(op.inputs[0].shape[dim] for dim in (op.indexed if isinstance(op, ops.Indexing) else op.axes))
+            for op in steps
+            if isinstance(op, ops.Indexing | ops.Fft) and not isinstance(op, ops.Lookup)
+        )
+        for length in dict.fromkeys(size for tensor in graph.tensors() for size in tensor.shape):
+            if length not in self._lattices and not scale.is_small(length):
+                for grid in grids:
+                    self._learn(length, _similar(grid, length))
+
+    def _learn(self, length: int, parts: Shape) -> None:
+        if len(parts) > 1 and parts not in (known := self._lattices.setdefault(length, [])) and len(known) < 2:
+            known.append(parts)
+
+    def readings(self, length: int) -> list[Shape]:
+        """The ways to read a dimension as a product, the finest first; the last is itself."""
+        found = [
+            tuple(size for part in parts for size in self.readings(part)[0])
+            for parts in self._lattices.get(length, ())
+        ]
+        return list(dict.fromkeys([*sorted(found, key=len, reverse=True), (length,)]))
+
+    def factorings(self, shape: Shape) -> Iterator[list[Split]]:
+        """The digits of a whole shape, for each reading of its longest dimension."""
+        longest = shape.index(max(shape)) if shape else 0
+        for reading in self.readings(shape[longest]) if shape else [()]:
+            per_dim = [reading if dim == longest else (size,) for dim, size in enumerate(shape)]
+            yield [
+                Split(dim, math.prod(sizes[i + 1 :]), size, ())
+                for dim, sizes in enumerate(per_dim)
+                for i, size in enumerate(sizes)
+            ]
+
+    def __call__(self, shape: Shape) -> tuple[Layout, ...]:
+        """The preferred layouts come first, and the replicated one last."""
+        if shape not in self._known:
+            found = [layout for digits in self.factorings(shape) for layout in self.dealt(shape, slots(digits))]
+            self._known[shape] = tuple(dict.fromkeys([*found, Layout(self.mesh, shape)]))
+        return self._known[shape]
+
+    def dealt(self, shape: Shape, digits: Sequence[Split], axes: Axes | None = None) -> list[Layout]:
+        """The ways to give each mesh axis one of the digits, the usual way first."""
+        axes = self.mesh.live_axes if axes is None else axes
+        if not digits:
+            return []
+        usual = self._usual(digits, axes)
+        deals = itertools.product(range(len(digits)), repeat=len(axes))
+        # Ends of the list matter: all axes on one digit is what an FFT of a long axis needs.
+        nearest = sorted(deals, key=lambda deal: (len(set(deal)) > 1, sum(map(int.__ne__, deal, usual))))
+        return [
+            Layout.of(
+                self.mesh,
+                shape,
+                (
+                    digit._replace(axes=tuple(a for a, at in zip(axes, deal) if at == i))
+                    for i, digit in enumerate(digits)
+                ),
+            )
+            for deal in [usual, *nearest[:MAX_CANDIDATES]]
+        ]
+
+    def _usual(self, digits: Sequence[Split], axes: Axes) -> tuple[int, ...]:
+        """Mesh axis i on the i-th of the three longest digits; the last of these stays whole."""
+        space = sorted(sorted(range(len(digits)), key=lambda i: (-digits[i].size, -i))[:3])
+        cut = space[:2] if len(space) > 1 else space
+        return tuple(cut[min(self.mesh.live_axes.index(axis), len(cut) - 1)] for axis in axes)
+
+    def real_space(self, shape: Shape) -> Layout | None:
+        """The layout that the user gave for grids, on the longest dimensions of this shape."""
+        if self._real_space is None:
+            return None
+        dims = [digit.dim for digit in slots([Split(dim, 1, size, ()) for dim, size in enumerate(shape)])]
+        dims = sorted(sorted(dims, key=lambda dim: (-shape[dim], -dim))[: max(3, len(self._real_space))])
+        if any(self._real_space[len(dims) :]):
+            return None
+        axes = dict(zip(dims, self._real_space))
+        return Layout.blocks(self.mesh, shape, [axes.get(dim, ()) for dim in range(len(shape))])
+
+    def at_boundary(self, shape: Shape) -> tuple[Layout, ...]:
+        """Layouts that an argument or result can have: even blocks, over as many devices as divide it."""
+        if (given := self.real_space(shape)) and given.is_even:
+            return (given,)
+        digits = [Split(dim, 1, size, ()) for dim, size in enumerate(shape) if size > 1]
+        live = self.mesh.live_axes
+        subsets = [axes for count in range(len(live), 0, -1) for axes in itertools.combinations(live, count)]
+        for axes in sorted(subsets, key=self.mesh.parts, reverse=True):
+            leading = [digit for digit in digits[:1] if digit not in slots(digits)]
+            for choices in ([slots(digits), leading], [sorted(sorted(digits, key=lambda d: -d.size)[:5])]):
+                dealt = (layout for choice in choices for layout in self.dealt(shape, choice, axes))
+                if even := [layout for layout in dealt if layout.is_even]:
+                    return tuple(dict.fromkeys(even))
+        return (Layout(self.mesh, shape),)
+
+
+def slots(digits: Sequence[Split]) -> list[Split]:
+    """The digits that are worth splitting, in order."""
+    longest = max((digit.size for digit in digits), default=0)
+    if any(digit.size == 0 for digit in digits):
+        return []
+    long = [digit for digit in digits if digit.size > 1 and (digit.size > SHORT or 2 * digit.size > longest)]
+    kept = sorted(long, key=lambda digit: -digit.size)[:MAX_SLOTS]
+    return [digit for digit in long if digit in kept]
+
+
+def scale_of(graph: Graph, at_least: int) -> Scale:
+    shapes = {tensor.shape for tensor in graph.tensors()}
+    long = (slots([Split(dim, 1, size, ()) for dim, size in enumerate(shape)]) for shape in shapes)
+    bulk = max([1, *(math.prod(digit.size for digit in digits) for digits in long)])
+    return Scale(max([at_least, *map(math.prod, shapes)]), bulk)
+
+
+def _merges(one: Shape, other: Shape) -> Iterator[tuple[int, Shape]]:
+    """Each dimension of either shape that is several dimensions of the other."""
+    for flat, folded in ((one, other), (other, one)):
+        strides = [math.prod(folded[dim:]) for dim in range(len(folded) + 1)]
+        for dim, size in enumerate(flat):
+            outer, inner = math.prod(flat[dim:]), math.prod(flat[dim + 1 :])
+            if outer in strides and inner in strides:
+                yield size, tuple(part for part in folded[strides.index(outer) : strides.index(inner)] if part > 1)
+
+
+def _similar(grid: Shape, length: int) -> Shape:
+    """A lattice of `length` points with the proportions of `grid`, or nothing."""
+    if len(grid) < 2:
+        return ()
+    ratio = (length / math.prod(grid)) ** (1 / len(grid))
+    lattice = tuple(round(size * ratio) for size in grid)
+    return lattice if math.prod(lattice) == length and min(lattice) > 1 and ratio > 0.2 else ()

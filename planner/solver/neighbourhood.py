@@ -1,0 +1,32 @@
+"""The ops near some tensors, where the solver looks again."""
+
+from collections import deque
+from collections.abc import Collection, Iterable
+
+from planner.ir.graph import Graph, Op
+from planner.ir.tensor import Tensor
+
+
+def ops_around(graph: Graph, centres: Iterable[Tensor], through: Collection[Tensor], count: int) -> set[Op]:
+    """The `count` ops nearest to each centre, by paths over the tensors in `through`.
+
+    A path ends at an op with a tensor larger than the centre. Such a tensor, as the corners of all
+    particles, may exist only in tiles, and costs do not know that a reshard would store it whole.
+    """
+    touching: dict[Tensor, list[Op]] = {}
+    for op, _ in graph.walk():
+        for tensor in dict.fromkeys((*op.inputs, *op.outputs)):
+            if tensor in through:
+                touching.setdefault(tensor, []).append(op)
+    found: set[Op] = set()
+    for centre in centres:
+        near: set[Op] = set()
+        queue = deque(touching.get(centre, [])[:count])
+        while queue and len(near) < count:
+            op = queue.popleft()
+            tensors = (*op.inputs, *op.outputs)
+            if op not in near and all(tensor.size <= centre.size for tensor in tensors):
+                near.add(op)
+                queue.extend(other for tensor in tensors for other in touching.get(tensor, [])[:count])
+        found |= near
+    return found

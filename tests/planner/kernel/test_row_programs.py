@@ -1,0 +1,75 @@
+"""A region's body, as the program for one row."""
+
+import textwrap
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import autopm
+from bench.corpus import _pm
+from planner.kernel.home import home_kernel
+from planner.kernel.program import Load
+from planner.kernel.region import Region
+from planner.kernel.strays import stray_stages
+from tests.helpers import planned_ops
+from tests.planner.passes.printed import f32
+
+SHAPE = (32, 32, 32)
+
+
+def regions(fn, *args, mesh=(2, 2), **options):
+    with jax.enable_x64(False):
+        run = autopm.parallelize(fn, autopm.ProcessMesh(mesh), **options)
+        return [op for op in planned_ops(run, *args) if isinstance(op, Region)]
+
+
+def test_a_paint_in_one_dimension():
+    def paint(x):
+        return jnp.zeros(64).at[jnp.floor(x).astype(np.int32) % 64].add(x / 10)
+
+    (region,) = regions(paint, f32(256), mesh=(1,))
+    assert str(home_kernel(region).program) == textwrap.dedent(
+        """\
+        PROGRAM"""
+    )
+
+
+def test_reads_at_the_same_places_share_their_indices_and_their_route():
+    def read(fields, displacement):
+        return [_pm.read(field, _pm.lattice(SHAPE) + displacement) for field in fields]
+
+    (region,) = regions(read, [f32(*SHAPE)] * 3, f32(*SHAPE, 3), halo=2)
+    program = home_kernel(region).program
+    loads = [
+        step for step in program.steps if isinstance(step, Load) and program.operands[step.operand].size > 1000
+    ]
+    assert (len(loads), len({load.offset for load in loads})) == (24, 8)
+    assert [[len(route.grids) for route in stage.routes] for stage in stray_stages(region)] == [[3], []]
+
+
+def test_steps_that_differ_in_their_constants_have_one_program():
+    def steps(displacement):
+        for length in (0.1, 0.2, 0.3, 0.4):
+            displacement = displacement + length * _pm.force(_pm.lattice(SHAPE) + length * displacement, SHAPE)
+        return displacement
+
+    kernels = list(map(home_kernel, regions(steps, f32(*SHAPE, 3))))
+    assert len(kernels) == 8
+    assert kernels[2].program == kernels[4].program and kernels[3].program == kernels[5].program
+    assert kernels[2].operands != kernels[4].operands
+
+
+def test_the_stages_for_strays_do_not_grow_with_the_number_of_steps():
+    def programs(steps):
+        def advect(field, pos):
+            for _ in range(steps):
+                pos = pos + _pm.read(field, pos)[..., None]
+            return pos
+
+        (region,) = regions(advect, f32(*SHAPE), f32(*SHAPE, 3), halo=2)
+        return [stage.kernel.program for stage in stray_stages(region)]
+
+    few, many = programs(5), programs(10)
+    assert (len(few), len(many)) == (6, 11)
+    assert set(few) == set(many)

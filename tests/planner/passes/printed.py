@@ -1,0 +1,45 @@
+"""A function's graph as a pass finds it and as it leaves it, with no other pass in between."""
+
+import dataclasses
+import textwrap
+
+import jax
+import numpy as np
+
+import autopm
+from planner.ir.printer import show
+from planner.passes import order
+
+TIDYING = [each.name for each in order.BEFORE_LAYOUTS if each.tidying]
+
+
+def f32(*shape):
+    return jax.ShapeDtypeStruct(shape, np.float32)
+
+
+def i32(*shape):
+    return jax.ShapeDtypeStruct(shape, np.int32)
+
+
+def around(name, fn, *args, mesh=(2, 2), **options):
+    """A tidying pass gets the graph as it was imported, and any other gets it tidied."""
+    with jax.enable_x64(False):
+        program = autopm.parallelize(fn, autopm.ProcessMesh(mesh), **options)._prepare(args, {}).program
+        graph, context = program.imported.graph, program.optimised.context
+    context = dataclasses.replace(context, scale=program.imported.scale)
+
+    def after(graph, names):
+        return order.run([order.PASSES[each] for each in names], graph, context)
+
+    if name == "prune":
+        return show(graph), show(after(graph, [name]))
+    first = ["prune"] if name in TIDYING else [*TIDYING, "prune"]
+    return show(after(graph, first)), show(after(graph, [*first, name, "prune"]))
+
+
+def assert_rewrites(found, before, after):
+    assert found == tuple(textwrap.dedent(text).strip() for text in (before, after))
+
+
+def assert_keeps(found):
+    assert found[0] == found[1]
