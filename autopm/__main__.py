@@ -1,3 +1,3 @@
-from autopm.cli.main import main
+from autopm.cli import main
 
 raise SystemExit(main())

@@ -27,6 +27,8 @@ from jax.interpreters import batching, mlir
 VERSION = jax.__version_info__
 # Some 200 collective programs in flight exhaust the CPU client's threads, which then wait for each other.
 CPU_QUEUE_CAN_DEADLOCK = VERSION < (0, 12, 1)
+# Whether XLA turns `x * a * b` into `x * (a * b)` for constants, which rounds differently.
+MERGES_CONSTANTS = VERSION < (0, 12, 0)
 
 _WIDE = frozenset(map(np.dtype, ("int64", "uint64", "float64", "complex128")))
 

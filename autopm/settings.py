@@ -39,7 +39,7 @@ class Settings:
 
     @property
     def platform(self) -> str:
-        """As `lax.platform_dependent` names it: cpu, cuda, rocm or tpu. A mesh without devices is taken for CUDA."""
+        """As `lax.platform_dependent` names it: cpu, cuda, rocm or tpu. A mesh without devices is CUDA's."""
         return compat.platform_of(self.devices.devices.flat[0]) if isinstance(self.devices, Mesh) else "cuda"
 
     @property

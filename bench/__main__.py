@@ -16,7 +16,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from bench import cases, plots, tables
+from bench import cases, h100, plots, tables
 from bench.targets import Results, Row
 
 ROOT = Path(__file__).parent.parent
@@ -24,14 +24,31 @@ ROOT = Path(__file__).parent.parent
 UNSET = ("AUTOPM_POISON", "JAX_ENABLE_X64", "JAX_COMPILATION_CACHE_DIR")
 
 
-def measured(case: cases.Case) -> list[Row]:
+def accelerators() -> int:
+    """Counted in another process, since this one would keep their memory."""
+    code = "import jax; print(sum(device.platform != 'cpu' for device in jax.devices()))"
+    return int(subprocess.run([sys.executable, "-c", code], check=True, capture_output=True, text=True).stdout)
+
+
+def measured(case: cases.Case, accelerators: int) -> list[Row]:
+    """On the accelerators if there are enough of them, and else on CPU devices."""
+    on_cpu = not case.runs or case.devices > accelerators
     env = {name: value for name, value in os.environ.items() if name not in UNSET}
-    env |= {"JAX_NUM_CPU_DEVICES": str(case.devices)} | ({} if case.runs else {"JAX_PLATFORMS": "cpu"})
+    env |= {"JAX_NUM_CPU_DEVICES": str(case.devices)} | ({"JAX_PLATFORMS": "cpu"} if on_cpu else {})
     with tempfile.TemporaryDirectory() as folder:
         output = Path(folder, "figures.json")
         command = [sys.executable, "-m", "bench.measure", case.function, json.dumps(case.options), str(output)]
         subprocess.run(command, env=env, cwd=ROOT, check=True, capture_output=True, text=True)
         return json.loads(output.read_text(encoding="utf-8"))
+
+
+def obstacle(name: str, accelerators: int) -> str:
+    """Why a subset cannot be measured here, if it cannot."""
+    if name == "h100" and not h100.is_installed():
+        return "it needs the h100 extra"
+    if name == "gpu" and not accelerators:
+        return "it needs a GPU"
+    return ""
 
 
 def publish(results: Results, docs: Path) -> None:
@@ -70,10 +87,14 @@ def main(arguments: list[str] | None = None) -> int:
     if docs:
         stored(docs)  # a damaged record is refused before the work
     subsets, results, failed = cases.subsets(cases.QUICK if options.quick else cases.FULL), {}, False
+    present = accelerators()
     for name in options.subsets or names:
+        if why := obstacle(name, present):
+            print(f"## {name} is left out: {why}.\n")
+            continue
         start = time.perf_counter()
         try:
-            results[name] = [row for case in subsets[name] for row in measured(case)]
+            results[name] = [row for case in subsets[name] for row in measured(case, present)]
         except subprocess.CalledProcessError as error:
             print(f"{error.stderr[-2000:]}\n{name} failed with status {error.returncode}.\n", file=sys.stderr)
             failed = True

@@ -50,6 +50,7 @@ def subsets(sizes: Sizes) -> dict[str, list[Case]]:
         return [*(("force", n, way) for way in ALL_WAYS), ("pm_forces", n, "autopm"), ("pm_forces", n, "JaxPM")]
 
     rivals = [("force", "autopm"), ("force", "sharded jit"), ("pm_forces", "JaxPM")]
+    on_a_gpu = ("autopm", "plain kernels", "one device")
     back_ends = ("autopm", "autopm, jaxDecomp's FFT")
     return {
         "force": [
@@ -57,8 +58,12 @@ def subsets(sizes: Sizes) -> dict[str, list[Case]]:
             race(pencil, many, *forces(medium)),
             race(slab, rounds, *forces(large)),
         ],
+        "kernels": [
+            race(mesh, many, *(("force", large, way) for way in ("autopm", "autopm, no kernels", "plain kernels")))
+            for mesh in ((1, 1), slab)
+        ],
         "programs": [
-            race(slab, rounds, *((name, medium, way) for way in ("autopm", "one device")))
+            race(slab, many, *((name, medium, way) for way in ("autopm", "one device")))
             for name in ("nbody", "inference")
         ],
         "catalogue": [race(slab, rounds, ("catalogue", medium // 2, "autopm"), ("catalogue", medium, "autopm"))],
@@ -67,10 +72,11 @@ def subsets(sizes: Sizes) -> dict[str, list[Case]]:
         ],
         "halo": [Case("default_halo", 4, {"n": medium, "mesh": pencil})],
         "first-call": [
-            Case("first_call", 2, {"n": n, "mesh": slab, "way": way})
+            Case("first_call", 4, {"n": n, "mesh": pencil, "way": way})
             for n in (small, medium)
             for way in ("autopm", "one device")
         ],
+        "unrolled": [Case("unrolled", 4, {"n": small, "mesh": pencil, "lengths": (1, 2, 10)})],
         "planning": [Case("planning", 1, {"n": vast // 2, "mesh": widest, "lengths": equations}, False)],
         "memory": [
             compiled(*((*entry, wide) for entry in forces(huge)), ("force", vast, "autopm", widest)),
@@ -78,4 +84,6 @@ def subsets(sizes: Sizes) -> dict[str, list[Case]]:
         "scaling": [compiled(*((name, huge, way, (side, side)) for name, way in rivals for side in sides))],
         "step": [compiled(("step", vast, "autopm", widest))],
         "cuda": [Case("cuda", 1, {"n": vast, "mesh": widest}, False)],
+        "h100": [Case("for_h100", 1, {"n": 2 * large, "mesh": (1, 1)}, False)],
+        "gpu": [race((1, 1), many, *(("force", 2 * large, way) for way in on_a_gpu))],
     }

@@ -13,10 +13,11 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import autopm
-from bench import by_hand
+from bench import by_hand, plain_kernels
 from bench.corpus import _pm
 
 HALO = 8
+OPTIONS = {"autopm": {}, "autopm, jaxDecomp's FFT": {"fft": "jaxdecomp"}, "autopm, no kernels": {"kernels": "xla"}}
 Program = tuple[Callable[..., Any], tuple[Any, ...]]
 
 
@@ -60,6 +61,8 @@ def contender(way: str, name: str, n: int, mesh: Mesh, built: Program) -> Conten
     fn, args = built
     if way == "one device":
         return Contender(jax.jit(fn), args, 1)
+    if way == "plain kernels":
+        return Contender(jax.jit(plain_kernels.force(n, jax.default_backend() == "gpu")), args, 1)
     if way == "by hand":
         run = by_hand.force(n, mesh, HALO)
     elif way == "JaxPM":
@@ -67,7 +70,7 @@ def contender(way: str, name: str, n: int, mesh: Mesh, built: Program) -> Conten
     elif way == "sharded jit":
         run = jax.jit(fn)
     else:
-        run = autopm.parallelize(fn, mesh, halo=HALO, fft="jaxdecomp" if "jaxDecomp" in way else "native")
+        run = autopm.parallelize(fn, mesh, halo=HALO, **OPTIONS[way])
     return Contender(run, jax.tree.map(lambda arg: _spread(arg, mesh), args), mesh.size)
 
 

@@ -16,11 +16,13 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import llvmlite.binding
 import numpy as np
 
 import autopm
-from bench import hlo
+from bench import h100, hlo
 from bench.contenders import HALO, Contender, contender, mesh_of, program, shapes_only
+from bench.corpus import _pm
 
 Figures = dict[str, Any]
 
@@ -111,6 +113,30 @@ def cuda(n: int, mesh: list[int]) -> list[Figures]:
     return [figures]
 
 
+def for_h100(n: int, mesh: list[int]) -> list[Figures]:
+    fn, args = shapes_only("force", n)
+    run = autopm.parallelize(fn, h100.mesh_of(mesh), halo=HALO)
+    compiled, figures = _compiled(Contender(run, args, math.prod(mesh)), n**3)
+    return [{"program": "force", "n": n, "mesh": mesh, "loops": h100.loops(compiled), **figures}]
+
+
+def unrolled(n: int, mesh: list[int], lengths: list[int]) -> list[Figures]:
+    """Steps of three reads each. The first length only warms JAX up."""
+
+    def advect(fields: list[jax.Array], displacement: jax.Array, steps: int) -> jax.Array:
+        pos = _pm.lattice((n, n, n)) + displacement
+        for _ in range(steps):
+            pos = pos + jnp.stack([_pm.read(field, pos) for field in fields], axis=-1)
+        return pos
+
+    args, rows = ([np.ones((n, n, n), np.float32)] * 3, np.ones((n, n, n, 3), np.float32)), []
+    for steps in lengths:
+        rows.append({"program": "advect", "n": n, "mesh": mesh, "steps": steps})
+        with _timed(rows[-1], "compiling"):
+            autopm.parallelize(functools.partial(advect, steps=steps), mesh_of(mesh)).lower(*args).compile()
+    return rows[1:]
+
+
 def default_halo(n: int, mesh: list[int]) -> list[Figures]:
     fn, args = program("force", n)
     run = autopm.parallelize(fn, mesh_of(mesh))
@@ -167,7 +193,8 @@ def _chain(equations: int) -> Callable[..., Any]:
 def _machine() -> str:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     device = jax.devices()[0]
-    hardware = f"{cores} {platform.machine()} CPU cores" if device.platform == "cpu" else device.device_kind
+    processor = f"{platform.machine()} CPU cores ({llvmlite.binding.get_host_cpu_name()})"
+    hardware = f"{cores} {processor}" if device.platform == "cpu" else device.device_kind
     return f"{hardware}, jax {jax.__version__}"
 
 

@@ -20,6 +20,8 @@ def _mebibytes(value: float) -> str:
 COLUMNS: dict[str, tuple[str, Callable[[Any], str]]] = {
     "way": ("Run by", str),
     "equations": ("Equations", _number),
+    "steps": ("Steps", _number),
+    "loops": ("`while` loops", _number),
     "seconds": ("Seconds", _number),
     "bytes": ("Bytes a particle", _number),
     "peak": ("MiB a device", _mebibytes),
@@ -52,8 +54,9 @@ def _figures(rows: list[Row]) -> str:
     ran = any("seconds" in row for row in rows)
     keys = [key for key in COLUMNS if any(key in row for row in rows) and not (ran and key in ("lines", "peak"))]
     cells = [[label(row), *(COLUMNS[key][1](row[key]) if key in row else "" for key in keys)] for row in rows]
+    machines = "; ".join(dict.fromkeys(row["machine"] for row in rows))
     note = "Compiled, not run" if "peak" in keys else "Measured"
-    return f"{_table(['Work', *(COLUMNS[key][0] for key in keys)], cells)}\n\n{note}: {rows[0]['machine']}."
+    return f"{_table(['Work', *(COLUMNS[key][0] for key in keys)], cells)}\n\n{note}: {machines}."
 
 
 def _table(head: Sequence[str], rows: Iterable[Sequence[str]]) -> str:

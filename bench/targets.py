@@ -51,9 +51,31 @@ def _force(rows: list[Row]) -> Iterator[Target]:
             yield Target(label(row), "memory over distributed JaxPM", "≤", 0.25, row["bytes"] / jaxpm["bytes"])
 
 
+def _kernels(rows: list[Row]) -> Iterator[Target]:
+    for ours, plain in zip(having(rows, way="autopm"), having(rows, way="plain kernels")):
+        yield Target(label(ours), "speed over `plain_kernels.py`", "≥", 1, plain["seconds"] / ours["seconds"])
+
+
+def _gpu(rows: list[Row]) -> Iterator[Target]:
+    ours, *_, single = rows
+    yield Target(f"{label(ours)}, GPU", "speed over one-device jit", "≥", 3, single["seconds"] / ours["seconds"])
+
+
+def _h100(rows: list[Row]) -> Iterator[Target]:
+    (row,) = rows
+    yield Target(f"{label(row)}, compiled for an H100", "`while` loops", "≤", 0, row["loops"])
+    yield Target(f"{label(row)}, compiled for an H100", "bytes a particle", "≤", 44, row["bytes"])
+
+
+def _unrolled(rows: list[Row]) -> Iterator[Target]:
+    few, many = rows
+    figure = f"time to compile {many['steps']} unrolled steps over {few['steps']}"
+    yield Target(label(many), figure, "≤", 5, many["compiling"] / few["compiling"])
+
+
 def _programs(rows: list[Row]) -> Iterator[Target]:
     for ours, single in zip(having(rows, way="autopm"), having(rows, way="one device")):
-        yield Target(label(ours), "speed over one-device jit", ">", 1, single["seconds"] / ours["seconds"])
+        yield Target(label(ours), "speed over one-device jit", "≥", 3, single["seconds"] / ours["seconds"])
         yield Target(label(ours), "memory of all devices over one's", "≤", 0.5, ours["bytes"] / single["bytes"])
 
 
@@ -121,14 +143,18 @@ def _cuda(rows: list[Row]) -> Iterator[Target]:
 
 JUDGES = {
     "force": _force,
+    "kernels": _kernels,
     "programs": _programs,
     "catalogue": _catalogue,
     "fft": _fft,
     "halo": _halo,
     "first-call": _first_call,
+    "unrolled": _unrolled,
     "planning": _planning,
     "memory": _memory,
     "scaling": _scaling,
     "step": _step,
     "cuda": _cuda,
+    "h100": _h100,
+    "gpu": _gpu,
 }

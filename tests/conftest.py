@@ -12,12 +12,15 @@ QUICK_COMPILER = [
 ]
 os.environ.setdefault("XLA_FLAGS", " ".join(QUICK_COMPILER))
 
+# Several test processes share any accelerator.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+
 import jax
 from hypothesis import HealthCheck, settings
 
 jax.config.update("jax_num_cpu_devices", 8)
-jax.config.update("jax_platforms", "cpu")
 jax.config.update("jax_enable_x64", True)
+jax.config.update("jax_default_matmul_precision", "highest" if jax.default_backend() != "cpu" else None)
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )

@@ -11,7 +11,9 @@ COLLECTIVES = ("all-gather", "all-reduce", "all-to-all", "collective-permute", "
 
 
 def mesh_of(*shape):
-    return Mesh(np.array(jax.devices()[: math.prod(shape)]).reshape(shape), ("x", "y", "z")[: len(shape)])
+    """Of accelerators if there are enough, and else of CPU devices."""
+    devices = jax.devices(None if jax.device_count() >= math.prod(shape) else "cpu")
+    return Mesh(np.array(devices[: math.prod(shape)]).reshape(shape), ("x", "y", "z")[: len(shape)])
 
 
 def noise(*shape, seed=0, dtype=float):

@@ -187,7 +187,7 @@ def on_mesh(
     donate_argnames: str | Iterable[str] | None = None,
     **changes: Any,
 ) -> Parallel:
-    """`fn` for planning on another mesh. If it is parallel already it keeps its other options, and if jitted its donation."""
+    """`fn` for planning on another mesh. A parallel one keeps its options, and a jitted one its donation."""
     numbers, names = compat.donation_of(fn)
     given: Parallel = (
         fn if isinstance(fn, Parallel) else parallelize(fn, mesh, donate_argnums=numbers, donate_argnames=names)

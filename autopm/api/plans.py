@@ -36,7 +36,8 @@ class _Trees(NamedTuple):
 class Plan(PlanRecord):
     """What `run.plan(*args)` returns. Print it for a summary, or any of its `ops` for the detail.
 
-    `peak_bytes` and `moved_bytes` are for one device and one call, and `cost` is what the solver minimised. Plans compare by value.
+    `peak_bytes` and `moved_bytes` are for one device and one call, and `cost` is what the solver minimised.
+    Plans compare by value.
     """
 
     _trees: _Trees | None = None

@@ -13,7 +13,7 @@ from jax import Array
 from jax.sharding import Mesh, NamedSharding
 
 from autopm import compat
-from autopm.api import cluster, review
+from autopm.api import cluster, collector, review
 from autopm.api.calls import Call
 from autopm.api.placement import placed
 from autopm.backend import jaxdecomp
@@ -71,6 +71,7 @@ class Program:
         return compat.evaluate(self._as_written, *args)
 
     @cached_property
+    @collector.paused()
     def imported(self) -> Imported:
         builder = Builder(self.settings, Scale(survey(self.jaxpr).largest))
         builder.repeats = self.root and self.root.jaxpr
@@ -80,10 +81,12 @@ class Program:
         return Imported(builder.scopes[0].graph(inputs, outputs), builder.scale, builder.findings)
 
     @cached_property
+    @collector.paused()
     def optimised(self) -> Optimised:
         settings, (graph, scale, _) = self.settings, self.imported
         max_tile = CPU_TILE if settings.platform == "cpu" else ACCELERATOR_TILE
-        context = Context(scale, settings.mesh, jaxdecomp.delegate(settings), native.objection(settings), max_tile)
+        helpers = jaxdecomp.delegate(settings), native.objection(settings)
+        context = Context(scale, settings.mesh, *helpers, max_tile, compat.MERGES_CONSTANTS)
         return optimise(graph, context, order.checked_names(settings.skipped))
 
     @property
@@ -110,6 +113,7 @@ class Program:
         return list(dict.fromkeys([*self.imported.findings, *found]))
 
     @cached_property
+    @collector.paused()
     def partitioned(self) -> Partition:
         graph, dictated = self.optimised.graph, _dictated(self.imported.graph)
         arguments, results = (
@@ -131,6 +135,7 @@ class Program:
     def in_shardings(self) -> list[NamedSharding]:
         return self.shardings(self.graph.inputs)
 
+    @collector.paused()
     def distributed(self, *arrays: Array, emitter: Callable[[Settings], Emitter] = Emitter) -> list[Array]:
         """The program on whole sharded arrays, constants included, for use under `jit`."""
         results = launch(self.graph, self.settings, arrays, emitter)
@@ -178,7 +183,7 @@ class Program:
 
     @cached_property
     def _only_delegates(self) -> bool:
-        """Whether all custom partitioning is jaxDecomp's, which depends on nothing that the program does not show."""
+        """Whether all custom partitioning is jaxDecomp's, which depends only on what the program shows."""
         kinds = {type(op) for op, _ in self.graph.walk() if op.is_global}
         return kinds == {ops.DelegatedFft}
 

@@ -61,7 +61,7 @@ def rank_meshes(
         plans = [on_mesh(fn, mesh, strict=False, **donation).plan(*args, **kwargs) for mesh in shapes_for(devices)]
     cheapest = min(plan.cost for plan in plans) or 1.0
     options = (MeshOption(plan.mesh, plan.cost / cheapest, plan.peak_bytes <= limit, plan) for plan in plans)
-    return Ranking(sorted(options, key=lambda option: (not option.fits, round(option.cost, 3))))
+    return Ranking(sorted(options, key=lambda option: (not option.fits, round(option.cost, 6))))
 
 
 def shapes_for(devices: int) -> list[ProcessMesh]:

@@ -15,6 +15,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from autopm import compat
 from autopm.backend.emitter import Emitter, Env, calls_host
+from autopm.backend.kernels import native
 from autopm.meshes import partition_spec
 from autopm.runtime import host
 from autopm.settings import Settings
@@ -38,7 +39,7 @@ def launch(
         jax.shard_map(
             host.raise_unless_well, mesh=settings.devices, in_specs=specs, out_specs=None, check_vma=False
         )(launcher.status, results)
-    return results
+    return native.when_compiled(results)
 
 
 def _has_global(op: Op) -> bool:

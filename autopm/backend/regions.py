@@ -12,10 +12,9 @@ from jax import Array
 
 from autopm import compat
 from autopm.backend.kernels import native, xla
-from autopm.runtime import strays
+from autopm.runtime import routing, strays
 from autopm.runtime.blocks import position
 from autopm.runtime.indexing import counted_once
-from autopm.runtime.routing import Router
 from autopm.settings import Settings
 from planner.kernel.draft import Kernel, Position, Table
 from planner.kernel.home import STRAYED, home_kernel
@@ -27,7 +26,8 @@ Arrays = dict[Hashable, Array]
 
 
 def run_region(region: Region, blocks: Sequence[Array], settings: Settings) -> list[Array]:
-    arrays: Arrays = dict(zip(region.inputs, blocks))
+    # Flattened before the loop over strays, or XLA would make each grid once for the kernel and once for the loop.
+    arrays: Arrays = {tensor: block.reshape(-1) for tensor, block in zip(region.inputs, blocks)}
     arrays |= {grid: counted_once(arrays[puts[0].inputs[0]], grid.layout) for grid, puts in region.chains.items()}
     tensors = (*region.inputs, *region.bodies[0].tensors())
     largest = max(region.rows, *(tensor.layout.local_size for tensor in (*region.inputs, *region.outputs)))
@@ -74,9 +74,10 @@ def _with_strays(region: Region, results: list[Array], arrays: Arrays, settings:
 
 
 def _routed(route: Route, arrays: Arrays, settings: Settings) -> Arrays:
-    owners, offsets = (arrays[route.name, part].reshape(-1) for part in ("owners", "offsets"))
-    router = Router(settings.mesh, route.halo.axes, owners, offsets, settings.platform)
-    grids = [arrays[grid].reshape(-1) for grid in route.grids]
+    places = (settings.mesh, route.halo.axes, settings.platform)
+    owners, offsets = (arrays[route.name, part] for part in ("owners", "offsets"))
+    grids = [arrays[grid] for grid in route.grids]
     if route.how:
-        return {route.grids[0]: router.deliver(grids[0], arrays[route.name, "values"].reshape(-1), route.how)}
-    return {(route.name, "values"): router.fetch(grids)}
+        values = arrays[route.name, "values"]
+        return {route.grids[0]: routing.deliver(*places, route.how, owners, offsets, grids[0], values)}
+    return {(route.name, "values"): routing.fetch(*places, owners, offsets, grids)}

@@ -1,1 +1,5 @@
 """The `autopm` command."""
+
+from autopm.cli.parser import main
+
+__all__ = ["main"]

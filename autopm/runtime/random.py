@@ -9,7 +9,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.extend.random import threefry2x32_p
 
 from autopm.runtime.blocks import along, digits
 from planner.sharding.layout import Layout
@@ -31,7 +30,19 @@ def hashed_positions(keys: Array, layout: Layout) -> Words:
         count = _add(count, (high, low), narrow)
     words = jax.random.key_data(keys).reshape(*keys.shape, *(1,) * (rank - keys.ndim), 2)
     operands = (words[..., 0], words[..., 1], *count)
-    return tuple(threefry2x32_p.bind(*(jnp.broadcast_to(each, layout.local_shape) for each in operands)))
+    return _threefry(*(jnp.broadcast_to(each, layout.local_shape) for each in operands))
+
+
+def _threefry(key0: Array, key1: Array, x: Array, y: Array) -> Words:
+    """Threefry-2x32 with 20 rounds (Salmon et al. 2011). On a CPU, JAX's own is a loop that stores four grids."""
+    keys = (key0, key1, key0 ^ key1 ^ np.uint32(0x1BD11BDA))
+    x, y = x + key0, y + key1
+    for group in range(1, 6):
+        for turn in (13, 15, 26, 6) if group % 2 else (17, 29, 16, 24):
+            x = x + y
+            y = x ^ ((y << turn) | (y >> (32 - turn)))
+        x, y = x + keys[group % 3], y + keys[(group + 1) % 3] + np.uint32(group)
+    return x, y
 
 
 def bits(hashed: Sequence[Array], width: int) -> Array:

@@ -7,9 +7,11 @@ more rounds.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -26,6 +28,32 @@ def rounds_for(count: Array, capacity: int, mesh: ProcessMesh) -> Array:
     return lax.div(everywhere_max(count, mesh) + (capacity - 1), count.dtype.type(capacity))
 
 
+# These are jitted so that regions of one size trace and lower them once.
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def fetch(
+    mesh: ProcessMesh, axes: Axes, platform: str, owners: Array, offsets: Array, blocks: list[Array]
+) -> Array:
+    return Router(mesh, axes, owners.ravel(), offsets.ravel(), platform).fetch([block.ravel() for block in blocks])
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))
+def deliver(
+    mesh: ProcessMesh,
+    axes: Axes,
+    platform: str,
+    how: str,
+    owners: Array,
+    offsets: Array,
+    block: Array,
+    values: Array,
+) -> Array:
+    return Router(mesh, axes, owners.ravel(), offsets.ravel(), platform).deliver(
+        block.ravel(), values.ravel(), how
+    )
+
+
 class Router:
     """Message i is for element `offsets[i]` of device `owners[i]` along `axes`; past the last device, for none."""
 
@@ -34,6 +62,7 @@ class Router:
         self._parts, count = mesh.parts(axes), len(owners)
         self._capacity = min(count, int(SLACK * count / self._parts) + 8)
         self._owners = owners
+        self._ranks: Array
         self._ranks, crowd = (ranks_by_counting if platform == "cpu" else ranks_by_sorting)(
             self._owners, self._parts
         )
@@ -79,6 +108,7 @@ class Router:
         return self._each_round(step, block)
 
 
+@functools.partial(jax.jit, static_argnums=1)
 def ranks_by_counting(owners: Array, parts: int) -> tuple[Array, Array]:
     """How many earlier messages share each one's owner, and the most that an owner below `parts` has.
 

@@ -6,9 +6,11 @@ Rows are flagged in the bits of words, so a search touches a 32nd of them. A fla
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import TypeVar
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -28,17 +30,32 @@ def in_batches(
 
     It is called equally often on all devices, so it may hold collectives.
     """
-    words = packed(flags)
-    index = np.int32 if len(flags) < 2**31 - WORD else np.int64
+    words, rounds = _counted(flags, batch, mesh)
 
     def turn(_: Array, carry: tuple[State, Array]) -> tuple[State, Array]:
-        positions = flagged(words, carry[1], batch, platform)
-        numbers = jnp.where(positions < 0, -1, (positions & 31) * len(words) + (positions >> 5))
-        numbers = numbers.astype(np.int32 if len(flags) < 2**31 else np.int64)
-        return step(numbers, carry[0]), jnp.where(positions[-1] < 0, WORD * len(words), positions[-1] + 1)
+        numbers, start = _next_batch(words, carry[1], len(flags), batch, platform)
+        return step(numbers, carry[0]), start
 
-    rounds = rounds_for(counts(words).sum(dtype=index), batch, mesh)
-    return lax.fori_loop(index(0), rounds, turn, (state, jnp.zeros((), index)))[0]
+    zero = rounds.dtype.type(0)
+    return lax.fori_loop(zero, rounds, turn, (state, zero))[0]
+
+
+# These are jitted so that regions of one size trace and lower them once.
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def _counted(flags: Array, batch: int, mesh: ProcessMesh) -> tuple[Array, Array]:
+    words, index = packed(flags), np.int32 if len(flags) < 2**31 - WORD else np.int64
+    return words, rounds_for(counts(words).sum(dtype=index), batch, mesh)
+
+
+@functools.partial(jax.jit, static_argnums=(2, 3, 4))
+def _next_batch(words: Array, start: Array, rows: int, batch: int, platform: str) -> tuple[Array, Array]:
+    """The numbers of its rows, and the position at which the next starts."""
+    positions = flagged(words, start, batch, platform)
+    numbers = jnp.where(positions < 0, -1, (positions & 31) * len(words) + (positions >> 5))
+    following = jnp.where(positions[-1] < 0, WORD * len(words), positions[-1] + 1)
+    return numbers.astype(np.int32 if rows < 2**31 else np.int64), following
 
 
 def packed(flags: Array) -> Array:

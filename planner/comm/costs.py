@@ -1,4 +1,6 @@
-"""The one cost function: the solver minimises it, a plan states it, and meshes are ranked by it. Its unit is one byte sent over the fastest link.
+"""The one cost function: the solver minimises it, a plan states it, and meshes are ranked by it.
+
+Its unit is one byte sent over the fastest link.
 
     cost = trips × (bytes sent × link cost + latency × collectives + WORK × bytes written)
 

@@ -14,7 +14,9 @@ from planner.sharding.mesh import Axes
 
 @dataclass(frozen=True)
 class Halo:
-    """`widths` cells on both sides of each block. `layout` is the grid's, in contiguous blocks, with flat dimensions unfolded into their lattice.
+    """`widths` cells on both sides of each block.
+
+    `layout` is the grid's, in contiguous blocks, with flat dimensions unfolded into their lattice.
 
     Its dimension i is the digit of stride `digits[i][1]` of the grid's dimension `digits[i][0]`.
     """

@@ -17,6 +17,7 @@ from planner.sharding.scale import Scale
 AnOp = TypeVar("AnOp", bound=Op)
 # Adds other ops in the place of one and returns their results, or returns `None` to keep it.
 Rule = Callable[["Builder", Op], Sequence[Tensor] | None]
+_CONSTANTS = (ops.Constant, ops.LargeConstant)
 
 
 class Place(NamedTuple):
@@ -71,7 +72,7 @@ class Builder:
     def append(self, op: Op) -> Sequence[Tensor]:
         """Constants go to the outermost graph, once for each value."""
         scope = self.scopes[-1]
-        if isinstance(op, ops.Constant | ops.LargeConstant):
+        if isinstance(op, _CONSTANTS):
             scope, key = self.scopes[0], _content(op.value) if isinstance(op, ops.Constant) else id(op.value)
             if self._constants.setdefault(key, op.output) is not op.output:
                 return (self._constants[key],)

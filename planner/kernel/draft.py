@@ -59,11 +59,12 @@ class Kernel(NamedTuple):
 class Draft:
     """`draft.apply("add", x, draft.like(1, x))` adds a step, unless an equal or simpler one will do."""
 
-    def __init__(self) -> None:
+    def __init__(self, merges_constants: bool = False) -> None:
         self.steps: list[Step] = []
         self._numbers: dict[Step, Value] = {}
+        self._applied: dict[Hashable, Value] = {}
         self._operands: dict[tuple[Hashable, Buffer], int] = {}
-        self._identities = Identities(self.steps, self.literal, self.apply)
+        self._identities = Identities(self.steps, self.literal, self.apply, merges_constants)
 
     def add(self, step: Step) -> Value:
         if step not in self._numbers:
@@ -90,9 +91,11 @@ class Draft:
     ) -> Value:
         if dtype is None:
             dtype = np.dtype(bool) if function in _TESTS else self.dtype(operands[-1])
-        step = Apply(dtype, function, operands, primitive)
-        simpler = None if primitive else self._identities.simplified(step)
-        return self.add(step) if simpler is None else simpler
+        if (key := (dtype, function, operands, primitive)) not in self._applied:
+            step = Apply(*key)
+            simpler = None if primitive else self._identities.simplified(step)
+            self._applied[key] = self.add(step) if simpler is None else simpler
+        return self._applied[key]
 
     def by(self, function: str, x: Value, constant: int) -> Value:
         return self.apply(function, x, self.like(constant, x))
@@ -144,7 +147,7 @@ class Draft:
         return self._operands.setdefault((name, buffer), len(self._operands))
 
     def needed(self, values: Iterable[Value], stop: Container[Value] = ()) -> list[Value]:
-        """The steps that these depend on, each after its operands, in an order that only their structure decides."""
+        """The steps that these depend on, each after its operands, in an order set by their structure alone."""
         done: dict[Value, None] = {}
         stack = list(values)[::-1]
         while stack:
@@ -200,7 +203,7 @@ class Draft:
         return Kernel(program, tuple(name for name, _ in named), tuple(stores), tuple(paints))
 
     def _tabled(self, values: Sequence[Value]) -> dict[Value, Value]:
-        """Constants such as a step's length become an operand, so that steps which differ in them share a kernel."""
+        """Constants such as a step's length become an operand, so steps that differ in them share a kernel."""
         tabled = {}
         for dtype in map(np.dtype, (np.float32, np.float64)):
             own = [

@@ -21,9 +21,13 @@ class Identities:
     """Watches a growing list of `steps`, and adds to it through `literal` and `apply`."""
 
     def __init__(
-        self, steps: Sequence[Step], literal: Callable[[Any, Any], Value], apply: Callable[..., Value]
+        self,
+        steps: Sequence[Step],
+        literal: Callable[[Any, Any], Value],
+        apply: Callable[..., Value],
+        merges_constants: bool,
     ) -> None:
-        self._steps, self._literal, self._apply = steps, literal, apply
+        self._steps, self._literal, self._apply, self._merges_constants = steps, literal, apply, merges_constants
         self._bounds: dict[Value, tuple[int, int]] = {}
 
     def _known(self, value: Value) -> Any:
@@ -77,7 +81,7 @@ class Identities:
         return None
 
     def _of_floats(self, step: Apply) -> Value | None:
-        """XLA multiplies by the reciprocal of a constant, and merges constants that follow each other.
+        """XLA multiplies by the reciprocal of a constant, and older ones merge constants that follow each other.
 
         That decides in which cell `floor(i * spacing / spacing)` lies, so a kernel does the same.
         """
@@ -89,10 +93,13 @@ class Identities:
         if (constant := self._known(by)) is None or self._known(x) is not None:
             return None
         with np.errstate(all="ignore"):
+            if function in ("mul", "div") and constant == 1:
+                return x
             if function in ("sub", "div"):
                 function, constant = ("add", -constant) if function == "sub" else ("mul", 1 / constant)
                 return self._apply(function, x, self._literal(constant, step.dtype))
-            if (earlier := self._operands(x, function)) and (other := self._known(earlier[1])) is not None:
+            earlier = self._operands(x, function) if self._merges_constants else ()
+            if earlier and (other := self._known(earlier[1])) is not None:
                 return self._apply(
                     function, earlier[0], self._literal(EXACT[function](other, constant), step.dtype)
                 )

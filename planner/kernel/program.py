@@ -6,6 +6,7 @@ regions that do the same work have equal programs, and are compiled once.
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import math
 from collections.abc import Iterator
@@ -128,6 +129,11 @@ def operands_of(step: Step) -> tuple[Value, ...]:
     return step.operands if isinstance(step, Apply) else (step.offset,) if isinstance(step, Load) else ()
 
 
+@functools.cache
+def _short_name(dtype: Any) -> str:
+    return type_name(dtype.name, ()).removesuffix("[]")
+
+
 def index_type(size: int) -> np.dtype:
     """The integers that can count so many elements."""
     return np.dtype(np.int32 if size < 2**31 else np.int64)
@@ -165,7 +171,7 @@ class RowProgram:
     def _lines(self) -> Iterator[str]:
         yield f"for {self.rows} rows of {', '.join(f'in{i}: {each}' for i, each in enumerate(self.operands))}"
         for number, step in enumerate(self.steps):
-            yield f"%{number}: {type_name(step.dtype.name, ())[:-2]} = {step}"
+            yield f"%{number}: {_short_name(step.dtype)} = {step}"
         for buffer, values in self.stores:
             yield f"store {buffer}: {' '.join(f'%{value}' for value in values)}"
         for buffer, how, offsets, values in self.paints:

@@ -31,12 +31,14 @@ class Region(Op):
 
     `views` says how the ops see their rows, and `constants` has the values of the inputs that are known.
     If it `is_native` it runs as generated kernels. Otherwise XLA loops over tiles of at most `max_tile` rows.
+    It `merges_constants` if `jit` would turn `x * a * b` into `x * (a * b)`.
     """
 
     views: Mapping[Op, View]
     constants: Mapping[Tensor, np.ndarray]
     is_native: bool
     max_tile: int
+    merges_constants: bool
     kind = "region"
     is_auxiliary = True
 

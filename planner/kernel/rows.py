@@ -49,7 +49,7 @@ class Rows(ABC):
     """A subclass says which row it is, and how a cell of a grid is read."""
 
     def __init__(self, region: Region) -> None:
-        self.region, self.draft = region, Draft()
+        self.region, self.draft = region, Draft(region.merges_constants)
         self._values: dict[tuple[Tensor, View], Cells] = {}
 
     @abstractmethod

@@ -1,4 +1,4 @@
-"""What a scan need not carry."""
+"""What a scan need not carry, and scans that are faster unrolled."""
 
 from __future__ import annotations
 
@@ -9,10 +9,13 @@ from planner.ir.builder import Builder
 from planner.ir.tensor import Tensor
 from planner.passes.rewriting import rewrites
 
+# A binary search of a table with 2**16 entries takes so many turns.
+UNROLLED_TURNS = 17
+
 
 @rewrites(ops.Scan)
 def simplify_scans(builder: Builder, op: ops.Scan) -> Sequence[Tensor] | None:
-    """A scan of one turn becomes its body. Carries that only pass through, and xs that repeat, are read from outside.
+    """A scan of one turn becomes its body. Unchanged carries, and xs that repeat, are read from outside.
 
     Always exact: each turn sees the values that it saw before.
     """
@@ -41,3 +44,15 @@ def simplify_scans(builder: Builder, op: ops.Scan) -> Sequence[Tensor] | None:
         zip(kept, builder.add(leaner, [op.inputs[i] for i in varying], [op.outputs[i].type for i in kept]))
     )
     return [made.get(i) or op.inputs[i] for i in range(len(op.outputs))]
+
+
+@rewrites(ops.Scan)
+def unroll_short_scans(builder: Builder, op: ops.Scan) -> Sequence[Tensor] | None:
+    """A few turns of arithmetic and lookups, as in `searchsorted`, are unrolled, so that XLA fuses them.
+
+    Always exact: the turns and their order stay.
+    """
+    is_light = all(each.is_fusible or isinstance(each, ops.Lookup) for each in op.bodies[0].ops)
+    if not is_light or not op.unroll < op.length <= UNROLLED_TURNS:
+        return None
+    return builder.add(op.but(unroll=op.length), op.inputs, [tensor.type for tensor in op.outputs])

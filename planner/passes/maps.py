@@ -34,7 +34,7 @@ def split_maps(builder: Builder, op: ops.Scan) -> Sequence[Tensor] | None:
 
 
 class _Batcher:
-    """Does a body's ops for all `length` turns at once. A tensor that differs between turns gains a first dimension."""
+    """Does a body's ops for all `length` turns at once. What differs between turns gains a first dimension."""
 
     def __init__(self, builder: Builder, length: int) -> None:
         self.builder, self.length = builder, length

@@ -10,7 +10,7 @@ from planner.passes.arithmetic import mask_products, reduce_components_first
 from planner.passes.constants import fold_constants
 from planner.passes.delegation import delegate_transforms
 from planner.passes.last_write import last_write_wins
-from planner.passes.loops import simplify_scans
+from planner.passes.loops import simplify_scans, unroll_short_scans
 from planner.passes.maps import split_maps
 from planner.passes.merging import (
     merge_gradient_sums,
@@ -25,6 +25,7 @@ from planner.passes.prune import prune
 from planner.passes.real_transforms import real_transforms
 from planner.passes.regions import form_regions, lone_regions
 from planner.passes.rewriting import Context, Pass
+from planner.passes.shared_transforms import share_forward_passes, share_inverse_passes
 from planner.passes.static_indexing import static_indexing
 from planner.passes.unchunk import unchunk
 
@@ -46,7 +47,11 @@ BEFORE_LAYOUTS = (
     last_write_wins,
     reduce_components_first,
     delegate_transforms,
+    unroll_short_scans,
     real_transforms,
+    prune,
+    share_inverse_passes,
+    share_forward_passes,
     prune,
 )
 AFTER_LAYOUTS = (form_regions, lone_regions)

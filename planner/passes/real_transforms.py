@@ -25,10 +25,10 @@ Modes = tuple[str, ...]
 OTHER, ALL, HALF = "", "all", "half"
 # A longer way from transform to transform is left as it is.
 MAX_OPS = 250
-# A mode that is its own mirror image has the imaginary part +0, and its conjugate -0. These do not tell them apart,
+# A mode that is its own mirror image has the imaginary part +0, and its conjugate -0. These treat both alike,
 CONTINUOUS = frozenset(
-    "abs add add_any complex conj convert_element_type cos cosh eq exp expm1 ge gt imag is_finite le lt mul ne neg "  # noqa: SIM905
-    "real select_n sin sinh square sub tanh".split()
+    "abs add add_any complex conj convert_element_type cos cosh eq exp expm1 ge gt imag is_finite le lt mul ne "  # noqa: SIM905
+    "neg real select_n sin sinh square sub tanh".split()
 )
 # nor do these on real numbers, though on complex ones they have branch cuts.
 CONTINUOUS_IF_REAL = frozenset(["asinh", "atan", "erf", "log", "log1p", "logistic", "max", "min", "sqrt"])
@@ -158,7 +158,6 @@ class _Halves:
 
     def __init__(self, builder: Builder) -> None:
         self._builder = builder
-        self._done: dict[tuple[Tensor, Modes, bool], Tensor] = {}
         self._signed: dict[tuple[Tensor, Modes], bool] = {}
 
     def suits(self, tensor: Tensor, modes: Modes) -> bool:
@@ -172,7 +171,7 @@ class _Halves:
         return self._fields > 0
 
     def _has_signed_zeros(self, tensor: Tensor, modes: Modes) -> bool:
-        """Whether zeros in it may have other signs when it is made from half of the modes. Raises if it cannot be."""
+        """Whether its zeros may have other signs when made from half of the modes. Raises if it cannot be."""
         if not any(modes) or (tensor, modes) in self._signed:
             return self._signed.get((tensor, modes), False)
         self._visited += 1
@@ -221,9 +220,10 @@ class _Halves:
     def __call__(self, tensor: Tensor, modes: Modes, mirrored: bool) -> Tensor:
         if not any(modes):
             return tensor
-        if (key := (tensor, modes, mirrored)) not in self._done:
-            self._done[key] = self._made(*key)
-        return self._done[key]
+        known, key = self._builder.scopes[-1].known, (tensor, modes, mirrored)  # transforms share their kernels
+        if key not in known:
+            known[key] = (self._made(*key),)
+        return known[key][0]
 
     def _made(self, tensor: Tensor, modes: Modes, mirrored: bool) -> Tensor:
         builder = self._builder

@@ -60,7 +60,7 @@ class _Former:
         return Graph(graph.inputs, needed(steps, graph.outputs), graph.outputs)
 
     def with_regions(self, steps: list[Op], results: Sequence[Tensor]) -> list[Op]:
-        """An op that no kernel can hold is left outside, unless that would store something as wide as the corners."""
+        """An op that no kernel can hold stays outside, unless that stores something as wide as the corners."""
         outside = {op for op in steps if self.alone and not is_anchor(op, self.scale)}
         notes: dict[Op, str] = {}
         while True:
@@ -82,6 +82,7 @@ class _Former:
             {tensor: self.constants[tensor] for tensor in body.inputs if tensor in self.constants},
             is_native,
             self.context.max_tile,
+            self.context.merges_constants,
             inputs=body.inputs,
             outputs=body.outputs,
             bodies=(body,),

@@ -33,6 +33,7 @@ class Context:
     delegate: Delegate | None = None
     objection: Objection | None = None
     max_tile: int = CPU_TILE
+    merges_constants: bool = False
     tidying: tuple[Rule, ...] = ()
 
 
@@ -90,7 +91,7 @@ def rewritten(graph: Graph, context: Context, rule: Rule) -> Graph:
             for body in old.bodies:
                 with builder.scope():
                     bodies.append(replay(body))
-            inputs = tuple(env.get(tensor, tensor) for tensor in old.inputs)
+            inputs = tuple(map(env.get, old.inputs, old.inputs))
             is_same = inputs == old.inputs and tuple(bodies) == old.bodies
             op = old if is_same else old.but(inputs=inputs, bodies=tuple(bodies))
             builder.place = Place.of(op)

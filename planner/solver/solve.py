@@ -42,7 +42,7 @@ RESHARDS = 256
 
 @dataclass
 class Solution:
-    """`layouts` has the inputs of the graph and its bodies; free ops have no strategy. `cost` is what was minimised."""
+    """`layouts` has the inputs of the graph and its bodies; free ops have no strategy. `cost` was minimised."""
 
     strategies: dict[Op, tuple[int, Strategy]] = field(default_factory=dict)
     layouts: dict[Tensor, Layout] = field(default_factory=dict)

@@ -14,6 +14,8 @@ from typing import Any
 import jax
 import numpy as np
 from jax import Array
+from jax.extend.core import Primitive
+from jax.interpreters import mlir
 from jax.sharding import Mesh
 
 from autopm import compat
@@ -38,6 +40,24 @@ def run(program: RowProgram, arrays: Sequence[Array], settings: Settings) -> lis
         else 1
     )
     return _call(program, arrays, settings.platform, sharers)
+
+
+def when_compiled(results: Sequence[Array]) -> list[Array]:
+    """The same results. Kernels for the host compile in the background, and JAX's lowering waits for them here."""
+    if not results:
+        host.finish()
+    return _wait_p.bind(*results)
+
+
+def _wait(_: Any, *operands: Any) -> Sequence[Any]:
+    host.finish()
+    return operands
+
+
+_wait_p = Primitive("autopm_wait_for_kernels")
+_wait_p.multiple_results = True
+_wait_p.def_abstract_eval(lambda *types: types)
+mlir.register_lowering(_wait_p, _wait, cacheable=False)
 
 
 def _call(program: RowProgram, arrays: Sequence[Any], where: str, sharers: int = 1) -> list[Array]:
@@ -144,7 +164,8 @@ def check(device: Any) -> None:
         "grid": np.ones(7, f32),
     }
     arrays = jax.device_put([given[name] for name in (*kernel.operands, *kernel.paints)], device)
-    read, grid = jax.jit(lambda *own: _call(kernel.program, own, compat.platform_of(device)))(*arrays)
+    where = compat.platform_of(device)
+    read, grid = jax.jit(lambda *own: when_compiled(_call(kernel.program, own, where)))(*arrays)
     cells = given["x"].astype(int) % 7
     if not np.array_equal(read, cells * given["x"]) or not np.array_equal(
         grid, 1 + np.bincount(cells.ravel(), given["x"].ravel())

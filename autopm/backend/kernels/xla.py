@@ -1,4 +1,4 @@
-"""Runs a row program with XLA's own ops, as a loop over tiles of rows: the reference, and the path for TPUs and ROCm.
+"""Runs a row program as a loop of XLA's ops over tiles of rows: the reference, and the path for TPUs and ROCm.
 
 Each value is a vector with an entry for each row of the tile, or a scalar.
 """

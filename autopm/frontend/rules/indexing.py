@@ -137,6 +137,6 @@ def put(builder: Builder, equation: Equation) -> Sequence[Tensor]:
 
 
 def _is_trivial(builder: Builder, grid: Tensor, access: Access, *sizes: int) -> bool:
-    """A small one is left to XLA, unless it picks components: in a short piece as in a long one, that is a move."""
+    """A small one is left to XLA, unless it picks components: that is a move in short and long pieces alike."""
     picks = len(access.addressed) == 1 and grid.shape[access.addressed[0]] <= SHORT and grid.ndim > 1
     return not picks and builder.scale.is_small(max(grid.size, *sizes))

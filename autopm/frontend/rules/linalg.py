@@ -1,4 +1,4 @@
-"""Tensor products and factorisations. Batches of matrices are split between the devices. Each matrix stays whole."""
+"""Tensor products and factorisations. Batches of matrices are split; each matrix stays whole."""
 
 from __future__ import annotations
 

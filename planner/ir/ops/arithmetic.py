@@ -19,8 +19,8 @@ from planner.sharding.scale import MAX_WIDTH
 
 # The elementwise functions that need no `Primitive`, and so those that a pass may use.
 PLAIN_FUNCTIONS = frozenset(
-    "add add_any and clamp complex conj convert_element_type div eq ge gt imag le lt max min mul ne neg not or real "  # noqa: SIM905
-    "rem select_n shift_right_arithmetic sub xor".split()
+    "add add_any and clamp complex conj convert_element_type div eq ge gt imag le lt max min mul ne neg not or "  # noqa: SIM905
+    "real rem select_n shift_right_arithmetic sub xor".split()
 )
 # The elementwise function that each way to combine values applies.
 COMBINERS = {"sum": "add", "prod": "mul", "max": "max", "min": "min", "and": "and", "or": "or", "xor": "xor"}

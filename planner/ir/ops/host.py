@@ -17,7 +17,7 @@ from planner.ir.tensor import Type
 class Callback(Op):
     """Calls `function` once, on the host, on its first `operands` inputs. Any others only fix its order.
 
-    It gives a ticket for `FromHost`, then those of its results, of these `types`, that are small: the `direct` ones.
+    It gives a ticket for `FromHost`, then the small ones, called `direct`, among its results of these `types`.
     """
 
     function: Callable[..., Any]

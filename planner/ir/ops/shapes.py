@@ -118,7 +118,8 @@ class Move(RowOp):
     def __str__(self) -> str:
         def shown(segment: Segment) -> str:
             source, start, to, length, step, to_step = segment
-            return f"{length} of {source} from {start}{f' by {step}' * (step != 1)} to {to}{f' by {to_step}' * (to_step != 1)}"
+            by, to_by = (f" by {each}" * (each != 1) for each in (step, to_step))
+            return f"{length} of {source} from {start}{by} to {to}{to_by}"
 
         return f"move[axis={self.axis}: {'; '.join(map(shown, self.segments))}]"
 

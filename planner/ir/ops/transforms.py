@@ -30,7 +30,8 @@ class Fft(Op):
     def cost(self, costs: Costs, inputs: Sequence[Layout | None], outputs: Sequence[Layout]) -> float:
         """By the dimension, with only a little for each pass: a transform of several is hardly cheaper."""
         (layout,), itemsize = outputs, max(tensor.dtype.itemsize for tensor in (*self.inputs, *self.outputs))
-        return costs.holding(layout, itemsize) + WORK * layout.local_size * itemsize * (len(self.axes) - 0.95)
+        size = layout.local_size * (0.5 if self.transform == "irfft" else 1)
+        return costs.holding(layout, self.output.dtype.itemsize) + WORK * size * itemsize * (len(self.axes) - 0.95)
 
     def scratch_bytes(self) -> int:
         trailing = self.axes == tuple(range(self.output.ndim - len(self.axes), self.output.ndim))

@@ -12,9 +12,11 @@ class ThreadByThread:
 
     def module(self):
         code, program = Code(), self.program
-        with ffi.handler(code, len(program.operands), len(program.results)) as pointers:
-            with code.count(0, -(-program.rows // ptx.THREADS) * ptx.THREADS) as row:
-                ptx.one_row(code, program, pointers, row)
+        with (
+            ffi.handler(code, len(program.operands), len(program.results)) as pointers,
+            code.count(0, -(-program.rows // ptx.THREADS) * ptx.THREADS) as row,
+        ):
+            ptx.one_row(code, program, pointers, row)
         return code
 
 
@@ -26,7 +28,7 @@ def written_as(monkeypatch):
         name = host.name_of
         monkeypatch.setattr(host, "name_of", lambda *args: f"{name(*args)}_{way.replace(' ', '_')}")
         monkeypatch.setattr(host, "threads_for", lambda _: 3 if way == "three threads" else 1)
-        for limit in ("THREAD_ROWS", "BAND_CELLS", "TILE_VECTORS"):
+        for limit in ("THREAD_ROWS", "BAND_CELLS", "TILE_VECTORS", "OPTIMISED_ROWS"):
             monkeypatch.setattr(host, limit, 2)
         if way == "gpu":
             monkeypatch.setattr(host, "Writer", ThreadByThread)

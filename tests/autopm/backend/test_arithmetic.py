@@ -46,11 +46,12 @@ REAL = (
 
 
 def values_of(dtype):
-    if dtype == bool:
+    if np.dtype(dtype).kind == "b":
         return np.array([False, True] * 4)
     if jnp.issubdtype(dtype, jnp.integer):
         limits = np.iinfo(dtype)
-        return np.array([0, 1, 2, 3, 7, 8, 31, 32, 64, 100, -1, -2, -7, -100]).astype(dtype).tolist() + [
+        return [
+            *np.array([0, 1, 2, 3, 7, 8, 31, 32, 64, 100, -1, -2, -7, -100]).astype(dtype).tolist(),
             limits.min,
             limits.max,
         ]

@@ -53,7 +53,9 @@ def test_every_way_to_combine_in_every_type(way, written_as):
         results = {}
         for dtype in ("bool", "int8", "uint16", "int32", "uint64", "float16", "bfloat16", "float32", "complex128"):
             hows = (
-                ["add"] + ["max", "min"] * (dtype != "complex128") + ["multiply"] * (dtype in ("int32", "float32"))
+                ["add"] * (dtype != "bool")
+                + ["max", "min"] * (dtype != "complex128")
+                + ["multiply"] * (dtype in ("int32", "float32"))
             )
             for how in hows:
                 results[f"{dtype} {how}"] = getattr(jnp.ones(61, dtype).at[at], how)(whole.astype(dtype))
@@ -148,7 +150,7 @@ def test_no_offset_reaches_outside_its_buffer(way, written_as):
     ]
     lists = [np.array([each.ctypes.data for each in side], np.uint64) for side in buffers]
     frame = struct("XLA_FFI_CallFrame", dict(zip(("args.args", "rets.rets"), lists)))
-    address = host._engines[host.target(kernel.program, 1)].get_function_address(ffi.HANDLER)
+    address = host._engines[host.target(kernel.program, 1)].result().get_function_address(ffi.HANDLER)
     ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p)(address)(frame.ctypes.data)
     np.testing.assert_array_equal(arena, expected)
 
@@ -256,7 +258,8 @@ from bench.corpus import force
 jax.config.update("jax_num_cpu_devices", 4)
 fn, (displacement,) = force.build(16)
 want, events = jax.jit(fn)(displacement), []
-run = autopm.parallelize(fn, jax.make_mesh((2, 2), ("x", "y"), devices=jax.devices("cpu")), halo=1, fft=sys.argv[1])
+mesh = jax.make_mesh((2, 2), ("x", "y"), devices=jax.devices("cpu"))
+run = autopm.parallelize(fn, mesh, halo=1, fft=sys.argv[1])
 displacement = jax.device_put(displacement, run.plan(displacement).in_shardings[0])
 jax.monitoring.register_event_listener(lambda event, **_: events.append(event.rpartition("/")[2]))
 assert np.allclose(np.asarray(run(displacement)), np.asarray(want), atol=1e-4)

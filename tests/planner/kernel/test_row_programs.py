@@ -31,7 +31,19 @@ def test_a_paint_in_one_dimension():
     (region,) = regions(paint, f32(256), mesh=(1,))
     assert str(home_kernel(region).program) == textwrap.dedent(
         """\
-        PROGRAM"""
+        for 256 rows of in0: f32[1,256,1], in1: f32[1]
+        %0: f32 = in0[0, row, 0]
+        %1: f32 = floor %0
+        %2: i32 = convert_element_type %1
+        %3: i32 = 64
+        %4: i32 = rem %2 %3
+        %5: i32 = 0
+        %6: bool = lt %4 %5
+        %7: i32 = add %4 %3
+        %8: i32 = select_n %6 %4 %7
+        %9: f32 = in1[%5]
+        %10: f32 = mul %0 %9
+        sum into f32[64]: %10 at %8"""
     )
 
 
@@ -55,9 +67,8 @@ def test_steps_that_differ_in_their_constants_have_one_program():
         return displacement
 
     kernels = list(map(home_kernel, regions(steps, f32(*SHAPE, 3))))
-    assert len(kernels) == 8
-    assert kernels[2].program == kernels[4].program and kernels[3].program == kernels[5].program
-    assert kernels[2].operands != kernels[4].operands
+    assert len(kernels) == 5  # each step's read is one region with the next step's paint
+    assert kernels[2].program == kernels[3].program and kernels[2].operands != kernels[3].operands
 
 
 def test_the_stages_for_strays_do_not_grow_with_the_number_of_steps():

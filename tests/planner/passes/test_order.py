@@ -73,9 +73,29 @@ def test_the_work_around_a_read_joins_its_region(monkeypatch):
     assert_rewrites(
         (planned(), formed),
         """
-        ALONE
+        (%0: f32[64], %1: i32[64,1])
+        %2: i32[64] = reshape %1
+        %3: i32[] = constant[0]
+        %4: i32[] = constant[63]
+        %5: i32[64] = clamp %3 %2 %4
+        %6: f32[64] = region[kernel] %0 %5
+          (%0: f32[64], %5: i32[64])
+          %6: f32[64] = take[*] %0 %5
+          return %6
+        %7: f32[64] = neg %6
+        return %7
         """,
         """
-        FORMED
+        (%0: f32[64], %1: i32[64,1])
+        %2: i32[] = constant[0]
+        %3: i32[] = constant[63]
+        %4: f32[64] = region[kernel] %1 %2 %3 %0
+          (%1: i32[64,1], %2: i32[], %3: i32[], %0: f32[64])
+          %5: i32[64] = reshape %1
+          %6: i32[64] = clamp %2 %5 %3
+          %7: f32[64] = take[*] %0 %6
+          %4: f32[64] = neg %7
+          return %4
+        return %4
         """,
     )

@@ -103,7 +103,7 @@ class Code:
     def repeat(
         self, starts: Sequence[tuple[str, Any]], going: Callable[..., str]
     ) -> Iterator[tuple[list[str], list[str]]]:
-        """A while loop over values of these (type, start). It gives their names, and a list for their next values."""
+        """A while loop over values of these (type, start). Gives their names, and a list for the next ones."""
         test, inside, last, after = map(self._fresh, ("test", "turn", "last", "after"))
         before, names = self._block, [self._fresh("%v") for _ in starts]
         self.do(f"br label %{test}")

@@ -1,4 +1,4 @@
-"""All that is known here of XLA's C interface, `xla/ffi/api/c_api.h`: a typed handler, and XLA's pool of threads."""
+"""All that is known here of XLA's C interface, `xla/ffi/api/c_api.h`: a typed handler, and the thread pool."""
 
 from __future__ import annotations
 
@@ -51,7 +51,7 @@ def obstacle() -> str:
     return (
         ""
         if known
-        else f"XLA's C interface has version {major}.{minor}, and autopm knows {MAJOR}.{OLDEST_MINOR} and later {MAJOR}.x"
+        else f"XLA's C interface has version {major}.{minor}, not {MAJOR}.{OLDEST_MINOR} or a later {MAJOR}.x"
     )
 
 
@@ -95,7 +95,7 @@ def handler(code: Code, operands: int, results: int) -> Iterator[list[str]]:
 
 
 def schedule(code: Code, task: str, data: str) -> str:
-    """Asks XLA's pool to run `task(data)`, from a function that has the handler's `%frame`. Gives whether it will."""
+    """Asks XLA's pool to run `task(data)`, from a function with the handler's `%frame`. Gives whether it will."""
     api, context = (_pointer(code, "%frame", "CallFrame", name) for name in ("api", "ctx"))
 
     def call(result: str, name: str, *pointers: str) -> str:

@@ -12,6 +12,7 @@ import ctypes
 import functools
 import os
 from collections.abc import Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 
 import jax
 import llvmlite.binding as llvm
@@ -31,24 +32,40 @@ THREAD_ROWS, BAND_CELLS = 2**14, 2**10
 MAX_BANDS, MAX_TILES, TILE_VECTORS = 32, 4096, 32
 # The corners of a row are painted in a loop if there are more than this.
 UNROLLED = 27
+# With fewer rows, LLVM's optimiser takes longer than a thousand calls would gain.
+OPTIMISED_ROWS = 2**16
 
 # Machine code lives as long as its engine, and XLA never forgets a handler.
-_engines: dict[str, llvm.ExecutionEngine] = {}
+_engines: dict[str, Future[llvm.ExecutionEngine]] = {}
+# LLVM works here while Python goes on tracing.
+_compiler = ThreadPoolExecutor(1, "autopm-llvm")
 
 
 def target(program: RowProgram, devices: int) -> str:
-    """Compiles and registers the program, for a process that runs so many `devices`, and gives its name."""
+    """Starts to compile the program, for a process that runs so many `devices`, and gives its handler's name."""
     name = name_of(program, devices)
     if name not in _engines:
-        machine = _machine()
-        module = parsed(Writer(program, threads_for(devices)).module(), machine)
-        optimise(module, machine, 1)
-        engine = llvm.create_mcjit_compiler(module, machine)
-        engine.finalize_object()
-        handler = ctypes.CFUNCTYPE(None)(engine.get_function_address(ffi.HANDLER))
-        jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(handler), platform="cpu")
-        _engines[name] = engine
+        writer = Writer(program, threads_for(devices))
+        _engines[name] = _compiler.submit(_registered, name, writer.module(), program.rows >= OPTIMISED_ROWS)
     return name
+
+
+def finish() -> None:
+    """Waits until all handlers are registered, as XLA needs them to be when it compiles."""
+    for engine in list(_engines.values()):
+        engine.result()
+
+
+def _registered(name: str, code: Code, optimised: bool) -> llvm.ExecutionEngine:
+    machine = _machine()
+    module = parsed(code, machine)
+    if optimised:
+        optimise(module, machine, 1)
+    engine = llvm.create_mcjit_compiler(module, machine)
+    engine.finalize_object()
+    handler = ctypes.CFUNCTYPE(None)(engine.get_function_address(ffi.HANDLER))
+    jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(handler), platform="cpu")
+    return engine
 
 
 def name_of(program: RowProgram, devices: int) -> str:
@@ -163,7 +180,7 @@ class Writer:
 
     @contextlib.contextmanager
     def _rows(self, pointers: Sequence[str], first: int | str, stop: int | str) -> Iterator[Body]:
-        """The last vector overlaps the one before it rather than run past the end: `repeated` lanes are not new."""
+        """The last vector overlaps the one before it rather than run past the end: `repeated` lanes are old."""
         code = self.code
         with code.count(first, stop) as vector:
             start, self.repeated = code.emit(f"mul i64 {vector}, {self.lanes}"), "0"

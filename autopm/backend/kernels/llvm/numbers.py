@@ -6,6 +6,7 @@ are held as floats, and rounded after each step.
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -32,10 +33,12 @@ def is_supported(dtype: Any) -> bool:
     return dtype.name in _IN_REGISTERS
 
 
+@functools.cache
 def element(dtype: Any) -> str:
     return _IN_REGISTERS[dtype.name]
 
 
+@functools.cache
 def stored_element(dtype: Any) -> str:
     return _IN_MEMORY[dtype.name]
 
@@ -74,7 +77,8 @@ def to_memory(code: Code, x: Vec, dtype: Any) -> Vec:
 
 
 def rounded(code: Code, x: Vec, dtype: Any) -> Vec:
-    return from_memory(code, to_memory(code, x, dtype), dtype) if dtype.name.endswith("float16") else x
+    """A float in a register, to the precision of its type."""
+    return from_memory(code, to_memory(code, x, dtype), dtype) if dtype.itemsize == 2 else x
 
 
 def converted(code: Code, x: Number, source: Any, target: Any) -> Number:

@@ -20,7 +20,7 @@ from planner.sharding.layout import ceil_div
 
 CALL = "__gpu$xla.gpu.ptx"
 THREADS = 256
-# The driver compiles PTX for any later GPU. This is the oldest that JAX supports in CUDA 12 and that has all atomics.
+# The driver compiles PTX for any later GPU. This is the oldest that has all the atomics used here.
 ARCHITECTURE, PTX_VERSION = "sm_70", "+ptx70"
 
 
@@ -38,7 +38,7 @@ def kernel_name(program: RowProgram) -> str:
 
 @functools.lru_cache(256)
 def assembly(program: RowProgram) -> str:
-    """The kernel takes what the call does: the operands, the grids, and then the results, of which the grids again."""
+    """The kernel takes what the call does: the operands, the grids, and the results, the grids among them."""
     code, name, operands = Code("__nv_"), kernel_name(program), len(program.operands)
     given = [f"%operand{i}" for i in range(operands)]
     results = [f"%result{i}" for i in range(len(program.results))]

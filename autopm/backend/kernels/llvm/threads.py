@@ -1,7 +1,7 @@
 """A parallel loop on XLA's own threads.
 
 The caller takes tasks as its helpers do, and waits only for those under way. So it ends even if the
-pool is busy with other devices. A helper may start after that, so what they share is counted and freed by the last.
+pool is busy with other devices. A helper may start after that, so what they share is freed by the last.
 """
 
 from __future__ import annotations

@@ -6,10 +6,10 @@ import jax
 import pytest
 
 import autopm
-from autopm.cli import values
-from autopm.cli.main import main
+from autopm.cli import main, values
+from tests.jobs import ROOT
 
-STORED = Path(__file__).parent / "data" / "plan-v1.json"
+STORED = ROOT / "tests" / "data" / "plan-v1.json"
 SIM = """\
 import jax, jax.numpy as jnp, numpy as np, autopm
 def spectrum(x, gain=1.0):
@@ -121,7 +121,7 @@ def test_devices_ranks_the_shapes(run):
 
 
 def test_halo_reaches_the_plan(run):
-    force = Path(__file__).parents[1] / "bench" / "corpus" / "force.py"
+    force = ROOT / "bench" / "corpus" / "force.py"
     assert "halo 3, strays" in run(f"plan {force}:build --mesh 2x2 -n 32 --halo 3").out
 
 

@@ -303,7 +303,7 @@ import jax, numpy as np, autopm
 from jax.experimental import io_callback
 
 jax.distributed.initialize(sys.argv[1], 2, int(sys.argv[2]), cluster_detection_method="deactivate")
-mesh, x = jax.make_mesh((2, 2), ("x", "y")), np.arange(512.0).reshape(8, 8, 8)
+mesh, x = jax.make_mesh((2, 2), ("x", "y"), devices=jax.devices("cpu")), np.arange(512.0).reshape(8, 8, 8)
 root = autopm.Operator(jax.numpy.sqrt)
 
 

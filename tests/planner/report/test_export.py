@@ -5,7 +5,6 @@ import re
 import shutil
 import subprocess
 import sys
-from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
@@ -14,9 +13,10 @@ from jax.sharding import PartitionSpec as P
 import autopm
 from planner.report import storage
 from planner.words import printable
+from tests.jobs import ROOT
 from tests.planned import HOSTILE, corpus_plan, hostile_plan, line_of, smooth, smooth_plan
 
-STORED = Path(__file__).parent / "data" / "plan-v1.json"
+STORED = ROOT / "tests" / "data" / "plan-v1.json"
 
 
 def loaded(tmp_path, data):

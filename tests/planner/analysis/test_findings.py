@@ -4,7 +4,6 @@ import inspect
 import pickle
 import re
 import warnings
-from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -20,6 +19,7 @@ import autopm
 from autopm import ProcessMesh, parallelize, shard_op, shard_tensor, validate
 from planner.analysis.replication import nearest_sizes
 from tests.helpers import assert_close, mesh_of, noise
+from tests.jobs import ROOT
 
 MESH = ProcessMesh((4, 2))
 GRID = jax.ShapeDtypeStruct((16, 16, 16), np.float32)
@@ -303,7 +303,7 @@ def test_other_overflows_are_left_alone():
 
 
 def test_the_manual_lists_every_code():
-    page = (Path(__file__).parent.parent / "docs" / "annotations.md").read_text()
+    page = (ROOT / "docs" / "annotations.md").read_text()
     warned = "replicated-op replicated-tensor annotation-replicates reshard-in-loop mostly-padding host-callback"
     codes = {*(code for code, *_ in ERRORS), *warned.split(), "indivisible-boundary", "integer-overflow"}
     assert set(re.findall(r"^\| `([a-z-]+)` \| (?:error|warning) ", page, re.M)) == codes

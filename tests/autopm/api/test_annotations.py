@@ -147,7 +147,7 @@ def test_a_sharding_constraint_is_an_annotation(bare):
 
 
 def test_reshard_is_an_annotation():
-    mesh = jax.make_mesh((2, 2), ("x", "y"), devices=jax.devices()[:4])
+    mesh = jax.make_mesh((2, 2), ("x", "y"), devices=mesh_of(4).devices)
     run = autopm.parallelize(
         lambda x: jax.sharding.reshard(x * 2, NamedSharding(mesh, P("y", None, "x"))) + 1, mesh
     )

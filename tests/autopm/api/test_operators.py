@@ -15,8 +15,8 @@ from jax.sharding import PartitionSpec as P
 
 import autopm
 from autopm.frontend.registry import RULES
+from tests.autopm.api.test_callbacks import fails, like
 from tests.helpers import assert_close, assert_same, collectives, mesh_of, noise, planned_ops
-from tests.test_callbacks import fails, like
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*devices each hold the same")
 PENCIL = P("x", "y", None)

@@ -58,8 +58,10 @@ def test_as_a_decorator_and_a_method():
 
 def test_arrays_placed_anywhere():
     run = autopm.parallelize(smooth, mesh_of(2, 2))
-    elsewhere = jax.NamedSharding(jax.make_mesh((8,), ("other",)), P(None, None, "other"))
-    for x in (X, jnp.asarray(X), jax.device_put(X, jax.devices()[7]), jax.device_put(X, elsewhere)):
+    elsewhere = jax.NamedSharding(
+        jax.make_mesh((8,), ("other",), devices=mesh_of(8).devices), P(None, None, "other")
+    )
+    for x in (X, jnp.asarray(X), jax.device_put(X, mesh_of(8).devices[7]), jax.device_put(X, elsewhere)):
         assert_close(run(x), smooth(X))
 
 
@@ -110,7 +112,7 @@ def test_a_named_sharding_gives_the_layout_of_grids():
 
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
 def test_given_and_ambient_meshes_inside_and_outside_jit(kind):
-    mesh = jax.make_mesh((2, 2), ("rows", "columns"), (kind, kind))
+    mesh = jax.make_mesh((2, 2), ("rows", "columns"), (kind, kind), devices=mesh_of(4).devices)
     want = smooth(X)
     given, ambient = autopm.parallelize(smooth, mesh), autopm.parallelize(smooth)
     assert_close(jax.jit(lambda x: given(x) + 1)(X), want + 1)
@@ -192,7 +194,8 @@ jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 jax.experimental.compilation_cache.compilation_cache.reset_cache()
 events = []
 jax.monitoring.register_event_listener(lambda name, **_: events.append(name.split("/")[-1]))
-autopm.parallelize(fn, jax.make_mesh((2,), ("x",)), halo=0)(np.ones((4, 4, 4, 3), np.float32))
+mesh = jax.make_mesh((2,), ("x",), devices=jax.devices("cpu"))
+autopm.parallelize(fn, mesh, halo=0)(np.ones((4, 4, 4, 3), np.float32))
 print(events.count("cache_hits"), events.count("cache_misses"))
 """
     script = "import jax.experimental.compilation_cache.compilation_cache" + script

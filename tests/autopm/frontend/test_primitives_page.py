@@ -1,11 +1,10 @@
-from pathlib import Path
-
 import jax
 import pytest
 from jax import lax
 
 from autopm.frontend import table
 from autopm.frontend.registry import RULES
+from tests.jobs import ROOT
 
 pytestmark = pytest.mark.core
 EXPLAINED = {name for names in table.WITHOUT_RULE for name in names.split()}
@@ -20,5 +19,5 @@ def test_every_primitive_has_a_rule_or_a_reason():
 
 
 def test_the_page_is_current():
-    written = (Path(__file__).parents[1] / "docs/primitives.md").read_text(encoding="utf-8")
+    written = (ROOT / "docs/primitives.md").read_text(encoding="utf-8")
     assert written == table.page(), "Run: python -m autopm.frontend.table > docs/primitives.md"

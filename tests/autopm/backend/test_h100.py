@@ -1,0 +1,64 @@
+"""The corpus compiles for H100s and its PTX assembles. This needs no GPU, only the `h100` extra."""
+
+import subprocess
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+import autopm
+from autopm.backend.kernels.llvm import ptx
+from bench import h100, hlo
+from bench.contenders import shapes_only
+from tests.test_corpus import CORPUS
+
+pytestmark = [pytest.mark.h100, pytest.mark.skipif(not h100.is_installed(), reason="needs JAX's CUDA plugin")]
+
+
+@pytest.fixture(autouse=True)
+def as_users_run(monkeypatch):
+    monkeypatch.delenv("AUTOPM_POISON", raising=False)
+    with jax.enable_x64(False):
+        yield
+
+
+def assembled(lowered):
+    sources = h100.kernels(lowered)
+    for source in sources:
+        h100.assemble(source)
+    return sources
+
+
+@pytest.mark.parametrize("name", CORPUS)
+def test_the_corpus_compiles_for_two_hosts(name):
+    fn, args = shapes_only(name, 128)
+    run = autopm.parallelize(fn, h100.mesh_of((2, 2)), kernels="native")
+    lowered, regions = run.lower(*args), [op for op in run.plan(*args).ops if op.kind == "region"]
+    assert all(op.implementation == "kernel" for op in regions)
+    assert bool(assembled(lowered)) == bool(regions)
+    assert ptx.CALL in lowered.compile().as_text() or not regions
+
+
+def test_a_force_on_one_gpu_has_no_loop_and_little_memory():
+    fn, args = shapes_only("force", 512)
+    compiled = autopm.parallelize(fn, h100.mesh_of((1, 1))).lower(*args).compile()
+    assert h100.loops(compiled) == 0
+    assert hlo.peak_bytes(compiled) <= 44 * 512**3
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32", "float64", "complex128", "int8", "uint64"])
+def test_every_way_to_paint_assembles(dtype):
+    def paints(x):
+        cells, weights = jnp.floor(jnp.exp(x) + jnp.arctan2(x, x[::-1])).astype(int), jnp.sin(x).astype(dtype)
+        ways = ["add"] if "complex" in dtype else ["add", "max", "min", "multiply", "set"]
+        return [getattr(jnp.ones(4096, dtype).at[cells], way)(weights) for way in ways]
+
+    with jax.enable_x64(True):
+        run = autopm.parallelize(paints, h100.mesh_of((1, 2)), kernels="native")
+        text = "".join(assembled(run.lower(jax.ShapeDtypeStruct((8192,), "float64"))))
+    assert "atom" in text or "red." in text
+
+
+def test_bad_ptx_is_noticed():
+    with pytest.raises(subprocess.CalledProcessError):
+        h100.assemble(".version 7.0\n.target sm_70\n.entry broken() { no_such_instruction; }")
