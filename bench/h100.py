@@ -1,4 +1,7 @@
-"""Compiles for H100s on a machine that has none. It needs JAX's CUDA plugin and `ptxas`: the `h100` extra."""
+"""Compiles for H100s on a machine that has none. It needs JAX's CUDA plugin and `ptxas`: the `h100` extra.
+
+Set JAX_PLATFORMS=cpu, or the plugin looks for a GPU's libraries and gives up.
+"""
 
 from __future__ import annotations
 

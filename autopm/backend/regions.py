@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array
 
 from autopm import compat
-from autopm.backend.kernels import native, xla
+from autopm.backend.kernels import native, searching, xla
 from autopm.runtime import routing, strays
 from autopm.runtime.blocks import position
 from autopm.runtime.indexing import counted_once
@@ -59,22 +59,21 @@ def run_kernel(region: Region, kernel: Kernel, arrays: Arrays, settings: Setting
 
 def _with_strays(region: Region, results: list[Array], arrays: Arrays, settings: Settings) -> list[Array]:
     stages = stray_stages(region)
+    search, rank = searching.methods(region.is_native and settings.platform == "cpu")
 
     def again(numbers: Array, results: list[Array]) -> list[Array]:
         own = arrays | dict(zip(region.outputs, results)) | {NUMBERS: numbers}
         for kernel, routes in stages:
             own |= run_kernel(region, kernel, own, settings, region.batch)
             for route in routes:
-                own |= _routed(route, own, settings)
+                own |= _routed(route, own, settings, rank)
         return [own[tensor] for tensor in region.outputs]
 
-    return strays.in_batches(
-        arrays[STRAYED].reshape(-1), region.batch, again, results, settings.mesh, settings.platform
-    )
+    return strays.in_batches(arrays[STRAYED].reshape(-1), region.batch, again, results, settings.mesh, search)
 
 
-def _routed(route: Route, arrays: Arrays, settings: Settings) -> Arrays:
-    places = (settings.mesh, route.halo.axes, settings.platform)
+def _routed(route: Route, arrays: Arrays, settings: Settings, rank: routing.Ranker) -> Arrays:
+    places = (settings.mesh, route.halo.axes, rank)
     owners, offsets = (arrays[route.name, part] for part in ("owners", "offsets"))
     grids = [arrays[grid] for grid in route.grids]
     if route.how:

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import math
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
 from autopm.runtime import blocks
 from autopm.runtime.combine import all_reduce, gather
-from autopm.runtime.routing import Router
+from autopm.runtime.routing import Router, ranks_by_sorting
 from planner.comm.reshard import Step
 from planner.sharding.layout import Layout, Split, ceil_div, factors_of
 
@@ -99,7 +98,7 @@ def _route(block: Array, step: Step) -> Array:
                 owners = owners * source.mesh.parts(axes) + digit // length
                 offsets = offsets * length + digit % length
         owners = jnp.where(active, owners, np.int32(source.mesh.parts(source.axes)))
-        return Router(source.mesh, source.axes, owners, offsets, jax.default_backend()).fetch(columns)
+        return Router(source.mesh, source.axes, owners, offsets, ranks_by_sorting).fetch(columns)
 
     found = lax.map(fetch, np.arange(0, target.local_size, count, dtype=np.int32))
     return found.reshape(-1, len(columns))[: target.local_size]

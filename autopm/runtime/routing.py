@@ -22,6 +22,8 @@ from planner.sharding.mesh import Axes, ProcessMesh
 NOWHERE = -1
 # Capacity beyond an even share, so that evenly spread messages need one round.
 SLACK = 1.125
+# A function like `ranks_by_sorting`.
+Ranker = Callable[[Array, int], Sequence[Array]]
 
 
 def rounds_for(count: Array, capacity: int, mesh: ProcessMesh) -> Array:
@@ -33,39 +35,34 @@ def rounds_for(count: Array, capacity: int, mesh: ProcessMesh) -> Array:
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
 def fetch(
-    mesh: ProcessMesh, axes: Axes, platform: str, owners: Array, offsets: Array, blocks: list[Array]
+    mesh: ProcessMesh, axes: Axes, rank: Ranker, owners: Array, offsets: Array, blocks: list[Array]
 ) -> Array:
-    return Router(mesh, axes, owners.ravel(), offsets.ravel(), platform).fetch([block.ravel() for block in blocks])
+    return Router(mesh, axes, owners.ravel(), offsets.ravel(), rank).fetch([block.ravel() for block in blocks])
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))
 def deliver(
     mesh: ProcessMesh,
     axes: Axes,
-    platform: str,
+    rank: Ranker,
     how: str,
     owners: Array,
     offsets: Array,
     block: Array,
     values: Array,
 ) -> Array:
-    return Router(mesh, axes, owners.ravel(), offsets.ravel(), platform).deliver(
-        block.ravel(), values.ravel(), how
-    )
+    return Router(mesh, axes, owners.ravel(), offsets.ravel(), rank).deliver(block.ravel(), values.ravel(), how)
 
 
 class Router:
     """Message i is for element `offsets[i]` of device `owners[i]` along `axes`; past the last device, for none."""
 
-    def __init__(self, mesh: ProcessMesh, axes: Axes, owners: Array, offsets: Array, platform: str) -> None:
+    def __init__(self, mesh: ProcessMesh, axes: Axes, owners: Array, offsets: Array, rank: Ranker) -> None:
         self._mesh, self._axes, self._offsets = mesh, axes, offsets
         self._parts, count = mesh.parts(axes), len(owners)
         self._capacity = min(count, int(SLACK * count / self._parts) + 8)
         self._owners = owners
-        self._ranks: Array
-        self._ranks, crowd = (ranks_by_counting if platform == "cpu" else ranks_by_sorting)(
-            self._owners, self._parts
-        )
+        self._ranks, crowd = rank(self._owners, self._parts)
         self._rounds = rounds_for(crowd, self._capacity, mesh)
 
     def _swap(self, parcels: Array) -> Array:
@@ -108,25 +105,8 @@ class Router:
         return self._each_round(step, block)
 
 
-@functools.partial(jax.jit, static_argnums=1)
-def ranks_by_counting(owners: Array, parts: int) -> tuple[Array, Array]:
-    """How many earlier messages share each one's owner, and the most that an owner below `parts` has.
-
-    On a CPU this loop compiles to one kernel, which is several times as fast as a sort.
-    """
-
-    def count(state: tuple[Array, Array], owner: Array) -> tuple[tuple[Array, Array], Array]:
-        seen, crowd = state
-        rank = lax.dynamic_index_in_dim(seen, owner, keepdims=False, allow_negative_indices=False)
-        seen = lax.dynamic_update_index_in_dim(seen, rank + 1, owner, 0, allow_negative_indices=False)
-        return (seen, lax.select(owner < parts, lax.max(crowd, rank + 1), crowd)), rank
-
-    (_, crowd), ranks = lax.scan(count, (jnp.zeros(parts + 1, np.int32), jnp.int32(0)), owners)
-    return ranks, crowd
-
-
 def ranks_by_sorting(owners: Array, parts: int) -> tuple[Array, Array]:
-    """The same, with no loop: for accelerators."""
+    """How many earlier messages share each one's owner, and the most that an owner below `parts` has."""
     serial = lax.iota(np.int32, len(owners))
     ordered, order = lax.sort((owners, serial), num_keys=1)
     starts = jnp.searchsorted(ordered, lax.iota(np.int32, parts + 1), method="scan_unrolled").astype(np.int32)

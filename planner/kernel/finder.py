@@ -25,6 +25,8 @@ from planner.sharding.scale import Scale
 WIDE = 8
 # How many levels back a region looks for something narrower to start from.
 HORIZON = 2
+# So many lookups in a line are worth a region.
+SEARCH_DEPTH = 3
 # Weights of a byte in the cut: already stored, stored for this region, a grid to be read again.
 STORED, NEW, REREAD = 2, 3, 5
 
@@ -50,6 +52,16 @@ def is_anchor(op: Op, scale: Scale) -> bool:
     return not is_table and bool(op.rows.size) and any(scale.is_large(index.size) for index in op.indices)
 
 
+def searches(steps: Sequence[Op], scale: Scale) -> set[Op]:
+    """The lookups that follow several others, as in a search. XLA would redo the earlier work for each."""
+    depths: dict[Tensor, int] = {}
+    for op in steps:
+        if op.works_by_rows and scale.is_large(op.output.size):
+            is_lookup = isinstance(op, ops.Lookup)
+            depths[op.output] = max((depths.get(tensor, 0) for tensor in op.inputs), default=0) + is_lookup
+    return {op for op in steps if isinstance(op, ops.Lookup) and depths.get(op.output, 0) >= SEARCH_DEPTH}
+
+
 class Finder:
     """Each tensor has a level: one more than any region that it needs other than row by row."""
 
@@ -60,9 +72,10 @@ class Finder:
         scale: Scale,
         free: dict[Tensor, Op],
         outside: Container[Op],
+        anchors: set[Op],
     ) -> None:
         self.ops, self.scale, self.free = steps, scale, free
-        self.anchors = {op for op in steps if is_anchor(op, scale)}
+        self.anchors = anchors
         self.uses = Counter([*(tensor for op in steps for tensor in op.reads), *results])
         self.tensor_views: dict[Tensor, View] = {}
         self.op_views: dict[Op, View] = {}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 
 from planner.ir import make, ops
@@ -47,12 +48,16 @@ def simplify_scans(builder: Builder, op: ops.Scan) -> Sequence[Tensor] | None:
 
 
 @rewrites(ops.Scan)
-def unroll_short_scans(builder: Builder, op: ops.Scan) -> Sequence[Tensor] | None:
-    """A few turns of arithmetic and lookups, as in `searchsorted`, are unrolled, so that XLA fuses them.
+def unroll_searches(builder: Builder, op: ops.Scan) -> Sequence[Tensor] | None:
+    """A few turns of arithmetic and lookups, as in `searchsorted`, are written out, for a region to hold.
 
     Always exact: the turns and their order stay.
     """
-    is_light = all(each.is_fusible or isinstance(each, ops.Lookup) for each in op.bodies[0].ops)
-    if not is_light or not op.unroll < op.length <= UNROLLED_TURNS:
+    (body,) = op.bodies
+    lookups = [each for each in body.ops if isinstance(each, ops.Lookup)]
+    has_only_carries = len(op.inputs) == len(op.outputs) == op.carries
+    if not lookups or not has_only_carries or op.length > UNROLLED_TURNS:
         return None
-    return builder.add(op.but(unroll=op.length), op.inputs, [tensor.type for tensor in op.outputs])
+    if not all(each.is_fusible or each in lookups for each in body.ops):
+        return None
+    return functools.reduce(lambda state, _: builder.inline(body, state), range(op.length), list(op.inputs))

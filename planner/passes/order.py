@@ -10,7 +10,7 @@ from planner.passes.arithmetic import mask_products, reduce_components_first
 from planner.passes.constants import fold_constants
 from planner.passes.delegation import delegate_transforms
 from planner.passes.last_write import last_write_wins
-from planner.passes.loops import simplify_scans, unroll_short_scans
+from planner.passes.loops import simplify_scans, unroll_searches
 from planner.passes.maps import split_maps
 from planner.passes.merging import (
     merge_gradient_sums,
@@ -47,7 +47,7 @@ BEFORE_LAYOUTS = (
     last_write_wins,
     reduce_components_first,
     delegate_transforms,
-    unroll_short_scans,
+    unroll_searches,
     real_transforms,
     prune,
     share_inverse_passes,

@@ -11,7 +11,7 @@ from planner.ir import ops
 from planner.ir.graph import Graph, Op, needed
 from planner.ir.rows import RowOp
 from planner.ir.tensor import Tensor
-from planner.kernel.finder import Finder, Found, is_anchor
+from planner.kernel.finder import Finder, Found, is_anchor, searches
 from planner.kernel.region import Region
 from planner.passes.rewriting import Context, graph_pass
 
@@ -44,7 +44,7 @@ class _Former:
         return self.context.objection(op) if self.context.objection and isinstance(op, RowOp) else ""
 
     def formed(self, graph: Graph) -> Graph:
-        steps = []
+        steps, searching = [], set() if self.alone else searches(graph.ops, self.scale)
         for op in graph.ops:
             if isinstance(op, ops.Constant):
                 self.constants[op.output] = op.value
@@ -52,20 +52,20 @@ class _Former:
                 op = op.but(bodies=tuple(map(self.formed, op.bodies)))
             elif op.works_by_rows and (op.einsum or not isinstance(op, ops.Indexing)) and not self.alone:
                 made_from_little = all(t in self.free or self.scale.is_small(t.size) for t in op.inputs)
-                if made_from_little and not self.scale.is_small(op.output.size):
+                if made_from_little and op not in searching and not self.scale.is_small(op.output.size):
                     self.free[op.output] = op
             steps.append(op)
-        if any(is_anchor(op, self.scale) for op in steps):
-            steps = self.with_regions(steps, graph.outputs)
+        if anchors := searching | {op for op in steps if is_anchor(op, self.scale)}:
+            steps = self.with_regions(steps, graph.outputs, anchors)
         return Graph(graph.inputs, needed(steps, graph.outputs), graph.outputs)
 
-    def with_regions(self, steps: list[Op], results: Sequence[Tensor]) -> list[Op]:
+    def with_regions(self, steps: list[Op], results: Sequence[Tensor], anchors: set[Op]) -> list[Op]:
         """An op that no kernel can hold stays outside, unless that stores something as wide as the corners."""
-        outside = {op for op in steps if self.alone and not is_anchor(op, self.scale)}
+        outside = {op for op in steps if self.alone and op not in anchors}
         notes: dict[Op, str] = {}
         while True:
             free = {tensor: op for tensor, op in self.free.items() if op not in notes}
-            found = Finder(steps, results, self.scale, free, outside | set(notes)).regions()
+            found = Finder(steps, results, self.scale, free, outside | set(notes), anchors).regions()
             refused = {op: why for each in found for op in each.narrow if (why := self.objection(op))}
             if not refused:
                 break

@@ -2,15 +2,18 @@
 
 import functools
 import linecache
+import os
 import random
 import traceback
 import warnings
 from typing import NamedTuple
+from unittest import mock
 
 import jax
 import numpy as np
 
 import autopm
+from planner.passes.order import PASSES
 from tests.fuzz import library
 from tests.fuzz.draft import NAMESPACE, Draft
 from tests.fuzz.steps import STEPS
@@ -32,11 +35,14 @@ class Program(NamedTuple):
     mesh: tuple
     halo: object
     outer_gradient: bool
+    kernels: str = "auto"
+    skipped: tuple = ()
 
     def __str__(self):
         given = {**self.arguments, **self.constants}
         types = ", ".join(f"{name}: {x.dtype}{list(x.shape)}" for name, x in given.items())
         order = ", gradient taken outside" if self.outer_gradient else ""
+        order += f", {self.kernels} kernels, skipping {','.join(self.skipped) or 'nothing'}"
         return f"# seed {self.seed}, mesh {self.mesh}, halo {self.halo}{order}\n# {types}\n{self.source}"
 
     def function(self, shard):
@@ -67,7 +73,10 @@ def generate(seed):
     source = "\n    ".join([f"def program({', '.join(d.arguments)}):", *d.lines, f"return {returned}\n"])
     sizes = None if gradient else [None if value.exact else 2**value.bits.whole for value in results]
     halo = d.one_of("auto", 0, 0, 1, 1, 2, 3, (2, 0, 1))
-    return Program(seed, source, d.arguments, d.constants, sizes, d.mesh, halo, bool(gradient) and d.chance(0.3))
+    outer, kernels = bool(gradient) and d.chance(0.3), d.one_of("native", "native", "xla")
+    share = d.one_of(0, 0, 0.1, 0.5)
+    skipped = tuple(name for name, each in PASSES.items() if not each.is_required and d.chance(share))
+    return Program(seed, source, d.arguments, d.constants, sizes, d.mesh, halo, outer, kernels, skipped)
 
 
 class Verdict(NamedTuple):
@@ -85,10 +94,12 @@ def judge(program):
         transform = functools.partial(jax.grad, argnums=[i for i, x in enumerate(args) if x.dtype.kind == "f"])
     single = transform(program.function(lambda x, _: x))
     want = jax.jit(single)(*args)
-    distribute = functools.partial(autopm.parallelize, mesh=mesh_of(*program.mesh), halo=program.halo)
+    distribute = functools.partial(
+        autopm.parallelize, mesh=mesh_of(*program.mesh), halo=program.halo, kernels=program.kernels
+    )
     fn = program.function(autopm.shard_tensor)
     try:
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), mock.patch.dict(os.environ, AUTOPM_SKIP_PASSES=",".join(program.skipped)):
             warnings.simplefilter("ignore")
             run = distribute(fn if program.outer_gradient else transform(fn))
             got = (transform(run) if program.outer_gradient else run)(*args)

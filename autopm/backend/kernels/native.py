@@ -28,7 +28,7 @@ from planner.kernel.draft import Draft
 from planner.kernel.program import Buffer, Paint, RowProgram, Store
 from planner.kernel.region import Objection
 
-# LLVM's context is shared by all that is compiled in it.
+# All PTX comes from one target machine.
 _compiling = threading.Lock()
 
 
@@ -63,19 +63,16 @@ mlir.register_lowering(_wait_p, _wait, cacheable=False)
 def _call(program: RowProgram, arrays: Sequence[Any], where: str, sharers: int = 1) -> list[Array]:
     results = [jax.ShapeDtypeStruct(buffer.shape, buffer.dtype) for buffer in program.results]
     aliases = {len(program.operands) + i: len(program.stores) + i for i in range(len(program.paints))}
+    if where == "cpu":
+        return list(
+            jax.ffi.ffi_call(host.target(program, sharers), results, input_output_aliases=aliases)(*arrays)
+        )
     with _compiling:
-        if where == "cpu":
-            call = jax.ffi.ffi_call(host.target(program, sharers), results, input_output_aliases=aliases)
-        else:
-            config = ptx.launch_config(program)
-            call = jax.ffi.ffi_call(
-                ptx.CALL,
-                results,
-                input_output_aliases=aliases,
-                custom_call_api_version=1,
-                legacy_backend_config=config,
-            )
-    return list(call(*arrays))
+        options: dict[str, Any] = {
+            "custom_call_api_version": 1,
+            "legacy_backend_config": ptx.launch_config(program),
+        }
+    return list(jax.ffi.ffi_call(ptx.CALL, results, input_output_aliases=aliases, **options)(*arrays))
 
 
 def objection(settings: Settings) -> Objection | None:

@@ -247,3 +247,17 @@ def test_ranking_keeps_the_options_of_a_parallel_function():
 def test_ranking_refuses_bad_input(devices, limit, complaint):
     with pytest.raises((ValueError, TypeError), match=complaint):
         autopm.rank_meshes(spectrum, devices, grid(8, 8), memory_limit=limit)
+
+
+def test_ranking_uses_the_solvers_cost_and_counts_donation():
+    ranked = autopm.rank_meshes(spectrum, 16, grid(64, 64, 64))
+    lowest = min(option.plan.cost for option in ranked)
+    assert [option.cost for option in ranked] == [option.plan.cost / lowest for option in ranked]
+
+    def peak(fn, **options):
+        return autopm.rank_meshes(fn, 4, grid(64, 64, 64), **options)[0].plan.peak_bytes
+
+    def halve(x):
+        return x / 2
+
+    assert peak(halve) > peak(halve, donate_argnums=0) == peak(jax.jit(halve, donate_argnums=0))

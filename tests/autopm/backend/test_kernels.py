@@ -279,3 +279,13 @@ def test_a_fresh_process_hits_the_compilation_cache(fft, tmp_path):
         for _ in range(2)
     ]
     assert counts == ["0 1\n", "1 0\n"]
+
+
+@pytest.mark.parametrize("kernels", ["native", "xla"])
+def test_a_search_of_a_table_is_one_region(kernels):
+    def spectrum(x):
+        return jnp.interp(x, np.geomspace(0.01, 2, 30), np.arange(30.0) ** 2)
+
+    x = noise(13, 10, 9)
+    x.flat[:3] = np.nan, np.inf, -np.inf
+    assert len(regions(assert_same(spectrum, x, kernels=kernels), x)) == 1

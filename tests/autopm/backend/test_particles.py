@@ -9,9 +9,9 @@ import pytest
 from jax import P
 
 import autopm
-from autopm.runtime import routing, strays
+from autopm.backend.kernels import native, searching
 from bench.corpus import _pm
-from tests.helpers import assert_close, assert_same, mesh_of, noise, planned_ops
+from tests.helpers import assert_same, mesh_of, noise, planned_ops
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*indivisible-boundary")
 SHAPE = (16, 16, 16)
@@ -199,22 +199,36 @@ class TestProfile:
 
 
 @pytest.mark.core
-@pytest.mark.parametrize("ranks", [routing.ranks_by_counting, routing.ranks_by_sorting])
-def test_both_ways_to_rank_messages(ranks):
-    owners = np.random.default_rng(0).choice([0, 1, 3, 5, 5], 200).astype(np.int32)
-    found, crowd = jax.jit(ranks, static_argnums=1)(owners, 5)
+@pytest.mark.parametrize("is_native", [True, False])
+def test_both_ways_to_rank_messages(is_native):
+    owners, (_, ranks) = (
+        np.random.default_rng(0).choice([0, 1, 3, 5, 5], 200).astype(np.int32),
+        searching.methods(is_native),
+    )
+    found, crowd = jax.jit(lambda x: native.when_compiled(ranks(x, 5)))(
+        jax.device_put(owners, jax.devices("cpu")[0])
+    )
     np.testing.assert_array_equal(found, [(owners[:i] == owner).sum() for i, owner in enumerate(owners)])
     assert crowd == np.bincount(owners)[:5].max()
 
 
 @pytest.mark.core
-@pytest.mark.parametrize("search", [strays.by_walking, strays.by_searching])
-def test_both_ways_to_find_flags(search):
-    flags = np.random.default_rng(0).random((12, 32)) < [[0.0], [0.1], [1.0], [0.0]] * 3
-    words = (flags << np.arange(32)).sum(1).astype(np.uint32)
-    for start in (0, 37, 64, 95, 340, 384):
-        want = [*(at for at in np.flatnonzero(flags) if at >= start), *[-1] * 20][:20]
-        assert_close(jax.jit(search, static_argnums=2)(words, np.int32(start), 20), np.array(want, np.int32))
+@pytest.mark.parametrize("rows", [5, 64, 381])
+@pytest.mark.parametrize("is_native", [True, False])
+def test_both_ways_to_find_flags(is_native, rows):
+    flags = (np.random.default_rng(0).random((6, 64)) < [[1.0], [0.1], [0.0]] * 2).ravel()[:rows]
+    search, _ = searching.methods(is_native)
+
+    def all_batches(flags):
+        table, count = search.counted(flags)
+        _, found = jax.lax.scan(
+            lambda at, _: tuple(search.next_batch(table, at, rows, 20))[::-1], np.int32(0), length=9
+        )
+        return native.when_compiled([count, found.ravel()])
+
+    count, found = jax.device_get(jax.jit(all_batches)(jax.device_put(flags, jax.devices("cpu")[0])))
+    assert count == flags.sum() and set(found[count:]) == {-1}
+    np.testing.assert_array_equal(np.sort(found[:count]), np.flatnonzero(flags))
 
 
 def test_the_program_for_accelerators_gives_the_same(monkeypatch):

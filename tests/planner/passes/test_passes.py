@@ -492,3 +492,38 @@ def test_complex_transforms_of_real_data_become_real():
 
 def test_a_branch_cut_keeps_the_complex_transforms():
     assert_keeps(around("real_transforms", lambda x: jnp.fft.ifft(jnp.log(jnp.fft.fft(x))).real, f32(64)))
+
+
+def hops(table, at, length):
+    numbers = lax.GatherDimensionNumbers((), (0,), (0,))
+    return lax.scan(
+        lambda i, _: (lax.gather(table, i[:, None], numbers, (1,), mode="clip"), None), at, length=length
+    )[0]
+
+
+def test_a_short_search_is_unrolled():
+    assert_rewrites(
+        around("unroll_searches", lambda *args: hops(*args, 2), i32(4), i32(64)),
+        """
+        (%0: i32[4], %1: i32[64])
+        %2: i32[] = constant[0]
+        %3: i32[] = constant[3]
+        %4: i32[64] = scan[carries=1, length=2] %1
+          (%5: i32[64])
+          %6: i32[64] = clamp %2 %5 %3
+          %7: i32[64] = take[*] %0 %6
+          return %7
+        return %4
+        """,
+        """
+        (%0: i32[4], %1: i32[64])
+        %2: i32[] = constant[0]
+        %3: i32[] = constant[3]
+        %4: i32[64] = clamp %2 %1 %3
+        %5: i32[64] = take[*] %0 %4
+        %6: i32[64] = clamp %2 %5 %3
+        %7: i32[64] = take[*] %0 %6
+        return %7
+        """,
+    )
+    assert_keeps(around("unroll_searches", lambda *args: hops(*args, 100), i32(4), i32(64)))

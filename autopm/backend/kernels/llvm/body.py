@@ -107,41 +107,26 @@ class Body:
         )
         return tuple(numbers.from_memory(code, each, dtype) for each in picked)
 
-    def _addresses(self, base: str, dtype: Any, offsets: Vec, part: int) -> Vec:
-        kind = f"[{numbers.parts(dtype)} x {numbers.stored_element(dtype)}]"
-        return Vec(
-            self.code.emit(f"getelementptr {kind}, ptr {base}, {offsets}, i32 {part}"), "ptr", offsets.lanes
-        )
-
     def _gathered(self, base: str, dtype: Any, offsets: Vec) -> Number:
-        code, found, align = self.code, [], numbers.alignment(dtype)
-        like = Vec("poison", numbers.stored_element(dtype), offsets.lanes)
-        for part in range(numbers.parts(dtype)):
-            if offsets.lanes == 1:
-                name = code.emit(
-                    f"load {like.type}, ptr {self.address(base, dtype, offsets, part)}, align {align}"
-                )
-            else:
-                places, everywhere = (
-                    self._addresses(base, dtype, offsets, part),
-                    like._replace(element="i1").constant(1),
-                )
-                name = code.call(
-                    like.type,
-                    f"llvm.masked.gather.{like.suffix}.v{like.lanes}p0",
-                    places,
-                    f"i32 {align}",
-                    everywhere,
-                    like,
-                )
-            found.append(numbers.from_memory(code, like._replace(name=name), dtype))
-        return tuple(found)
+        """Lane by lane, which is faster than a vector's gather where grids share their offsets."""
+        code, element, align = self.code, numbers.stored_element(dtype), numbers.alignment(dtype)
 
-    def address(self, base: str, dtype: Any, offset: Vec, part: int = 0) -> str:
-        """Of a part of the element at the offset in the first lane, which is not negative."""
+        def part(number: int) -> Vec:
+            places = (self.address(base, dtype, offsets, number, lane) for lane in range(offsets.lanes))
+            return code.vector(
+                element, *[code.emit(f"load {element}, ptr {each}, align {align}") for each in places]
+            )
+
+        return tuple(numbers.from_memory(code, part(number), dtype) for number in range(numbers.parts(dtype)))
+
+    def address(self, base: str, dtype: Any, offsets: Vec, part: int = 0, lane: int = 0) -> str:
+        """Of a part of the element at the offset in one lane, which is not negative."""
         code, element = self.code, numbers.stored_element(dtype)
-        start = code.at(f"[{numbers.parts(dtype)} x {element}]", base, code.lane(code.cast("zext", offset, "i64")))
-        return code.at(element, start, part)
+        offset = code.lane(offsets, lane)
+        if offsets.element != "i64":
+            offset = code.emit(f"zext {offsets.element} {offset} to i64")
+        start = code.at(f"[{numbers.parts(dtype)} x {element}]", base, offset)
+        return code.at(element, start, part) if part else start
 
     def store_all(self) -> None:
         code = self.code

@@ -11,8 +11,10 @@ import contextlib
 import ctypes
 import functools
 import os
-from collections.abc import Iterator, Sequence
+import threading
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from typing import NamedTuple
 
 import jax
 import llvmlite.binding as llvm
@@ -25,28 +27,42 @@ from planner.ir.ops import COMBINERS
 from planner.kernel.program import Paint, RowProgram
 from planner.sharding.layout import ceil_div
 
-LANES = 8
 # A thread is worth starting for so many rows, and a band worth having for so many cells.
 THREAD_ROWS, BAND_CELLS = 2**14, 2**10
 # A tile's bands are the bits of a word, and these words lie on the stack.
 MAX_BANDS, MAX_TILES, TILE_VECTORS = 32, 4096, 32
 # The corners of a row are painted in a loop if there are more than this.
 UNROLLED = 27
-# With fewer rows, LLVM's optimiser takes longer than a thousand calls would gain.
-OPTIMISED_ROWS = 2**16
+
+
+class Effort(NamedTuple):
+    """From so many `rows` on, a kernel has these `lanes` and LLVM's level of optimisation."""
+
+    rows: int
+    lanes: int
+    level: int
+
+
+# For few rows, good code takes longer to make than it gains.
+EFFORTS = (Effort(2**16, 8, 2), Effort(2**10, 4, 1), Effort(0, 1, 0))
 
 # Machine code lives as long as its engine, and XLA never forgets a handler.
 _engines: dict[str, Future[llvm.ExecutionEngine]] = {}
 # LLVM works here while Python goes on tracing.
 _compiler = ThreadPoolExecutor(1, "autopm-llvm")
+_starting = threading.Lock()
 
 
 def target(program: RowProgram, devices: int) -> str:
     """Starts to compile the program, for a process that runs so many `devices`, and gives its handler's name."""
-    name = name_of(program, devices)
-    if name not in _engines:
-        writer = Writer(program, threads_for(devices))
-        _engines[name] = _compiler.submit(_registered, name, writer.module(), program.rows >= OPTIMISED_ROWS)
+    return started(name_of(program, devices), lambda: Writer(program, threads_for(devices)).module(), program.rows)
+
+
+def started(name: str, write: Callable[[], Code], rows: int) -> str:
+    """Starts to compile a handler that loops over so many rows, unless one has this name already."""
+    with _starting:
+        if name not in _engines:
+            _engines[name] = _compiler.submit(_registered, name, write(), rows)
     return name
 
 
@@ -56,10 +72,11 @@ def finish() -> None:
         engine.result()
 
 
-def _registered(name: str, code: Code, optimised: bool) -> llvm.ExecutionEngine:
-    machine = _machine()
+def _registered(name: str, code: Code, rows: int) -> llvm.ExecutionEngine:
+    level = effort_for(rows).level
+    machine = _machine(level)
     module = parsed(code, machine)
-    if optimised:
+    if level > 1:
         optimise(module, machine, 1)
     engine = llvm.create_mcjit_compiler(module, machine)
     engine.finalize_object()
@@ -71,6 +88,10 @@ def _registered(name: str, code: Code, optimised: bool) -> llvm.ExecutionEngine:
 def name_of(program: RowProgram, devices: int) -> str:
     """It says nothing of this machine, so all processes of a job, and JAX's compilation cache, agree on it."""
     return f"autopm_{program.digest}_{devices}"
+
+
+def effort_for(rows: int) -> Effort:
+    return next(each for each in EFFORTS if rows >= each.rows)
 
 
 def threads_for(devices: int) -> int:
@@ -85,11 +106,11 @@ def features() -> dict[str, bool]:
     return llvm.get_host_cpu_features()
 
 
-def _machine() -> llvm.TargetMachine:
+def _machine(level: int) -> llvm.TargetMachine:
     """A new one, since an engine takes it over."""
     flags = ",".join(f"{'+' if present else '-'}{name}" for name, present in features().items())
     return llvm.Target.from_default_triple().create_target_machine(
-        llvm.get_host_cpu_name(), flags, opt=2, jit=True
+        llvm.get_host_cpu_name(), flags, opt=level, jit=True
     )
 
 
@@ -99,7 +120,7 @@ class Writer:
     def __init__(self, program: RowProgram, threads: int) -> None:
         self.code, self.program = Code(), program
         self.buffers = len(program.operands) + len(program.results)
-        self.lanes = LANES if program.rows >= LANES else 1
+        self.lanes = effort_for(program.rows).lanes
         self.vectors = ceil_div(program.rows, self.lanes)
         limits = [
             program.rows // THREAD_ROWS,
