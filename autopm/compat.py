@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import inspect
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from jax._src import api_util as _api_util
 from jax._src import callback as _callback
+from jax._src import checkify as _checkify
 from jax._src import config as _config
 from jax._src import core as _core
 from jax._src import debugging as _debugging
@@ -17,8 +20,11 @@ from jax._src import dispatch as _dispatch
 from jax._src import distributed as _distributed
 from jax._src import lib as _lib
 from jax._src import mesh as _mesh
+from jax._src import util as _util
 from jax._src import xla_bridge as _bridge
+from jax._src.interpreters import mlir as _mlir
 from jax._src.interpreters import partial_eval as _partial_eval
+from jax._src.interpreters import pxla as _pxla
 from jax._src.lax import lax as _lax
 from jax._src.lib import xla_client as _xla_client
 from jax.extend import core
@@ -31,6 +37,8 @@ CPU_QUEUE_CAN_DEADLOCK = VERSION < (0, 12, 1)
 MERGES_CONSTANTS = VERSION < (0, 12, 0)
 
 _WIDE = frozenset(map(np.dtype, ("int64", "uint64", "float64", "complex128")))
+
+_LOWER_FUN = mlir.lower_fun(print).__code__
 
 # A closed jaxpr: `ClosedJaxpr` before 0.11.2, `Jaxpr` since.
 Jaxpr = Any
@@ -52,7 +60,33 @@ def trace(fn: Callable[..., Any], *types: Any) -> Jaxpr:
 
 def full_trace(fn: Callable[..., Any], *types: Any) -> Trace:
     traced: Any = jax.jit(fn).trace(*types)
-    return Trace(traced.lojax.jaxpr, traced.jaxpr, list(traced._consts))
+    return Trace(_without_references(traced.lojax.jaxpr), traced.jaxpr, list(traced._consts))
+
+
+def _without_references(jaxpr: Jaxpr) -> Jaxpr:
+    """Local `Ref`s become values, as they do when `jit` lowers."""
+    if _core.internal_mutable_array_effect not in jaxpr.effects:
+        return jaxpr
+    return _pxla._discharge_internal_refs(jaxpr)
+
+
+def pose_as(flat: Callable[..., Any], fn: Callable[..., Any], arguments: Sequence[str]) -> None:
+    """JAX's errors about a tracer in `flat` will name `fn`, and these arguments."""
+    place = _api_util.fun_sourceinfo(fn)
+    flat.__fun_debug_info__ = _core.DebugInfo("parallelize", place, tuple(arguments), _core.initial_result_paths)  # type: ignore[attr-defined]
+
+
+def clear_with_jax(cache: Any) -> None:
+    """`jax.clear_caches()` will call `cache.cache_clear()`, for as long as the cache lives."""
+    _util.register_cache(cache, "autopm")
+
+
+def written_in_jax(primitive: core.Primitive) -> Callable[..., Any] | None:
+    """The function of operands and params that a primitive is lowered through, if that is how it is lowered."""
+    rule = getattr(_mlir._lowerings.get(primitive), "rule", None)
+    if getattr(rule, "__code__", None) is not _LOWER_FUN:
+        return None
+    return inspect.getclosurevars(rule).nonlocals["fun"]  # type: ignore[arg-type]
 
 
 def expanded(jaxpr: Jaxpr) -> Jaxpr:
@@ -87,6 +121,12 @@ def frames(equation: Equation) -> Iterator[tuple[str, Callable[[], int]]]:
     if (traceback := equation.source_info.traceback) is not None:
         for code, offset in zip(*traceback.raw_frames()):
             yield code.co_filename, lambda code=code, offset=offset: traceback.code_addr2line(code, offset)  # type: ignore[misc]
+
+
+def is_partitionable(equation: Equation) -> bool:
+    """`jax.threefry_partitionable` where the equation was traced."""
+    with equation.ctx.manager:
+        return _config.threefry_partitionable.value
 
 
 def tracing_context() -> Hashable:
@@ -133,15 +173,47 @@ def is_tracing() -> bool:
 
 def unordered_effects(effects: Any) -> set[Any]:
     """What keeps a call with these effects from being removed; a multi-device `jit` refuses ordered ones."""
-    return {_debugging.debug_effect} if effects else set()
+    return {_debugging.debug_effect} if has_effects(effects) else set()
 
 
-def register_batching(primitive: core.Primitive, rule: Callable[..., Any]) -> None:
-    """`rule(operands, dims, **params)` is asked only if some operand is batched."""
+def has_effects(effects: Any) -> bool:
+    """JAX also counts the use of a named axis as one."""
+    return any(not isinstance(each, _core.NamedAxisEffect) for each in effects)
 
-    def batcher(_: Any, operands: Sequence[Any], dims: Sequence[int | None], **params: Any) -> Any:
-        if any(dim is not None for dim in dims):
-            return rule(operands, dims, **params)
+
+def named_axes(effects: Any) -> set[Hashable]:
+    return {each.name for each in effects if isinstance(each, _core.NamedAxisEffect)}
+
+
+def register_checking(primitive: core.Primitive, rule: Callable[..., Any]) -> None:
+    """`rule(categories, *operands, **params)` gives an error and the results, as a checkified function does."""
+
+    def check(*args: Any, **params: Any) -> tuple[Any, Any]:
+        start = 2 + next(i for i, arg in enumerate(args) if isinstance(arg, _checkify.Error))
+        error, results = rule(*args[start - 1 :], **params)
+        leaves, tree = jax.tree.flatten(error)
+        merge = _checkify.error_checks[_checkify.check_p]
+        return merge(*args[:start], *leaves, err_tree=tree, debug=False)[0], results
+
+    _checkify.error_checks[primitive] = check
+
+
+def is_export(context: Any) -> bool:
+    """Whether a lowering is for `jax.export`."""
+    return context.module_context.lowering_parameters.for_export
+
+
+def register_batching(
+    primitive: core.Primitive, rule: Callable[..., Any], uses: Callable[..., bool] | None = None
+) -> None:
+    """`rule(operands, dims, **params)` is asked only if some operand is batched.
+
+    Given `uses(axis name, **params)`, it is also asked if that holds, and gets the axis as a keyword.
+    """
+
+    def batcher(axis: Any, operands: Sequence[Any], dims: Sequence[int | None], **params: Any) -> Any:
+        if any(dim is not None for dim in dims) or (uses and uses(axis.name, **params)):
+            return rule(operands, dims, **params, **({"axis": axis} if uses else {}))
         results = primitive.bind(*operands, **params)
         return results, [None] * len(results) if primitive.multiple_results else None
 

@@ -11,6 +11,7 @@ import jax
 from jax.sharding import AbstractMesh
 
 from autopm import compat
+from autopm.api import trees
 from autopm.api.overflow import advice_on_overflow
 
 
@@ -32,16 +33,25 @@ class Selection:
         jax.jit(fn, **{f"{option}_argnums": numbers, f"{option}_argnames": names})  # type: ignore[call-overload]  # raises if they are bad
         at = {numbers} if isinstance(numbers, int) else set(numbers or ())
         called = {names} if isinstance(names, str) else set(names or ())
-        try:
-            parameters = list(inspect.signature(fn).parameters.values())
-        except (TypeError, ValueError):
-            parameters = []
-        either = {i: each.name for i, each in enumerate(parameters) if each.kind is each.POSITIONAL_OR_KEYWORD}
+        either = {
+            i: each.name for i, each in enumerate(_parameters(fn)) if each.kind is each.POSITIONAL_OR_KEYWORD
+        }
         both = {i: name for i, name in either.items() if i in at or name in called}
         return cls(frozenset({*at, *both}), frozenset({*called, *both.values()}))
 
     def has(self, key: int | str, count: int) -> bool:
         return key in self.names if isinstance(key, str) else key in self.numbers or key - count in self.numbers
+
+
+def _parameters(fn: Callable[..., Any]) -> list[inspect.Parameter]:
+    try:
+        return list(inspect.signature(fn).parameters.values())
+    except (TypeError, ValueError):
+        return []
+
+
+def positional_names(fn: Callable[..., Any]) -> list[str]:
+    return [each.name for each in _parameters(fn) if each.kind <= each.POSITIONAL_OR_KEYWORD]
 
 
 class Call(NamedTuple):
@@ -76,12 +86,37 @@ def flatten(name: str, static: Selection, args: Sequence[Any], kwargs: dict[str,
                 "Pass a hashable value, such as a tuple, or do not mark it static."
             ) from None
         del given[key]
-    leaves, tree = jax.tree.flatten(list(given.values()))
+    leaves, tree = trees.flatten(list(given.values()))
     try:
         types = tuple(map(_type, leaves))
+        hash(tree)
     except TypeError:
         raise TypeError(_not_an_array(name, given)) from None
+    if any(
+        not isinstance(size, int) and jax.export.is_symbolic_dim(size) for shape, *_ in types for size in shape
+    ):
+        raise ValueError(f"{name} got a symbolic shape, but a plan needs sizes. Export it once for each shape.")
     return Call(fixed, tuple(given), tree, types, compat.tracing_context()), leaves
+
+
+def flatten_like(call: Call, fn: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
+    """The arrays of a call to what was compiled for `call`. As in JAX, static arguments are left out of it."""
+    names = positional_names(fn)
+    places = {key: names.index(key) if key in names else key for key in call.keys}
+    in_order = sorted((key for key in call.keys if isinstance(places[key], int)), key=places.__getitem__)
+    keywords = {names[key] if isinstance(key, int) and key < len(names) else key: key for key in call.keys}
+    given = dict(zip(in_order, args)) | {
+        keywords[name]: value for name, value in kwargs.items() if name in keywords
+    }
+    if not len(args) + len(kwargs) == len(given) == len(call.keys):
+        raise TypeError(
+            f"This was compiled for the arguments ({', '.join(map(str, keywords))}), but got {len(args)} "
+            f"by position and ({', '.join(kwargs)}) by keyword. Pass each once, and leave out the static ones."
+        )
+    leaves, tree = trees.flatten([given[key] for key in call.keys])
+    if tree != call.tree:
+        raise TypeError(f"This was compiled for arguments of the structure {call.tree}, but got {tree}.")
+    return leaves
 
 
 def _type(leaf: Any) -> tuple[tuple[int, ...], Any, bool]:
@@ -93,34 +128,39 @@ def _not_an_array(name: str, given: dict[int | str, Any]) -> str:
     for key, value in given.items():
         for path, leaf in jax.tree.leaves_with_path(value):
             try:
-                _type(leaf)
+                _type(leaf) if trees.is_array(leaf) else hash(leaf)
             except TypeError:
                 return (
                     f"Argument {key!r}{jax.tree_util.keystr(path)} of {name} is a {type(leaf).__name__}, which "
-                    "is not an array. Pass an array, or mark the argument with static_argnums or static_argnames."
+                    "is not an array that JAX takes, and cannot be static. Pass an array or a hashable value."
                 )
     raise AssertionError
 
 
 def trace(fn: Callable[..., Any], call: Call, mesh: AbstractMesh) -> tuple[compat.Trace, Any]:
     """The one-device trace, and the results' pytree."""
-    trees = []
+    structures = []
 
     def flat(*leaves: Any) -> list[Any]:
         args, kwargs = call.arguments(leaves)
         with advice_on_overflow():
-            results, tree = jax.tree.flatten(fn(*args, **kwargs))
-        trees.append(tree)
+            results, tree = trees.flatten(fn(*args, **kwargs))
+        structures.append(tree)
         return results
 
     flat.__name__ = getattr(fn, "__name__", "function")
+    names = dict(enumerate(positional_names(fn)))
+    stems = (key if isinstance(key, str) else names.get(key, f"args[{key}]") for key in call.keys)
+    compat.pose_as(
+        flat, fn, [name for each in zip(stems, call.tree.children()) for name in trees.leaf_names(*each)]
+    )
     types = [jax.ShapeDtypeStruct(shape, dtype, weak_type=weak) for shape, dtype, weak in call.types]
     try:
         with compat.mesh_context():
-            return compat.full_trace(flat, *types), trees[-1]
+            return compat.full_trace(flat, *types), structures[-1]
     except RuntimeError as error:
         if "PartitionSpec" not in str(error):
             raise
     # Only a sharding constraint with a bare PartitionSpec needs the mesh, which otherwise leaks into types.
     with compat.mesh_context(mesh):
-        return compat.full_trace(flat, *types), trees[-1]
+        return compat.full_trace(flat, *types), structures[-1]

@@ -14,10 +14,11 @@ from jax.sharding import Mesh
 
 from autopm import compat, meshes
 from autopm.api import annotations as annotating
-from autopm.api import calls, plans, transforms
+from autopm.api import calls, plans, transforms, trees
 from autopm.api.calls import Selection
 from autopm.api.profiling import Profile, profile_of
 from autopm.api.program import Prepared, Program
+from autopm.api.stages import Stage
 from autopm.settings import Settings
 
 # Each holds a plan, an executable and its large constants.
@@ -95,6 +96,19 @@ def _checked_options(options: Mapping[str, Any] | None) -> tuple[tuple[str, Any]
     return tuple(sorted(options.items()))
 
 
+class _Programs:
+    """By signature, a program and the pytree of its results; the least recently used comes first."""
+
+    def __init__(self) -> None:
+        self.entries: OrderedDict[Hashable, tuple[Program, Any]] = OrderedDict()
+        self.lock = threading.RLock()
+        compat.clear_with_jax(self)
+
+    def cache_clear(self) -> None:
+        with self.lock:
+            self.entries.clear()
+
+
 class Parallel:
     """Behaves as a jitted function does, and plans and compiles once for each signature."""
 
@@ -109,16 +123,16 @@ class Parallel:
         functools.update_wrapper(self, fn, updated=())
         self._fn, self._settings, self._static, self._donated = fn, settings, static, donated
         self._name = getattr(fn, "__name__", type(fn).__name__)
-        self._programs: OrderedDict[Hashable, tuple[Program, Any]] = OrderedDict()
-        self._lock = threading.RLock()
-        self._plain = jax.jit(
-            fn,
+        self._programs = _Programs()
+        self._jit = functools.partial(
+            jax.jit,
             static_argnums=tuple(static.numbers),
             static_argnames=tuple(static.names),
             donate_argnums=tuple(donated.numbers),
             donate_argnames=tuple(donated.names),
             compiler_options=dict(compiler_options) or None,
         )
+        self._plain: Any = self._jit(fn)
 
     def __get__(self, instance: object, _: type | None = None) -> Any:
         return self if instance is None else functools.partial(self, instance)
@@ -126,18 +140,22 @@ class Parallel:
     def __repr__(self) -> str:
         return f"<parallel function {self._name}>"
 
-    def _is_plain(self) -> bool:
-        return not isinstance(self._settings, Settings) and compat.ambient_mesh() is None
+    def _is_plain(self, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+        """Whether there is no mesh, and `jit` takes these arguments."""
+        if isinstance(self._settings, Settings) or compat.ambient_mesh() is not None:
+            return False
+        return not isinstance(calls.flatten(self._name, self._static, args, kwargs)[0].tree, trees.MixedTree)
 
     def _prepare(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Prepared:
         settings = self._settings
         if not isinstance(settings, Settings):
             settings = settings(compat.ambient_mesh() or Mesh(jax.local_devices()[:1], ("x",)))
         call, leaves = calls.flatten(self._name, self._static, args, kwargs)
-        with self._lock:
-            if (key := (call, settings)) in self._programs:
-                self._programs.move_to_end(key)
-                program, results = self._programs[key]
+        programs = self._programs.entries
+        with self._programs.lock:
+            if (key := (call, settings)) in programs:
+                programs.move_to_end(key)
+                program, results = programs[key]
                 return Prepared(program, leaves, call, results)
             trace, results = calls.trace(self._fn, call, settings.abstract_mesh)
             tracers = trace.tracers
@@ -145,13 +163,15 @@ class Parallel:
                 trace, settings, self._name, [len(tracers) + i for i in call.leaves_of(self._donated)]
             )
             if not tracers:
-                self._programs[key] = program, results
-                if len(self._programs) > MAX_SIGNATURES:
-                    self._programs.popitem(last=False)
+                programs[key] = program, results
+                if len(programs) > MAX_SIGNATURES:
+                    programs.popitem(last=False)
         return Prepared(program, [*tracers, *leaves], call, results)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if self._is_plain():
+        if jax.config.jax_disable_jit:  # type: ignore[attr-defined]
+            return self._fn(*args, **kwargs)
+        if self._is_plain(args, kwargs):
             return self._plain(*args, **kwargs)
         program, leaves, _, results = self._prepare(args, kwargs)
         _refuse_structs(self._name, leaves)
@@ -167,14 +187,41 @@ class Parallel:
         _refuse_structs(self._name, leaves)
         return profile_of(program, leaves)
 
+    def eval_shape(self, *args: Any, **kwargs: Any) -> Any:
+        """As `jax.jit(fn).eval_shape`. It plans nothing."""
+        program, *_, results = self._prepare(args, kwargs)
+        types = program.out_types
+        return results.unflatten([jax.ShapeDtypeStruct(t.shape, t.dtype, weak_type=t.weak_type) for t in types])
+
+    def trace(self, *args: Any, **kwargs: Any) -> Any:
+        """As `jax.jit(fn).trace`, which `jax.export` uses. What it compiles wants arguments placed as planned."""
+        if self._is_plain(args, kwargs):
+            return self._plain.trace(*args, **kwargs)
+        program, _, call, _ = self._prepare(args, kwargs)
+        shardings = program.in_shardings[len(program.in_types) - len(call.types) :]
+        has_devices = isinstance(program.settings.devices, Mesh)
+        structs = [
+            jax.ShapeDtypeStruct(shape, dtype, sharding=sharding if has_devices else None, weak_type=weak)
+            for (shape, dtype, weak), sharding in zip(call.types, shardings)
+        ]
+        placed, keywords = call.arguments(structs)
+        return self._jit(self).trace(*placed, **keywords)
+
+    def clear_cache(self) -> None:
+        """Forgets all traces, plans and executables."""
+        self._programs.cache_clear()
+        self._plain.clear_cache()
+
     def lower(self, *args: Any, **kwargs: Any) -> Any:
         """As `jax.jit(fn).lower`. A mesh without devices lowers for CUDA."""
-        if self._is_plain():
+        if self._is_plain(args, kwargs):
             return self._plain.lower(*args, **kwargs)
         prepared = self._prepare(args, kwargs)
         has_devices = isinstance(prepared.program.settings.devices, Mesh)
-        return _Stage(
-            prepared.program.lower(**({} if has_devices else {"lowering_platforms": ("cuda",)})), prepared
+        return Stage(
+            prepared.program.lower(**({} if has_devices else {"lowering_platforms": ("cuda",)})),
+            self._fn,
+            prepared,
         )
 
 
@@ -208,22 +255,3 @@ def on_mesh(
 def _refuse_structs(name: str, leaves: Sequence[Any]) -> None:
     if any(isinstance(leaf, jax.ShapeDtypeStruct) for leaf in leaves):
         raise TypeError(f"{name} needs arrays to run. A ShapeDtypeStruct serves for .plan() and .lower().")
-
-
-class _Stage:
-    """JAX's lowered or compiled program, which takes and returns the function's own pytrees."""
-
-    def __init__(self, stage: Any, prepared: Prepared) -> None:
-        self._stage, self._prepared = stage, prepared._replace(leaves=[])
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._stage, name)
-
-    def compile(self, *args: Any, **kwargs: Any) -> _Stage:
-        with self._prepared.program.context():
-            return _Stage(self._stage.compile(*args, **kwargs), self._prepared)
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        program, _, call, results = self._prepared
-        leaves = call.tree.flatten_up_to([*args, *(kwargs[key] for key in sorted(kwargs))])
-        return results.unflatten(program(*jax.tree.leaves(leaves), executable=self._stage))

@@ -18,6 +18,7 @@ from jax.sharding import AbstractMesh, Mesh, NamedSharding
 from autopm import meshes
 from autopm.api import layouts
 from autopm.api.program import Prepared
+from autopm.api.trees import leaf_names, rebuilt
 from planner.analysis import memory
 from planner.report import graphviz, network, page, recorder, storage, summary
 from planner.report.records import PlanRecord, Port
@@ -88,7 +89,7 @@ class Plan(PlanRecord):
     def out_shardings(self) -> Any:
         """Shaped like the results."""
         flat = self._shardings(self.results)
-        return _rebuilt(self._trees.results, flat) if self._trees else tuple(flat)
+        return rebuilt(self._trees.results, flat) if self._trees else tuple(flat)
 
     def to_json(self, path: Path | None = None) -> str:
         """The text of a plan file, which `load_plan` reads; it is also written to `path`, if given."""
@@ -111,7 +112,7 @@ class Plan(PlanRecord):
             return dict(enumerate(flat))
         rest = iter(flat)
         return {
-            key: None if tree is None else _rebuilt(tree, [next(rest) for _ in range(tree.num_leaves)])
+            key: None if tree is None else rebuilt(tree, [next(rest) for _ in range(tree.num_leaves)])
             for key, tree in self._trees.arguments.items()
         }
 
@@ -136,14 +137,14 @@ def plan_of(prepared: Prepared) -> Plan:
     trees = dict(zip(call.keys, call.tree.children()))
     traced = len(program.in_types) - len(call.types)  # what the function closes over, under a transformation
     names = [f"closed-over value {i}" for i in range(traced)]
-    names += [name for key, tree in trees.items() for name in _leaf_names(f"argument {key}", tree)]
+    names += [name for key, tree in trees.items() for name in leaf_names(f"argument {key}", tree)]
     record = recorder.record(
         program.name,
         graph,
         settings.mesh,
         program.scale,
         names,
-        _leaf_names("result", results),
+        leaf_names("result", results),
         program.findings,
         memory.peak_bytes(graph, program.donated),
         program.partitioned.cost,
@@ -166,20 +167,6 @@ def load_plan(path: Path) -> Plan:
 
 def _values(record: PlanRecord) -> list[Any]:
     return [getattr(record, field.name) for field in dataclasses.fields(PlanRecord) if not field.kw_only]
-
-
-def _rebuilt(tree: Any, leaves: Sequence[Any]) -> Any:
-    """Some pytrees convert their leaves to arrays, and so cannot hold anything else: those stay flat."""
-    try:
-        return tree.unflatten(leaves)
-    except Exception:
-        return list(leaves)
-
-
-def _leaf_names(stem: str, tree: Any) -> list[str]:
-    paths = jax.tree.leaves_with_path(_rebuilt(tree, [object() for _ in range(tree.num_leaves)]))
-    names = [stem + jax.tree_util.keystr(path) for path, _ in paths]
-    return names if len(set(names)) == tree.num_leaves else [f"{stem}[{i}]" for i in range(tree.num_leaves)]
 
 
 def saved(text: str, path: Path | None) -> str:

@@ -13,7 +13,7 @@ from jax import Array
 from jax.sharding import Mesh, NamedSharding
 
 from autopm import compat
-from autopm.api import cluster, collector, review
+from autopm.api import cluster, collector, debugging, review
 from autopm.api.calls import Call
 from autopm.api.placement import placed
 from autopm.backend import jaxdecomp
@@ -60,15 +60,18 @@ class Program:
         """A program with a `root` is a derivative of that one, which has run already and had its effects."""
         self.root = root
         self.jaxpr, self.consts = compat.opened(trace.expanded)
-        self._as_written = trace.as_written
+        self._trace = trace
         self.settings, self.name, self.donated = settings, name, tuple(donated)
         self.in_types = [var.aval for var in self.jaxpr.invars]
         self.out_types = [var.aval for var in self.jaxpr.outvars]
         self._agreed = False
         self.variant: Any = None  # what stands for it under JAX's transformations
 
+    def with_settings(self, settings: Settings) -> Program:
+        return Program(self._trace, settings, self.name, self.donated, self.root)
+
     def on_one_device(self, *args: Array) -> list[Array]:
-        return compat.evaluate(self._as_written, *args)
+        return compat.evaluate(self._trace.as_written, *args)
 
     @cached_property
     @collector.paused()
@@ -214,6 +217,11 @@ class Program:
 
     def __call__(self, *args: Any, executable: Callable[..., list[Array]] | None = None) -> list[Array]:
         platform = self.devices.devices.flat[0].platform
+        if tests := debugging.tests():
+            with debugging.off():
+                results = self(*args, executable=executable or self.sparing)
+            debugging.check(results, tests, lambda: self.on_one_device(*args), self.name)
+            return results
         self.agree(args)
         with self.context():
             executable, constants = executable or self.executable, self.constants

@@ -7,9 +7,10 @@ starts again from the arguments, so the only residuals are those, sharded as the
 
 from __future__ import annotations
 
+import functools
 import threading
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -17,6 +18,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.experimental import checkify
 from jax.extend.core import Primitive
 from jax.interpreters import ad, mlir
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
@@ -46,6 +48,8 @@ class Variant:
     # For a tangent program: what it is the derivative of, and along which arguments.
     tangent_of: tuple[Variant, tuple[int, ...]] | None = None
     is_derivative: bool = False
+    # The names of the axes that its own `vmap`s bind.
+    bound: frozenset[Hashable] = frozenset()
 
     def __post_init__(self) -> None:
         self.derived: dict[Hashable, Variant] = {}
@@ -133,14 +137,33 @@ def _types(*_: Any, variant: Variant) -> tuple[list[Any], set[Any]]:
     return [_bare(aval) for aval in variant.out_types], effects
 
 
-def _inlined(_: Array, *args: Array, variant: Variant) -> list[Array]:
+def _lower(context: Any, *operands: Any, variant: Variant) -> Any:
     program = variant.program
+    if compat.is_export(context):
+        program = _exported(program, context.module_context.platforms)
+    return mlir.lower_fun(functools.partial(_inlined, program), multiple_results=True)(context, *operands)
+
+
+def _exported(program: Program, platforms: Sequence[str]) -> Program:
+    """Generated kernels live in this process, so an export has XLA's path."""
+    settings = program.settings
+    if settings.kernels == "native":
+        raise ValueError(f'{program.name} has kernels="native", which cannot be exported. Pass kernels="auto".')
+    if list(platforms) != [settings.platform]:
+        raise ValueError(
+            f"{program.name} is planned for {settings.platform}, not for {', '.join(platforms)}. "
+            "Export it for that platform alone, or parallelize it on a mesh of the other."
+        )
+    return program.with_settings(replace(settings, kernels="xla"))
+
+
+def _inlined(program: Program, _: Array, *args: Array) -> list[Array]:
     program.agree()
     with compat.mesh_context(program.settings.abstract_mesh):
         return program.distributed(*args, *map(jnp.asarray, program.optimised.constants))
 
 
-mlir.register_lowering(parallel_p, mlir.lower_fun(_inlined, multiple_results=True))
+mlir.register_lowering(parallel_p, _lower)
 compat.lowers_with_devices(parallel_p)
 DELICATE.add(parallel_p.name)
 
@@ -180,7 +203,13 @@ def _jvp(primals: Sequence[Any], tangents: Sequence[Any], variant: Variant) -> t
     def make() -> Variant:
         in_types = [*variant.in_types, *(variant.in_types[i] for i in moving)]
         return Variant(
-            variant.root, tangent, in_types, [variant.out_types[i] for i in smooth], (variant, moving), True
+            variant.root,
+            tangent,
+            in_types,
+            [variant.out_types[i] for i in smooth],
+            (variant, moving),
+            True,
+            variant.bound,
         )
 
     results = parallel_p.bind(*primals, variant=variant)
@@ -214,32 +243,49 @@ def _transpose(cotangents: Sequence[Any], anchor: Array, *args: Any, variant: Va
 
     def make() -> Variant:
         in_types = [*(variant.in_types[i] for i in known), *(variant.out_types[i] for i in used)]
-        return Variant(variant.root, backward, in_types, [variant.in_types[i] for i in unknown], None, True)
+        return Variant(
+            variant.root, backward, in_types, [variant.in_types[i] for i in unknown], None, True, variant.bound
+        )
 
     derived = variant.derive(("transpose", unknown, used), make)
     found = parallel_p.bind(anchor, *(args[i] for i in known), *(cotangents[i] for i in used), variant=derived)
     return [None, *map(dict(zip(unknown, found)).get, range(len(args)))]
 
 
+def _uses(name: Hashable, variant: Variant) -> bool:
+    return name in compat.named_axes(variant.root.jaxpr.effects) - variant.bound
+
+
 def _batch(
-    operands: Sequence[Array], dims: Sequence[int | None], variant: Variant
+    operands: Sequence[Array], dims: Sequence[int | None], variant: Variant, axis: Any
 ) -> tuple[list[Array], list[int]]:
     anchor, *args = operands
-    size = next(operand.shape[dim] for operand, dim in zip(operands, dims) if dim is not None)
-    axes = tuple(dims[1:])
+    axes, name = tuple(dims[1:]), axis.name if _uses(axis.name, variant) else None
 
     def make() -> Variant:
         in_types = [_bare(jax.typeof(arg)) for arg in args]
-        out_types = [_bare(aval).update(shape=(size, *aval.shape)) for aval in variant.out_types]
-        return Variant(
-            variant.root, jax.vmap(variant, axes, axis_size=size), in_types, out_types, None, variant.is_derivative
-        )
+        out_types = [_bare(aval).update(shape=(axis.size, *aval.shape)) for aval in variant.out_types]
+        fn = jax.vmap(variant, axes, axis_name=name, axis_size=axis.size)
+        return Variant(variant.root, fn, in_types, out_types, None, variant.is_derivative, variant.bound | {name})
 
     anchor = anchor if dims[0] is None else anchor.sum()
-    results = parallel_p.bind(anchor, *args, variant=variant.derive(("vmap", axes, size), make))
+    results = parallel_p.bind(anchor, *args, variant=variant.derive(("vmap", axes, axis.size, name), make))
     return results, [0] * len(results)
+
+
+def _check(categories: Any, anchor: Array, *args: Array, variant: Variant) -> tuple[Any, list[Array]]:
+    """It is traced here and once only, since each trace numbers its errors anew."""
+    with compat.mesh_context():
+        trace = jax.make_jaxpr(checkify.checkify(variant, categories), return_shape=True)
+        jaxpr, shapes = trace(*map(_struct, variant.in_types))
+    fn = functools.partial(compat.evaluate, jaxpr)
+    checked = Variant(
+        variant.root, fn, variant.in_types, jaxpr.out_avals, None, variant.is_derivative, variant.bound
+    )
+    return jax.tree.unflatten(jax.tree.structure(shapes), parallel_p.bind(anchor, *args, variant=checked))
 
 
 ad.primitive_jvps[parallel_p] = _jvp
 ad.primitive_transposes[parallel_p] = _transpose
-compat.register_batching(parallel_p, _batch)
+compat.register_batching(parallel_p, _batch, _uses)
+compat.register_checking(parallel_p, _check)

@@ -34,7 +34,7 @@ class Survey(NamedTuple):
 
 
 # Primitives that must not be passed on unseen inside a small loop or branch.
-DELICATE: set[str] = set()
+DELICATE = {"shard_map"}
 _surveys: weakref.WeakKeyDictionary[Any, Survey] = weakref.WeakKeyDictionary()
 
 
@@ -54,7 +54,7 @@ def tensor_type(aval: Any) -> Type:
     if not isinstance(aval, jax.core.ShapedArray):
         raise NotImplementedError(
             f"autopm distributes arrays, but the function passes a value of type {aval} between operations. "
-            "Return updated arrays instead of using mutable references or tokens."
+            "Return updated arrays instead of passing in mutable references, and use no tokens."
         )
     return Type(aval.shape, aval.dtype)
 
@@ -84,8 +84,9 @@ def inline(
             source, origin = best_source(compat.frames(each), outer.source), builder.place.origin + 1
             builder.place = Place(each.primitive.name, source, origin, chunk_of(each, outer.chunk))
         results = tuple(tensor_type(var.aval) for var in each.outvars)
+        operands, effectful = tuple(map(read, each.invars)), compat.has_effects(each.effects)
         equation = Equation(
-            each.primitive, each.params, tuple(map(read, each.invars)), results, bool(each.effects)
+            each.primitive, each.params, operands, results, effectful, compat.is_partitionable(each)
         )
         env.update(zip(each.outvars, translate(builder, equation), strict=True))
     builder.place, builder.decomposing = outer._replace(origin=builder.place.origin), was_decomposing
@@ -99,14 +100,30 @@ def translate(builder: Builder, equation: Equation) -> Sequence[Tensor]:
     if results and not delicate and all(0 in shape and not is_key(dtype) for shape, dtype in results):
         return [builder.constant(np.zeros(*result)) for result in results]
     if rule and (rule.always or name in DELICATE or not _is_trivial(builder, equation)):
-        made = rule.translate(builder, equation)
+        with jax.threefry_partitionable(equation.is_partitionable):
+            made = rule.translate(builder, equation)
         if made is not None:
             return [made] if isinstance(made, Tensor) else made
+    elif not rule and (function := compat.written_in_jax(equation.primitive)):
+        return as_written_in(function, builder, equation)
     return bound(builder, equation, None)
+
+
+def as_written_in(function: Callable[..., Any], builder: Builder, equation: Equation) -> Sequence[Tensor]:
+    """Adds the ops of `function(*operands, **params)`, which a primitive stands for."""
+    types = [jax.ShapeDtypeStruct(*tensor.type) for tensor in equation.inputs]
+    dtypes = (each.dtype for each in (*equation.inputs, *equation.results))  # type: ignore[attr-defined]
+    with jax.threefry_partitionable(equation.is_partitionable), compat.keeping(dtypes):
+        jaxpr = compat.trace(lambda *args: function(*args, **equation.params), *types)
+    if any(each.primitive is equation.primitive and each.params == equation.params for each in jaxpr.eqns):
+        return bound(builder, equation, None)
+    return inline(builder, jaxpr, equation.inputs, own=True)
 
 
 def _is_trivial(builder: Builder, equation: Equation) -> bool:
     inner = [survey(body) for body in core.jaxprs_in_params(equation.params)]
+    if inner and builder.lone_axes:  # its types name a mesh that is gone
+        return False
     sizes = [math.prod(each.shape) for each in (*equation.inputs, *equation.results)]  # type: ignore[attr-defined]
     largest = max([0, *sizes, *(each.largest for each in inner)])
     return builder.scale.is_small(largest) and not any(each.delicate for each in inner)
@@ -116,8 +133,9 @@ def primitive_of(equation: Equation) -> Primitive:
     primitive, params = equation.primitive, equation.params
     keyed = [each.dtype for each in (*equation.inputs, *equation.results) if is_key(each.dtype)]  # type: ignore[attr-defined]
     can_vmap = _can_vmap(primitive, params, keyed)
+    has_bodies = bool(list(core.jaxprs_in_params(params)))
     return Primitive(
-        primitive.name, primitive, hashable(params), params, can_vmap, bool(list(core.jaxprs_in_params(params)))
+        primitive.name, primitive, hashable(params), params, can_vmap, has_bodies, equation.is_partitionable
     )
 
 
@@ -157,7 +175,10 @@ def bound(
 def expand(builder: Builder, fn: Callable[..., Any], *inputs: Tensor, **static: Hashable) -> list[Tensor]:
     """Adds the ops of `fn(*inputs, **static)`, a decomposition written in JAX."""
     types = tuple(Type(tensor.shape, tensor.dtype) for tensor in inputs)
-    return inline(builder, _traced(fn, types, tuple(static.items()), compat.tracing_context()), inputs, own=True)
+    wide = [each for each in static.values() if isinstance(each, np.dtype)]
+    with compat.keeping([*wide, *(each.dtype for each in types)]):
+        jaxpr = _traced(fn, types, tuple(static.items()), compat.tracing_context())
+    return inline(builder, jaxpr, inputs, own=True)
 
 
 @functools.lru_cache(maxsize=1024)

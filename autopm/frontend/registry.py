@@ -19,6 +19,7 @@ class Equation:
     inputs: tuple[Tensor, ...]
     results: tuple[Type, ...]
     effectful: bool = False
+    is_partitionable: bool = True  # `jax.threefry_partitionable` where it was traced
 
     @property
     def shape(self) -> tuple[int, ...]:

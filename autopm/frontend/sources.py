@@ -29,13 +29,15 @@ def standing(file: str) -> int:
 
 
 def best_source(frames: Iterable[tuple[str, Callable[[], int]]], enclosing: Source) -> Source:
-    """The innermost frame in the user's own files; failing that, in a library that they call."""
+    """The innermost frame of the user's own, with that in a library which it calls; failing that, the latter."""
     library = None
     for file, line in frames:
         if file.startswith(_PACKAGE) and file.endswith("calls.py"):
             break  # further out is whoever called the parallel function
         if (kind := standing(file)) == USER:
-            return Source(file, line())
+            return Source(file, line()).calling(library)
         if kind == LIBRARY and library is None:
             library = Source(file, line())
-    return enclosing if library is None or standing(enclosing.file) == USER else library
+    if library is None:
+        return enclosing
+    return enclosing.calling(library) if standing(enclosing.file) == USER else library

@@ -7,9 +7,7 @@ from autopm.frontend.rules import families  # noqa: F401
 WITHOUT_RULE = {
     "rng_bit_generator": "It gathers: the back end cannot start its stream in the middle. Use threefry keys.",
     "after_all create_token dce_sink": "They order or keep other ops, and compute no array. Tokens are refused.",
-    "all_gather all_to_all axis_index pmax pmin ppermute psum ragged_all_to_all": (
-        "They belong to a `shard_map` of the user's own, which a single-device function does not have."
-    ),
+    "ragged_all_to_all": "It belongs to a `shard_map` over several devices, which is refused.",
 }
 
 PAGE = """\
@@ -31,6 +29,9 @@ needs every long dimension whole, as the factorisation of one large matrix does.
 {ruled}
 
 ## Without a rule
+
+A primitive that JAX lowers through other JAX code is replaced by that code. That covers lineax, Equinox and
+`jax.experimental.sparse`. Any other runs whole on every device, with a warning if it is large.
 
 | Primitives | Why |
 |---|---|

@@ -10,6 +10,7 @@ class Primitive:
     """`handle` is JAX's own object, and `key` stands for the `params` in comparisons.
 
     It `can_vmap` if `vmap` gives exactly what a loop would, and `has_bodies` if it holds loops or branches.
+    `is_partitionable` is the setting of `jax.threefry_partitionable` under which it was traced.
     """
 
     name: str
@@ -18,6 +19,7 @@ class Primitive:
     params: Mapping[str, Any] = field(compare=False)
     can_vmap: bool = field(default=False, compare=False)
     has_bodies: bool = field(default=False, compare=False)
+    is_partitionable: bool = True
 
     def __str__(self) -> str:
         return self.name

@@ -18,6 +18,26 @@ class Source(NamedTuple):
     def __str__(self) -> str:
         return f"{os.path.basename(self.file)}:{self.line}" if self.file else "<unknown>"
 
+    @property
+    def library(self) -> Source | None:
+        """The line inside a library that this one called. It does not count in comparisons."""
+        return getattr(self, "_library", None)
+
+    def calling(self, library: Source | None) -> Source:
+        if library is None:
+            return Source(*self)
+        call = _Call(*self)
+        call._library = library
+        return call
+
+    @property
+    def in_full(self) -> str:
+        return f"{self} > {self.library}" if self.library else str(self)
+
+
+class _Call(Source):
+    _library: Source
+
 
 class Type(NamedTuple):
     shape: Shape

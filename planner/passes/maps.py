@@ -2,35 +2,72 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
 
 from planner.ir import make, ops
 from planner.ir.builder import Builder, Place
 from planner.ir.graph import Graph, Op
+from planner.ir.rows import RowOp
 from planner.ir.tensor import Tensor, Type
 from planner.passes.rewriting import rewrites
 from planner.passes.widening import NotByRows
-from planner.sharding.scale import MAX_WIDTH
+from planner.sharding.layout import ceil_div
+from planner.sharding.scale import MAX_WIDTH, SHORT
 
 
 @rewrites(ops.Scan)
 def split_maps(builder: Builder, op: ops.Scan) -> Sequence[Tensor] | None:
     """A scan without carries, whose turns are many and each too little to split, becomes its body on all of them.
 
-    Exact if the body has no effects. An op that has no exact batched form becomes a `Map`, which is a loop
-    on each device. No loop is moved out of a branch, since it may never end for the rows that avoid it.
+    Exact if the body has no effects. An op that has no exact batched form becomes a `Map`, which is a loop on each
+    device, and no loop turns for a row that would not have entered it. Wide rows are done in a few batches.
     """
     (body,), scale = op.bodies, builder.scale
     turn = max((tensor.size for tensor in body.tensors()), default=0)
-    affordable = turn <= MAX_WIDTH or op.length * turn <= scale.largest
-    if op.carries or op.effectful or not op.inputs or not affordable:
+    if (
+        op.carries
+        or op.effectful
+        or not op.inputs
+        or not scale.is_small(turn)
+        or not scale.is_large(op.length * turn)
+    ):
         return None
-    if not scale.is_small(turn) or not scale.is_large(op.length * turn):
-        return None
+    is_region = turn <= MAX_WIDTH and all(isinstance(each, RowOp) and each.can_unroll for each in body.ops)
+    is_region &= any(isinstance(each, ops.Take) and not isinstance(each, ops.Lookup) for each in body.ops)
+    batches = 1 if is_region else ceil_div(op.length * turn, max(scale.largest, op.length * SHORT))
     try:
-        return _Batcher(builder, op.length).all_of(body, op.inputs)
+        return (
+            _Batcher(builder, op.length).all_of(body, op.inputs)
+            if batches == 1
+            else _in_batches(builder, op, batches)
+        )
     except NotByRows:
         return None
+
+
+def _in_batches(builder: Builder, op: ops.Scan, least: int) -> list[Tensor]:
+    """Rows are dealt to the batches in turn, so that each has some on all devices. The first ones fill up."""
+    count = next((n for n in range(least, 2 * least) if op.length % n == 0), least)
+    rows = ceil_div(op.length, count)
+
+    def dealt(x: Tensor) -> Tensor:
+        full = make.concatenate(builder, [x, make.sliced(builder, x, 0, 0, rows * count - op.length)], 0)
+        return _swapped(builder, make.reshape(builder, full, (rows, count, *x.shape[1:])))
+
+    def collected(y: Tensor) -> Tensor:
+        full = make.reshape(builder, _swapped(builder, y), (rows * count, *y.shape[2:]))
+        return make.sliced(builder, full, 0, 0, op.length)
+
+    body = _Batcher(builder, rows).nested(op.bodies[0], lambda _, results: results)
+    stacks = [Type((count, *y.shape), y.dtype) for y in body.outputs]
+    loop = op.but(bodies=(body,), length=count, unroll=1)
+    return list(map(collected, builder.add(loop, list(map(dealt, op.inputs)), stacks)))
+
+
+def _swapped(builder: Builder, x: Tensor) -> Tensor:
+    return make.transpose(builder, x, [1, 0, *range(2, x.ndim)])
 
 
 class _Batcher:
@@ -40,12 +77,13 @@ class _Batcher:
         self.builder, self.length = builder, length
         self.batched: dict[Tensor, Tensor] = {}
         self.shared: dict[Tensor, Tensor] = {}
+        self.active: Tensor | None = None  # the rows that would have come here, inside a branch or a loop
 
     def all_of(self, body: Graph, inputs: Sequence[Tensor]) -> list[Tensor]:
         self.batched.update(zip(body.inputs, inputs, strict=True))
         for op in body.ops:
             with self.builder.at(Place.of(op)):
-                if self.batched.keys().isdisjoint(op.reads):
+                if self.batched.keys().isdisjoint(op.reads) and not (self.active and _may_hang(op)):
                     alone = Graph((), (op,), op.outputs)
                     self.shared.update(zip(op.outputs, self.builder.inline(alone, (), self.shared)))
                 else:
@@ -81,7 +119,10 @@ class _Batcher:
             case ops.While():
                 return self.while_loop(op)
             case ops.Elementwise():
-                return builder.add(op, [self.thin(tensor, op.output.ndim) for tensor in op.inputs], results)
+                operands = [self.thin(tensor, op.output.ndim) for tensor in op.inputs]
+                if op.function in ("select_n", "clamp"):  # these do not broadcast
+                    operands = [make.spread(builder, each, results[0].shape) for each in operands]
+                return builder.add(op, operands, results)
             case ops.Take():
                 grid, indices = op.inputs[0], [self.thin(index, index.ndim) for index in op.indices]
                 indices = [each if each.ndim else make.reshape(builder, each, (1,)) for each in indices]
@@ -99,8 +140,9 @@ class _Batcher:
                 raise NotByRows
         if wider and not isinstance(op, ops.Move):
             return builder.add(wider, list(map(self.full, op.inputs)), results)
-        mapped = ops.Map(op, tuple(tensor in self.batched for tensor in op.inputs))
-        return builder.add(mapped, list(map(self.given, op.inputs)), results)
+        mask = [self.active] if self.active and _may_hang(op) else []
+        mapped = ops.Map(op, tuple(tensor in self.batched for tensor in op.inputs), is_masked=bool(mask))
+        return builder.add(mapped, [*map(self.given, op.inputs), *mask], results)
 
     def product(self, op: ops.Dot) -> Tensor:
         """With one operand that all turns share, which is not copied for each."""
@@ -121,9 +163,22 @@ class _Batcher:
         return make.apply(self.builder, "select_n", which, *cases)
 
     def branches(self, op: ops.Cond) -> Sequence[Tensor]:
-        _refuse_loops(op)
-        index = self.full(op.inputs[0])
-        return [self.selected(index, cases) for cases in zip(*(self.all_of(body, ()) for body in op.bodies))]
+        builder, index, results = self.builder, self.full(op.inputs[0]), []
+        for number, body in enumerate(op.bodies):
+            with self.only(make.apply(builder, "eq", index, make.scalar(builder, number, index.dtype))):
+                results.append(self.all_of(body, ()))
+        return [self.selected(index, cases) for cases in zip(*results)]
+
+    @contextlib.contextmanager
+    def only(self, rows: Tensor) -> Iterator[None]:
+        before, self.active = self.active, self.among_active(rows)
+        try:
+            yield
+        finally:
+            self.active = before
+
+    def among_active(self, rows: Tensor) -> Tensor:
+        return make.apply(self.builder, "and", self.active, rows) if self.active else rows
 
     def nested(self, body: Graph, finish: Callable[[list[Tensor], list[Tensor]], Sequence[Tensor]]) -> Graph:
         with self.builder.scope() as scope:
@@ -131,9 +186,7 @@ class _Batcher:
             return scope.graph(ports, finish(ports, self.all_of(body, ports)))
 
     def scan(self, op: ops.Scan) -> Sequence[Tensor]:
-        def swapped(x: Tensor) -> Tensor:
-            return make.transpose(self.builder, x, [1, 0, *range(2, x.ndim)])
-
+        swapped = functools.partial(_swapped, self.builder)
         body, count = self.nested(op.bodies[0], lambda _, results: results), op.carries
         inputs = [*map(self.full, op.inputs[:count]), *(swapped(self.full(x)) for x in op.inputs[count:])]
         stacks = [Type((op.length, *y.shape), y.dtype) for y in body.outputs[count:]]
@@ -142,24 +195,20 @@ class _Batcher:
 
     def while_loop(self, op: ops.While) -> Sequence[Tensor]:
         """It turns while any row is going, and the others keep their carries."""
-        _refuse_loops(op)
-        test, step = op.bodies
-
-        def stepped(ports: list[Tensor], results: list[Tensor]) -> list[Tensor]:
+        builder, (test, step) = self.builder, op.bodies
+        with builder.scope() as scope:
+            ports = [Tensor(*self.kind(tensor)) for tensor in step.inputs]
             (going,) = self.all_of(test, ports)
-            return [self.selected(going, pair) for pair in zip(ports, results)]
-
-        bodies = (
-            self.nested(test, lambda _, going: [make.reduce(self.builder, going[0], [0], "or")]),
-            self.nested(step, stepped),
-        )
-        return self.builder.add(
-            op.but(bodies=bodies), list(map(self.full, op.inputs)), list(map(self.kind, op.outputs))
-        )
+            with self.only(going):
+                results = self.all_of(step, ports)
+            stepped = scope.graph(ports, [self.selected(going, pair) for pair in zip(ports, results)])
+        tested = self.nested(test, lambda _, going: [make.reduce(builder, self.among_active(going[0]), [0], "or")])
+        starts, types = list(map(self.full, op.inputs)), list(map(self.kind, op.outputs))
+        return builder.add(op.but(bodies=(tested, stepped)), starts, types)
 
 
-def _refuse_loops(op: Op) -> None:
-    """Rows that would not have run the op's bodies are about to."""
-    for inner, _ in (each for body in op.bodies for each in body.walk()):
-        if isinstance(inner, ops.While) or (isinstance(inner, ops.Bind) and not inner.primitive.can_vmap):
-            raise NotByRows
+def _may_hang(op: Op) -> bool:
+    if isinstance(op, ops.While) or (isinstance(op, ops.Bind) and not op.primitive.can_vmap):
+        return True
+    inner = [op.each] if isinstance(op, ops.Map) else [each for body in op.bodies for each in body.ops]
+    return any(map(_may_hang, inner))

@@ -10,6 +10,7 @@ from planner.passes.arithmetic import mask_products, reduce_components_first
 from planner.passes.constants import fold_constants
 from planner.passes.delegation import delegate_transforms
 from planner.passes.last_write import last_write_wins
+from planner.passes.long_transforms import fold_long_transforms
 from planner.passes.loops import simplify_scans, unroll_searches
 from planner.passes.maps import split_maps
 from planner.passes.merging import (
@@ -52,6 +53,7 @@ BEFORE_LAYOUTS = (
     prune,
     share_inverse_passes,
     share_forward_passes,
+    fold_long_transforms,
     prune,
 )
 AFTER_LAYOUTS = (form_regions, lone_regions)

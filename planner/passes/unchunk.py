@@ -122,7 +122,8 @@ class _Loop:
             return make.convert(builder, self.widen(term, None), dtype)
         if isinstance(op, ops.Put) and op.how == how:
             return self._put(op, self._combined(op.inputs[0], how, dtype))
-        if isinstance(op, ops.Reduce | ops.Dot) and op.how == how and (einsum := op.einsum):
+        is_plain = not isinstance(op, ops.Dot) or not op.has_algorithm
+        if isinstance(op, ops.Reduce | ops.Dot) and is_plain and op.how == how and (einsum := op.einsum):
             (first, *_), (kept,) = einsum.inputs, einsum.outputs
             for label in (first[dim] for dim in self._rows_in(op.inputs[0]) if first[dim] not in kept):
                 with contextlib.suppress(NotByRows):

@@ -61,10 +61,12 @@ def moved_bytes(graph: Graph) -> int:
     return int(total)
 
 
-@functools.lru_cache(maxsize=4096)
 def _portable(source: Source) -> Source:
     """Without its folder, so that plans made on two machines compare equal."""
-    return Source(ntpath.basename(source.file), source.line)
+    return Source(_basename(source.file), source.line).calling(source.library and _portable(source.library))
+
+
+_basename = functools.lru_cache(4096)(ntpath.basename)
 
 
 def _served(steps: Sequence[Op]) -> dict[Op, str]:

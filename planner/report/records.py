@@ -104,7 +104,7 @@ class OpRecord:
 
     def __str__(self) -> str:
         lines = [
-            f"op {self.id}: {self.type} at {self.source}, original id {self.original_id}",
+            f"op {self.id}: {self.type} at {self.source.in_full}, original id {self.original_id}",
             f"  process mesh    {self.mesh}, {'annotated' if self.mesh_annotated else 'inferred'}",
             *(f"  input {i:<9} {tensor}" for i, tensor in enumerate(self.inputs)),
             *(f"  output {i:<8} {tensor}" for i, tensor in enumerate(self.outputs)),

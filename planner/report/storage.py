@@ -63,7 +63,7 @@ class _Body(msgspec.Struct):
     outputs: Ids
 
 
-class _Op(msgspec.Struct):
+class _Op(msgspec.Struct, omit_defaults=True):
     type: str
     kind: str
     original_id: int
@@ -86,6 +86,7 @@ class _Op(msgspec.Struct):
     halo: Ids | None
     replicates: bool
     note: str
+    library: tuple[str, int] | None = None
 
 
 class _Port(msgspec.Struct):
@@ -169,6 +170,7 @@ def _stored(op: OpRecord) -> _Op:
     return _Op(
         file=op.source.file,
         line=op.source.line,
+        library=op.source.library and (op.source.library.file, op.source.library.line),
         inputs=_ids(op.inputs),
         outputs=_ids(op.outputs),
         bodies=tuple(_Body(_ids(body.inputs), _ids(body.outputs)) for body in op.bodies),
@@ -260,7 +262,7 @@ def _restored(file: _File, as_layout: Callable[[Layout], Layout]) -> PlanRecord:
         ops.append(
             OpRecord(
                 id=number,
-                source=Source(op.file, op.line),
+                source=Source(op.file, op.line).calling(op.library and Source(*op.library)),
                 mesh=mesh,
                 inputs=found(op.inputs),
                 outputs=found(op.outputs),

@@ -64,7 +64,7 @@ class Step(NamedTuple):
     def cells(self) -> list[str]:
         op, tensor = self.ops[0], self.tensor
         array = (tensor.type, str(tensor.layout.settled)) if tensor else ("", "")
-        cells = (str(op.source), op.serves, *array, self.how, f"{op.trips:,}", in_bytes(self.moved_bytes))
+        cells = (op.source.in_full, op.serves, *array, self.how, f"{op.trips:,}", in_bytes(self.moved_bytes))
         return [printable(cell) for cell in cells]
 
 
@@ -81,7 +81,7 @@ def steps_of(plan: PlanRecord) -> list[Step]:
     groups = defaultdict(list)
     for op in plan.ops:
         if op.collectives or op.replicates or op.halo is not None or op.note:
-            groups[op.source, op.serves, op.trips].append(op)
+            groups[op.source, op.source.library, op.serves, op.trips].append(op)
     return [Step(ops) for ops in groups.values()]
 
 

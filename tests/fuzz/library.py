@@ -2,6 +2,7 @@
 
 import itertools
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -45,3 +46,23 @@ def chunked(body, carry, rows, chunk, remainder_first):
 def score(*arrays):
     """A scalar to differentiate, in which neighbouring elements count differently."""
     return sum((x.real * (np.arange(x.size) % 5 - 1).reshape(x.shape).astype(np.int8)).sum() for x in arrays)
+
+
+def under(setting, fn):
+    with setting:
+        return fn()
+
+
+def through_a_reference(x):
+    scratch = jax.new_ref(x)
+    scratch[0] += scratch[len(x) - 1]
+    return scratch[...]
+
+
+def through_a_shard_map(x):
+    alone = jax.sharding.AbstractMesh((1,), ("own",))
+
+    def local(block):
+        return lax.psum(block, "own") + lax.ppermute(jnp.roll(block, 1, 0), "own", [(0, 0)])
+
+    return jax.shard_map(local, mesh=alone, in_specs=jax.P("own"), out_specs=jax.P("own"))(x)

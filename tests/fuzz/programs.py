@@ -1,6 +1,7 @@
 """From a seed to a program, and from a program to a verdict."""
 
 import functools
+import inspect
 import linecache
 import os
 import random
@@ -16,12 +17,15 @@ import autopm
 from planner.passes.order import PASSES
 from tests.fuzz import library
 from tests.fuzz.draft import NAMESPACE, Draft
+from tests.fuzz.hazards import HAZARDS
 from tests.fuzz.steps import STEPS
 from tests.helpers import mesh_of
 
 MESHES = [(2,), (3,), (4,), (5,), (8,), (2, 2), (2, 2), (2, 3), (3, 2), (4, 2), (2, 4), (1, 4), (3, 1)]
 MESHES += [(2, 2, 2), (2, 1, 3)]
-LIBRARY = {name: getattr(library, name) for name in ("paint", "read", "chunked", "score")}
+LIBRARY = dict(inspect.getmembers(library, inspect.isfunction))
+# Earlier seeds keep their programs, since some of them once failed.
+FIRST_WITH_HAZARDS = 10_000
 
 
 class Program(NamedTuple):
@@ -63,7 +67,7 @@ def generate(seed):
         d.values.append(d.fresh(d.shape(), None if d.differentiated else d.one_of(*kinds)))
         wanted = d.between(1, 2) if d.differentiated else d.between(2, 4)
         while wanted:
-            wanted -= d.attempt(d.one_of(*STEPS))
+            wanted -= d.attempt(d.one_of(*STEPS, *HAZARDS * (seed >= FIRST_WITH_HAZARDS)))
 
     jax.eval_shape(write)
     results = [value for value in d.values if value.name not in d.read]
@@ -123,6 +127,8 @@ def _compare(program, got, want):
         size = 256 if program.sizes is None else program.sizes[i]
         if size is None:
             np.testing.assert_array_equal(ours, theirs, name)
+            if ours.dtype.kind == "f":
+                np.testing.assert_array_equal(*(np.signbit(x[x == 0]) for x in (ours, theirs)), f"zeros of {name}")
         else:
             size = max(size, np.abs(theirs[np.isfinite(theirs)]).max(initial=0))
             np.testing.assert_allclose(ours, theirs, 0, size * (1e-5 if single else 1e-12), err_msg=name)

@@ -21,7 +21,15 @@ from planner.sharding.layout import Layout
 
 @lowering(ops.Bind)
 def bind(op: ops.Bind, *operands: Array) -> list[Array]:
-    return compat.bind(op.primitive.handle, op.primitive.params, *operands)
+    with jax.threefry_partitionable(op.primitive.is_partitionable):
+        return compat.bind(op.primitive.handle, op.primitive.params, *operands)
+
+
+@lowering(ops.CustomReduce)
+def custom_reduce(op: ops.CustomReduce, *operands: Array) -> list[Array]:
+    # XLA would reduce the pieces that a transpose delivers one by one, and lose or repeat the initial value.
+    count = len(op.outputs)
+    return bind(op, *lax.optimization_barrier(operands[:count]), *operands[count:])
 
 
 @lowering(ops.Linalg)
@@ -75,11 +83,16 @@ def map_rows(op: ops.Map, *operands: Array) -> list[Array]:
         rest = iter(own)
         return lower(each, [next(rest) if is_mapped else block for block, is_mapped in zip(operands, op.mapped)])
 
-    if not isinstance(each, ops.Bind) or each.primitive.can_vmap:
+    is_loop = (
+        op.is_masked or isinstance(each, ops.Map) or (isinstance(each, ops.Bind) and not each.primitive.can_vmap)
+    )
+    if not is_loop:
         return jax.vmap(one)([x if is_key(x.dtype) else masked(x, tensor.layout, [0], 1) for x, tensor in rows])
 
-    def unless_padding(pair: tuple[Array, Sequence[Array]]) -> list[Array]:
+    def if_wanted(pair: tuple[Array, Sequence[Array]]) -> list[Array]:
         return lax.cond(pair[0], one, lambda _: [jnp.zeros(*tensor.type) for tensor in each.outputs], pair[1])
 
     own = [block for block, _ in rows]
-    return lax.map(unless_padding, (is_real(layout, 0), own)) if layout.is_padded(0) else lax.map(one, own)
+    if op.is_masked:
+        return lax.map(if_wanted, (is_real(layout, 0) & operands[-1], own))
+    return lax.map(if_wanted, (is_real(layout, 0), own)) if layout.is_padded(0) else lax.map(one, own)

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from autopm import compat
 from autopm.frontend.builder import Builder
-from autopm.frontend.importer import expand, inline
+from autopm.frontend.importer import as_written_in, expand, inline
 from autopm.frontend.registry import Equation, rule
 from planner.ir import ops
 from planner.ir.graph import Graph, Op
@@ -56,10 +55,8 @@ def linear_solve(builder: Builder, equation: Equation) -> list[Tensor]:
 
 
 @rule("maybe_set", "select_if_vmap", "vprim", how="Equinox's own implementation is inlined")
-def by_implementation(builder: Builder, equation: Equation) -> list[Tensor]:
-    types = (jax.ShapeDtypeStruct(tensor.shape, tensor.dtype) for tensor in equation.inputs)
-    jaxpr = compat.trace(lambda *args: equation.primitive.impl(*args, **equation.params), *types)
-    return inline(builder, jaxpr, equation.inputs, own=True)
+def by_implementation(builder: Builder, equation: Equation) -> Sequence[Tensor]:
+    return as_written_in(equation.primitive.impl, builder, equation)
 
 
 def _fresh(types: Sequence[Tensor | Type]) -> list[Tensor]:

@@ -10,6 +10,7 @@ from autopm.frontend.rules import (
     linalg,  # noqa: F401
     movement,  # noqa: F401
     operators,  # noqa: F401
+    own_maps,  # noqa: F401
     random,  # noqa: F401
     reductions,  # noqa: F401
     shapes,  # noqa: F401

@@ -27,7 +27,7 @@ def random_bits(builder: Builder, equation: Equation) -> Sequence[Tensor] | None
     (keys,) = equation.inputs
     if not is_threefry(keys.dtype):
         return None
-    if not jax.config.jax_threefry_partitionable or len(equation.results) > 1:  # type: ignore[attr-defined]
+    if not equation.is_partitionable or len(equation.results) > 1:
         return leading(builder, equation, keys.ndim) if keys.ndim else None
     return emit(
         builder, equation, ops.RandomBits() if equation.primitive.name == "random_bits" else ops.RandomSplit()

@@ -48,9 +48,9 @@ def _first_extreme(x: Array, dim: int, largest: bool, dtype: Any) -> Array:
     return jnp.where(hit, lax.broadcasted_iota(dtype, x.shape, dim), identity("min", dtype)).min(dim)
 
 
-@rule("reduce", how="local; a computation of the user's own needs the reduced dimensions whole")
+@rule("reduce", how="local; a computation of the user's own needs the reduced dimensions whole", always=True)
 def general_reduce(builder: Builder, equation: Equation) -> Sequence[Tensor]:
     dims, count = equation.params["dimensions"], len(equation.results)
     labels = tuple(None if dim in dims else dim for dim in range(equation.inputs[0].ndim))
     kept = tuple(label for label in labels if label is not None)
-    return bound(builder, equation, Einsum((labels,) * count + ((),) * count, (kept,) * count))
+    return bound(builder, equation, Einsum((labels,) * count + ((),) * count, (kept,) * count), ops.CustomReduce)

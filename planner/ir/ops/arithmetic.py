@@ -96,6 +96,11 @@ class Dot(RowOp):
     def how(self) -> str:
         return "or" if self.output.dtype == bool else "sum"
 
+    @property
+    def has_algorithm(self) -> bool:
+        """Whether the user has named one, such as bfloat16 products, which rounds in its own way."""
+        return not isinstance(self.primitive.params.get("precision"), tuple | None)
+
     def dims(self) -> Einsum:
         inputs, free = [], []
         for side, tensor in enumerate(self.inputs):
@@ -114,7 +119,8 @@ class Dot(RowOp):
         """A row's products are unrolled. A larger matrix product is better left to a library."""
         rows = max(self.output.shape, default=1)
         summed = math.prod(self.inputs[0].shape[dim] for dim in self.contracted[0])
-        return summed * math.prod(size for size in self.output.shape if 2 * size <= rows) <= MAX_WIDTH
+        width = summed * math.prod(size for size in self.output.shape if 2 * size <= rows)
+        return width <= MAX_WIDTH and not self.has_algorithm
 
     @property
     def arithmetic(self) -> tuple[str, ...]:

@@ -61,18 +61,20 @@ class Cond(Op):
 class Map(Op):
     """Runs `each` on every index of the first dimension, which may be split. Inputs not `mapped` are shared.
 
-    Each device loops over its own rows, unless `vmap` is known to give the same.
+    Each device loops over its own rows, unless `vmap` is known to give the same. If it `is_masked`, a further
+    input says which rows to do; the others give zeros.
     """
 
     each: Op
     mapped: tuple[bool, ...]
+    is_masked: bool = False
     kind = "map"
 
     def dims(self) -> Einsum:
         def labels(tensor: Tensor, is_mapped: bool = True) -> Labels:
             return tuple(0 if is_mapped and not dim else None for dim in range(tensor.ndim))
 
-        return Einsum(tuple(map(labels, self.inputs, self.mapped)), tuple(map(labels, self.outputs)))
+        return Einsum(tuple(map(labels, self.inputs, (*self.mapped, True))), tuple(map(labels, self.outputs)))
 
     def __str__(self) -> str:
         return f"map[{self.each}]"

@@ -28,6 +28,11 @@ class Bind(Op):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
+class CustomReduce(Bind):
+    """Reduces whole dimensions by a computation of the user's own, from the user's initial value."""
+
+
+@dataclass(frozen=True, eq=False, repr=False)
 class Linalg(Bind):
     """Works on each of a batch of matrices, of which those in the padding are zeroed first."""
 

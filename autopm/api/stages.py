@@ -1,0 +1,29 @@
+"""What `lower` returns."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from autopm.api import calls
+from autopm.api.program import Prepared
+
+
+class Stage:
+    """JAX's lowered or compiled program, which takes and returns the function's own pytrees."""
+
+    def __init__(self, stage: Any, fn: Callable[..., Any], prepared: Prepared) -> None:
+        self._stage, self._fn, self._prepared = stage, fn, prepared._replace(leaves=[])
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stage, name)
+
+    def compile(self, *args: Any, **kwargs: Any) -> Stage:
+        with self._prepared.program.context():
+            return Stage(self._stage.compile(*args, **kwargs), self._fn, self._prepared)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        program, _, call, results = self._prepared
+        return results.unflatten(
+            program(*calls.flatten_like(call, self._fn, args, kwargs), executable=self._stage)
+        )
