@@ -92,6 +92,8 @@ def flatten(name: str, static: Selection, args: Sequence[Any], kwargs: dict[str,
         hash(tree)
     except TypeError:
         raise TypeError(_not_an_array(name, given)) from None
+    if any(isinstance(leaf, jax.Ref) for leaf in leaves):
+        raise TypeError(f"{name} got a mutable reference. Pass its value, ref[...], and return the new one.")
     if any(
         not isinstance(size, int) and jax.export.is_symbolic_dim(size) for shape, *_ in types for size in shape
     ):

@@ -144,7 +144,9 @@ class Parallel:
         """Whether there is no mesh, and `jit` takes these arguments."""
         if isinstance(self._settings, Settings) or compat.ambient_mesh() is not None:
             return False
-        return not isinstance(calls.flatten(self._name, self._static, args, kwargs)[0].tree, trees.MixedTree)
+        given = (*enumerate(args), *kwargs.items())
+        traced = [value for key, value in given if not self._static.has(key, len(args))]
+        return all(map(trees.is_array, jax.tree.leaves(traced)))
 
     def _prepare(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Prepared:
         settings = self._settings

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import functools
+
 from planner.ir import make, ops
 from planner.ir.builder import Builder
-from planner.ir.tensor import Tensor
-from planner.passes.rewriting import rewrites
+from planner.ir.graph import Graph, Op
+from planner.ir.tensor import Tensor, is_inexact
+from planner.passes.rewriting import Context, graph_pass, rewrites, rewritten
 
 # Dimensions this short at the end of a tensor hold the components and corners of a particle.
 COMPONENTS = 27
@@ -24,6 +27,36 @@ def mask_products(builder: Builder, op: ops.Elementwise) -> Tensor | None:
         if builder.earlier(made):
             return make.where(builder, made.inputs[0], x, make.scalar(builder, 0, x.dtype))
     return None
+
+
+@functools.partial(graph_pass, required=True)
+def hide_looped_masks(graph: Graph, context: Context) -> Graph:
+    """A mask that enters or leaves a scan as numbers becomes `where(mask, 1, 0)`, which is exact.
+
+    Under `jit` the loop hides it from XLA, so that NaN × 0 is NaN. That must hold when a pass removes the loop.
+    So it is with a mask made of constants that enters a branch: XLA works it out before it removes the branch.
+    """
+    every = [op for op, _ in graph.walk()]
+    makers, masks = {tensor: op for op in every for tensor in op.outputs}, set()
+    fixed: set[Tensor] = set()
+    for each in every:
+        if not each.bodies and fixed.issuperset(each.inputs):
+            fixed.update(each.outputs)
+    for each in (op for op in every if op.bodies):
+        crossing = (*each.reads, *each.bodies[0].outputs)
+        for tensor in crossing if isinstance(each, ops.Scan) else fixed.intersection(crossing):
+            while isinstance(op := makers.get(tensor), ops.Reshape | ops.Transpose | ops.Broadcast):
+                tensor = op.inputs[0]
+            is_conversion = isinstance(op, ops.Elementwise) and op.function == "convert_element_type"
+            if op and is_conversion and op.inputs[0].dtype == bool and is_inexact(tensor.dtype):
+                masks.add(tensor)
+
+    def rule(builder: Builder, op: Op) -> list[Tensor] | None:
+        if masks.isdisjoint(op.outputs):
+            return None
+        return [make.where(builder, op.inputs[0], *(make.scalar(builder, n, op.output.dtype) for n in (1, 0)))]
+
+    return rewritten(graph, context, rule) if masks else graph
 
 
 @rewrites(ops.Reduce)

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 
 from planner.ir.graph import Graph
-from planner.passes.arithmetic import mask_products, reduce_components_first
+from planner.passes.arithmetic import hide_looped_masks, mask_products, reduce_components_first
 from planner.passes.constants import fold_constants
 from planner.passes.delegation import delegate_transforms
 from planner.passes.last_write import last_write_wins
@@ -38,6 +38,7 @@ BEFORE_LAYOUTS = (
     merge_moves,
     transform_in_place,
     mask_products,
+    hide_looped_masks,
     static_indexing,
     simplify_scans,
     unchunk,

@@ -1,0 +1,143 @@
+"""Programs on which a rewrite that is only nearly always right gives another answer."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+
+import autopm
+from tests.fuzz.runner import verdicts
+from tests.helpers import assert_close, assert_same, mesh_of, noise
+from tests.planner.passes.printed import around, assert_rewrites, f32
+
+GRID = noise(8, 8, 8)
+
+
+def parallel(fn, **options):
+    return autopm.parallelize(fn, mesh_of(2, 2), **options)
+
+
+@pytest.mark.parametrize("statistic", [jnp.var, jnp.std])
+def test_the_gradient_of_a_statistic_of_a_read(statistic):
+    def scatter(grid, lag):
+        i, j, k = jnp.indices(lag.shape)
+        return statistic(grid[i, (j + lag) % 8, k])
+
+    assert_same(jax.grad(scatter), GRID, np.rint(noise(8, 8, 8, seed=2)).astype("int32"))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "shape", "error"), [("float32", (128, 2**15), 1e-3), ("float16", (128, 1024), 0)]
+)
+def test_a_sum_over_chunks_keeps_its_range_and_accuracy(dtype, shape, error):
+    weight = np.array(0.3 if dtype == "float32" else 1, dtype)
+
+    def mean(cells):
+        def add(total, chunk):
+            return total + jnp.zeros(2, dtype).at[chunk].add(weight) / shape[1] / shape[0], None
+
+        return lax.scan(add, jnp.zeros(2, dtype), cells)[0]
+
+    np.testing.assert_allclose(parallel(mean)(np.ones(shape, "int8")), [0, weight], error)
+
+
+def test_a_map_over_wide_rows_keeps_the_memory_that_it_saved():
+    def network(rows, first, second):
+        return lax.map(lambda row: jnp.tanh(row @ first) @ second, rows)
+
+    args = [jax.ShapeDtypeStruct(shape, "float32") for shape in ((2**18, 3), (3, 256), (256, 3))]
+    memory = parallel(network).lower(*args).compile().memory_analysis()
+    assert 4 * memory.temp_size_in_bytes < 2**18 * 256 * 4 / 10
+
+
+@pytest.mark.core
+@pytest.mark.parametrize("how", [lambda a, b: a + b, jnp.maximum])
+def test_an_initial_value_counts_once(how):
+    assert_same(lambda x: lax.reduce(x, np.int32(9), how, (0,)), np.arange(-12, 12, dtype="int32").reshape(4, 6))
+
+
+@pytest.mark.core
+def test_each_key_of_a_map_draws_its_own_numbers():
+    keys = jax.random.split(jax.random.key(1, impl="rbg"), 600)
+    assert_same(lambda keys: lax.map(lambda key: jax.random.uniform(key, (2,)), keys), keys, strict=True)
+
+
+def halvings(seeds, pipe):
+    """The loop never ends for infinity, which the branch keeps from it."""
+    import tests.conftest  # noqa: F401
+
+    def count(x):
+        return lax.while_loop(lambda c: c[0] > 1, lambda c: (c[0] / 2, c[1] + 1), (x, 0))[1]
+
+    pipe.send("halvings")
+    sizes = np.append(2.0 ** (np.arange(799) % 9), np.inf)
+    got = parallel(lambda x: lax.map(lambda one: lax.cond(one < np.inf, count, lambda _: -1, one), x))(sizes)
+    assert_close(got, np.append(np.arange(799) % 9, -1))
+    pipe.send(("", (), False, 0.0))
+
+
+def test_a_loop_in_a_branch_turns_only_for_the_rows_that_enter_it():
+    assert [fault for _, _, fault, *_ in verdicts([0], 120, halvings)] == [""]
+
+
+@pytest.mark.core
+@pytest.mark.parametrize("cut", [jnp.angle, jnp.sqrt, jnp.log])
+def test_a_branch_cut_sees_the_zeros_of_a_complex_transform(cut):
+    assert_same(lambda x: jnp.fft.ifftn(cut(jnp.fft.fftn(x)) * (1 + 1j)).real.mean(), GRID - 3)
+
+
+@pytest.mark.core
+@pytest.mark.parametrize(
+    "inside",
+    [lambda f, x: lax.fori_loop(0, 2, lambda _, y: f(y), x), lambda f, x: lax.cond(x.size > 0, f, abs, x)],
+)
+def test_a_product_with_a_mask_keeps_nan_and_the_sign_of_zero(inside):
+    def masked(x):
+        keep = (x > 1).astype(x.dtype)
+        product = inside(lambda y: y * keep, x)
+        return product, jnp.signbit(jnp.nan_to_num(product))
+
+    assert_same(masked, np.where(GRID < -1, np.nan, GRID))
+
+
+@pytest.mark.core
+@pytest.mark.parametrize("shape", [(4096,), (8, 512)])
+def test_a_mask_keeps_nan_when_its_loop_is_removed(shape):
+    def masked(x):
+        before = (x > 1).astype(x.dtype)
+        inside = lax.map(lambda row: (row > 2).astype(x.dtype), x)
+        return lax.map(lambda pair: pair[0] * pair[1], (x, before)), x * inside
+
+    x = noise(*shape)
+    assert_same(masked, np.where(x < -1, np.nan, x))
+
+
+def test_a_mask_that_enters_a_loop_is_hidden():
+    assert_rewrites(
+        around("hide_looped_masks", lambda x: lax.map(jnp.negative, (x > x).astype(x.dtype)), f32(4096)),
+        """
+        (%0: f32[4096])
+        %1: bool[4096] = gt %0 %0
+        %2: f32[4096] = convert_element_type %1
+        %3: f32[4096] = scan[carries=0, length=4096] %2
+          (%4: f32[])
+          %5: f32[] = neg %4
+          return %5
+        return %3
+        """,
+        """
+        (%0: f32[4096])
+        %1: bool[4096] = gt %0 %0
+        %2: f32[] = constant[1.0]
+        %3: f32[] = constant[0.0]
+        %4: f32[4096] = broadcast[axes=()] %3
+        %5: f32[4096] = broadcast[axes=()] %2
+        %6: f32[4096] = select_n %1 %4 %5
+        %7: f32[4096] = scan[carries=0, length=4096] %6
+          (%8: f32[])
+          %9: f32[] = neg %8
+          return %9
+        return %7
+        """,
+    )
