@@ -3,6 +3,8 @@ import re
 
 import jax
 import numpy as np
+from jax.extend.core import Primitive
+from jax.interpreters import mlir
 from jax.sharding import Mesh
 
 import autopm
@@ -50,3 +52,12 @@ def planned_ops(run, *args):
 def collectives(run, *args):
     """The kinds of collective in the compiled program, once for each that it has."""
     return re.findall(rf" ({'|'.join(COLLECTIVES)})(?:-start)?\(", run.lower(*args).compile().as_text())
+
+
+def opaque(name, fn):
+    """A primitive that no rule knows, and whose lowering cannot be looked into, as a custom call's cannot."""
+    primitive, lowering = Primitive(name), mlir.lower_fun(fn, multiple_results=False)
+    primitive.def_abstract_eval(lambda x, **_: x)
+    primitive.def_impl(fn)
+    mlir.register_lowering(primitive, lambda *args, **params: lowering(*args, **params))
+    return primitive

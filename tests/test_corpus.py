@@ -15,7 +15,7 @@ from tests.helpers import assert_close, assert_same, collectives, mesh_of, noise
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*indivisible-boundary", "ignore:.*pkg_resources")
 core, slow = pytest.mark.core, pytest.mark.slow
-SLOW_PEERS = ("exponax_ks", "jaxpm_diffrax_rel", "jaxpm_grad_abs", "jaxpm_scan_abs")
+SLOW_PEERS = ("exponax_ks", "jaxpm_diffrax_rel", "jaxpm_grad_abs", "jaxpm_lpt", "jaxpm_scan_abs")
 CORPUS = ["catalogue", "chunked", "force", "inference", "lightcone", "nbody", "runaway", "stencils", "waves"]
 PEERS = [
     "exponax_ks",
@@ -51,12 +51,12 @@ def abstract(build, n):
     [
         pytest.param("force", 16, (2, 2), "auto", marks=core),
         pytest.param("runaway", 18, (4, 2), 1, marks=core),
-        pytest.param("nbody", 16, (2, 4), "auto", marks=core),
+        ("nbody", 16, (2, 4), "auto"),
         pytest.param("stencils", 18, (4, 2), "auto", marks=core),
-        pytest.param("waves", 16, (2, 2), "auto", marks=core),
+        ("waves", 16, (2, 2), "auto"),
         ("force", 16, (1, 1), "auto"),
         ("runaway", 18, (5,), 2),
-        ("runaway", 16, (2, 2, 2), (0, 1, 2)),
+        pytest.param("runaway", 16, (2, 2, 2), (0, 1, 2), marks=slow),
         ("catalogue", 18, (4, 2), "auto"),
         ("chunked", 18, (4, 2), "auto"),
         pytest.param("inference", 18, (5,), "auto", marks=slow),
@@ -69,7 +69,17 @@ def test_same_answer(name, n, mesh, halo):
     assert_same(fn, *args, mesh=mesh, halo=halo, strict=True)
 
 
-@pytest.mark.parametrize("name", [*CORPUS, *(name for name in PEERS if name not in ("exponax_ks", "jaxpm_pk"))])
+@pytest.mark.parametrize(
+    "name",
+    [
+        *CORPUS,
+        *(
+            pytest.param(name, marks=[slow] * (name in SLOW_PEERS))
+            for name in PEERS
+            if name not in ("exponax_ks", "jaxpm_pk")
+        ),
+    ],
+)
 def test_no_device_holds_a_grid(name):
     fn, args = abstract(program(name), 128)
     run = autopm.parallelize(fn, autopm.ProcessMesh((16, 16)), halo=4, strict=True)
@@ -117,7 +127,7 @@ def test_force_has_no_gather_and_reduces_only_counts():
     assert all(" s32[] " in line for line in text.splitlines() if " all-reduce(" in line)
 
 
-@pytest.mark.parametrize("build", [force.build, chunked.build])
+@pytest.mark.parametrize("build", [force.build, pytest.param(chunked.build, marks=slow)])
 def test_no_strays_at_the_default_halo(build):
     fn, args = build(48)
     profile = autopm.parallelize(fn, mesh_of(4)).profile(*args)

@@ -144,7 +144,7 @@ class Parallel:
         """Whether there is no mesh, and `jit` takes these arguments."""
         if isinstance(self._settings, Settings) or compat.ambient_mesh() is not None:
             return False
-        given = (*enumerate(args), *kwargs.items())
+        given: list[tuple[int | str, Any]] = [*enumerate(args), *kwargs.items()]
         traced = [value for key, value in given if not self._static.has(key, len(args))]
         return all(map(trees.is_array, jax.tree.leaves(traced)))
 

@@ -41,7 +41,9 @@ A primitive that JAX lowers through other JAX code is replaced by that code. Tha
 
 `python -m tests.fuzz --start 0 --count 500` writes a program for each seed, runs it on one device and on a mesh of
 up to 8, and prints those that differ, crash or hang. It also counts those that gathered a large operand. The
-programs mix the families above with gradients, annotations, awkward sizes, NaN and indices out of range.
+programs mix the families above with gradients, annotations, awkward sizes, NaN and indices out of range. Each
+skips a random set of passes and picks a kind of kernel. Seeds from 10,000 add signed zeros, half precision, long
+sums, maps with control flow and inner settings.
 """
 
 

@@ -34,22 +34,21 @@ def hide_looped_masks(graph: Graph, context: Context) -> Graph:
     """A mask that enters or leaves a scan as numbers becomes `where(mask, 1, 0)`, which is exact.
 
     Under `jit` the loop hides it from XLA, so that NaN × 0 is NaN. That must hold when a pass removes the loop.
-    So it is with a mask made of constants that enters a branch: XLA works it out before it removes the branch.
+    So does a mask of constants that enters a branch: XLA works it out before it removes the branch.
     """
     every = [op for op, _ in graph.walk()]
-    makers, masks = {tensor: op for op in every for tensor in op.outputs}, set()
+    makers = {tensor: op for op in every for tensor in op.outputs}
     fixed: set[Tensor] = set()
-    for each in every:
-        if not each.bodies and fixed.issuperset(each.inputs):
-            fixed.update(each.outputs)
-    for each in (op for op in every if op.bodies):
-        crossing = (*each.reads, *each.bodies[0].outputs)
-        for tensor in crossing if isinstance(each, ops.Scan) else fixed.intersection(crossing):
-            while isinstance(op := makers.get(tensor), ops.Reshape | ops.Transpose | ops.Broadcast):
-                tensor = op.inputs[0]
-            is_conversion = isinstance(op, ops.Elementwise) and op.function == "convert_element_type"
-            if op and is_conversion and op.inputs[0].dtype == bool and is_inexact(tensor.dtype):
-                masks.add(tensor)
+    for op in every:
+        if not op.bodies and fixed.issuperset(op.inputs):
+            fixed.update(op.outputs)
+    hidden = fixed & {tensor for op in every if op.bodies for tensor in op.reads}
+    for scan in (op for op in every if isinstance(op, ops.Scan)):
+        for tensor in (*scan.reads, *scan.bodies[0].outputs):
+            while isinstance(maker := makers.get(tensor), ops.Reshape | ops.Transpose | ops.Broadcast):
+                tensor = maker.inputs[0]
+            hidden.add(tensor)
+    masks = {op.output for op in every if _makes_a_mask(op) and op.output in hidden}
 
     def rule(builder: Builder, op: Op) -> list[Tensor] | None:
         if masks.isdisjoint(op.outputs):
@@ -57,6 +56,11 @@ def hide_looped_masks(graph: Graph, context: Context) -> Graph:
         return [make.where(builder, op.inputs[0], *(make.scalar(builder, n, op.output.dtype) for n in (1, 0)))]
 
     return rewritten(graph, context, rule) if masks else graph
+
+
+def _makes_a_mask(op: Op) -> bool:
+    is_conversion = isinstance(op, ops.Elementwise) and op.function == "convert_element_type"
+    return is_conversion and op.inputs[0].dtype == bool and is_inexact(op.output.dtype)
 
 
 @rewrites(ops.Reduce)

@@ -32,13 +32,14 @@ from planner.passes.unchunk import unchunk
 
 BEFORE_LAYOUTS = (
     prune,
+    mask_products,
+    hide_looped_masks,
     share_common_ops,
     fold_constants,
     merge_shapes,
     merge_moves,
     transform_in_place,
     mask_products,
-    hide_looped_masks,
     static_indexing,
     simplify_scans,
     unchunk,

@@ -122,7 +122,9 @@ class _File(msgspec.Struct):
 
 # What an op's record and its entry in the file spell alike.
 _SHARED = tuple(
-    name for name in _Op.__struct_fields__ if name not in ("file", "line", "inputs", "outputs", "bodies")
+    name
+    for name in _Op.__struct_fields__
+    if name not in ("file", "line", "library", "inputs", "outputs", "bodies")
 )
 
 

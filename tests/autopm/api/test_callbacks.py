@@ -280,6 +280,7 @@ def test_no_device_has_room_for_a_whole_operand():
     assert run.lower(x).compile().memory_analysis().temp_size_in_bytes < x.size * 4 * 0.7
 
 
+@pytest.mark.slow
 def test_diffrax_raises_without_room_for_a_whole_solution():
     diffrax = pytest.importorskip("diffrax")
 

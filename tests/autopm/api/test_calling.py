@@ -180,9 +180,10 @@ def test_the_cache_is_bounded(monkeypatch):
     run = autopm.parallelize(jnp.sin, mesh_of(2))
     for size in range(2, 20, 2):
         run.plan(np.zeros(size))
-    assert len(run._programs) == 3
+    assert len(run._programs.entries) == 3
 
 
+@pytest.mark.slow
 def test_a_second_run_hits_the_persistent_cache(tmp_path):
     script = f"""
 import jax, numpy as np, autopm
@@ -229,8 +230,8 @@ def test_a_halo_for_the_wrong_number_of_dimensions():
 
 def test_bad_arguments():
     run = autopm.parallelize(smooth, mesh_of(2))
-    with pytest.raises(TypeError, match=r"Argument 'width'\['a'\] of smooth is a str"):
-        run(X, width={"a": "wide"})
+    with pytest.raises(TypeError, match=r"Argument 'width'\['a'\] of smooth is a set"):
+        run(X, width={"a": {"wide"}})
     with pytest.raises(TypeError, match="needs arrays to run"):
         run(jax.ShapeDtypeStruct(X.shape, X.dtype))
     with pytest.raises(ValueError, match="cannot be hashed"):

@@ -9,14 +9,12 @@ import pytest
 from jax import lax
 from jax.experimental import io_callback
 from jax.experimental.custom_partitioning import custom_partitioning
-from jax.extend.core import Primitive
-from jax.interpreters import mlir
 from jax.sharding import PartitionSpec as P
 
 import autopm
 from autopm.frontend.registry import RULES
 from tests.autopm.api.test_callbacks import fails, like
-from tests.helpers import assert_close, assert_same, collectives, mesh_of, noise, planned_ops
+from tests.helpers import assert_close, assert_same, collectives, mesh_of, noise, opaque, planned_ops
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*devices each hold the same")
 PENCIL = P("x", "y", None)
@@ -239,14 +237,6 @@ def test_global_gathers_nothing():
     roll, x = rolled(), noise(8, 8, 8)
     run = assert_same(lambda x: lax.scan(lambda x, _: (jnp.sin(roll(x)), x), x, length=3), x)
     assert collectives(run, x) == ["collective-permute"]
-
-
-def opaque(name, fn):
-    primitive = Primitive(name)
-    primitive.def_abstract_eval(lambda x, **_: x)
-    primitive.def_impl(fn)
-    mlir.register_lowering(primitive, mlir.lower_fun(fn, multiple_results=False))
-    return primitive
 
 
 def test_a_rule_for_a_primitive(request):

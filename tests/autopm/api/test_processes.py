@@ -31,7 +31,7 @@ DEMO = ["-c", "import sys, autopm.cli; sys.exit(autopm.cli.main())", "demo", "-n
 shared = pytest.mark.xdist_group("processes")
 
 
-@pytest.fixture(scope="module", params=[2, 4], ids="{} processes".format)
+@pytest.fixture(scope="module", params=[2, pytest.param(4, marks=pytest.mark.slow)], ids="{} processes".format)
 def job(request, tmp_path_factory):
     count, folder, port = request.param, tmp_path_factory.mktemp("job"), jobs.free_port()
     said = jobs.finish(
@@ -141,6 +141,7 @@ def assert_demo_ran(said, folder, devices):
     assert (folder / "cosmic-web.png").read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.slow
 def test_demo_with_an_explicit_coordinator(tmp_path):
     words = [*DEMO, "--coordinator", f"127.0.0.1:{jobs.free_port()}", "--processes", 2, "--process-id"]
     said = jobs.finish(tmp_path, [[*words, i] for i in range(2)], [jobs.environment(2)] * 2)
@@ -177,6 +178,7 @@ def test_demo_under_mpirun(tmp_path):
     assert_demo_ran(done.stdout, tmp_path, 2)
 
 
+@pytest.mark.slow
 def test_a_killed_run_ends_and_resumes_on_another_mesh(tmp_path):
     ocp = pytest.importorskip("orbax.checkpoint")
     steps, folder = 100, tmp_path / "checkpoints"

@@ -43,8 +43,9 @@ def run():
     return autopm.parallelize(blur, mesh_of(2, 2))
 
 
-@pytest.mark.core
-@pytest.mark.parametrize("name", TRANSFORMS)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.core] * (" of " not in name)) for name in TRANSFORMS]
+)
 def test_as_on_one_device(run, name):
     assert_close(TRANSFORMS[name](run), TRANSFORMS[name](jax.jit(blur)))
 
@@ -120,6 +121,7 @@ def test_members_of_a_batch_leave_a_while_loop_in_their_own_time():
     assert_same(jax.vmap(halve), jnp.stack([X, 100 * V]))
 
 
+@pytest.mark.slow
 def test_the_gradient_of_a_simulation_in_the_same_memory():
     def loss(field, amplitude):
         return _pm.paint(nbody.evolve(field, amplitude, steps=2)[0], field.shape).var()

@@ -15,7 +15,9 @@ def passes(run, *args):
     return [op for op in planned_ops(run, *args) if op.kind == "fft"]
 
 
-@pytest.mark.parametrize("mesh", [pytest.param((4, 2), marks=pytest.mark.core), (3,), (2, 2, 2)])
+@pytest.mark.parametrize(
+    "mesh", [pytest.param((4, 2), marks=pytest.mark.core), (3,), pytest.param((2, 2, 2), marks=pytest.mark.slow)]
+)
 def test_every_kind_over_any_axes(mesh):
     def transforms(x, z):
         return (

@@ -93,7 +93,14 @@ def test_what_it_cannot_do_takes_the_built_in_path_and_says_so(mesh, shape, axes
     assert "built-in: jax" in str(run.plan(x))
 
 
-@pytest.mark.parametrize("name", ["corpus.force", "corpus.nbody", "peers.jaxpm_scan_rel"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "corpus.force",
+        pytest.param("corpus.nbody", marks=pytest.mark.slow),
+        pytest.param("peers.jaxpm_scan_rel", marks=pytest.mark.slow),
+    ],
+)
 def test_simulations(name):
     if name.startswith("peers"):
         pytest.importorskip("jaxpm")

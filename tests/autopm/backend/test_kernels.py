@@ -267,7 +267,7 @@ print(events.count("cache_hits"), events.count("cache_misses"))
 """
 
 
-@pytest.mark.parametrize("fft", ["native", "jaxdecomp"])
+@pytest.mark.parametrize("fft", ["native", pytest.param("jaxdecomp", marks=pytest.mark.slow)])
 def test_a_fresh_process_hits_the_compilation_cache(fft, tmp_path):
     env = os.environ | {
         "JAX_COMPILATION_CACHE_DIR": str(tmp_path),

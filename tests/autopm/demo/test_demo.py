@@ -40,7 +40,7 @@ def test_mass_is_conserved_and_the_largest_scales_grow_linearly():
     assert out["power"][0] / out["linear_power"][0] == pytest.approx(1, abs=0.03)
 
 
-@pytest.mark.core
+@pytest.mark.slow
 def test_same_answer_on_uneven_blocks():
     assert_same(lambda key: simulation.simulate(key, simulation.Universe(box=40.0), 10, 2), KEY, mesh=(4, 2))
 

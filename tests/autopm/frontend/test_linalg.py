@@ -64,7 +64,15 @@ SOLVERS = {
 }
 
 
-@pytest.mark.parametrize("solver", [pytest.param("cg", marks=pytest.mark.core), "bicgstab", "gmres", "root"])
+@pytest.mark.parametrize(
+    "solver",
+    [
+        pytest.param("cg", marks=pytest.mark.core),
+        "bicgstab",
+        pytest.param("gmres", marks=pytest.mark.slow),
+        "root",
+    ],
+)
 def test_iterative_solvers_and_their_gradients_are_not_gathered(solver):
     def loss(b):
         return (SOLVERS[solver](with_high_level_primitives, b) ** 2).sum()

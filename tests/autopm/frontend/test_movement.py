@@ -49,6 +49,7 @@ def test_static_movement(mesh=UNEVEN):
     check(cases, spiked(noise(17, 13, 3)), mesh=mesh)
 
 
+@pytest.mark.slow
 def test_gradients_of_static_movement():
     def cases(x):
         return {name: jax.grad(lambda x, f=f: jnp.sin(f(cut(x, UNEVEN))).sum())(x) for name, f in MOVES.items()}

@@ -10,25 +10,19 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
-from jax.extend.core import Primitive
-from jax.interpreters import mlir
 from jax.sharding import AbstractMesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import autopm
 from autopm import ProcessMesh, parallelize, shard_op, shard_tensor, validate
 from planner.analysis.replication import nearest_sizes
-from tests.helpers import assert_close, mesh_of, noise
+from tests.helpers import assert_close, mesh_of, noise, opaque
 from tests.jobs import ROOT
 
 MESH = ProcessMesh((4, 2))
 GRID = jax.ShapeDtypeStruct((16, 16, 16), np.float32)
 
-# No rule will ever know this primitive.
-mystery_p = Primitive("mystery")
-mystery_p.def_abstract_eval(lambda x: x)
-mlir.register_lowering(mystery_p, mlir.lower_fun(jnp.flip, multiple_results=False))
-mystery = mystery_p.bind
+mystery = opaque("mystery", jnp.flip).bind
 
 
 def here():
@@ -187,7 +181,7 @@ def test_a_gathered_plane_is_reported_but_not_a_line_or_one_device():
 def test_an_op_whose_rule_cannot_split_it_is_reported():
     finding = only(lambda x: lax.reduce(x * 2, np.float32(0), lambda a, b: a + b + a * b, (0, 1, 2)))
     assert (finding.code, finding.message.split()[:4]) == ("replicated-op", ["reduce", "cannot", "be", "split,"])
-    assert only(lambda x: jnp.fft.fft(x.ravel())).code == "replicated-op"
+    assert only(lambda x: jnp.linalg.cholesky(x.reshape(64, 64))).code == "replicated-op"
 
 
 def test_a_large_tensor_that_awaits_a_sum_is_reported():

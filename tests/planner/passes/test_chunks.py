@@ -113,7 +113,7 @@ def test_none_strays(name):
     assert run.profile(GRID, DISPLACEMENT).strays == 0
 
 
-@pytest.mark.parametrize("name", ["components picked", "a maximum"])
+@pytest.mark.parametrize("name", ["components picked", pytest.param("a maximum", marks=pytest.mark.slow)])
 def test_gradients_on_uneven_blocks(name):
     """Their plans split the components, and so slices of length 1, which a reshape may put in several places."""
     assert_same(gradient(on_a_lattice(LOOPS[name])), GRID, DISPLACEMENT, mesh=(3, 2), halo=1)

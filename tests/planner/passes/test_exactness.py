@@ -8,7 +8,7 @@ from jax import lax
 
 import autopm
 from tests.fuzz.runner import verdicts
-from tests.helpers import assert_close, assert_same, mesh_of, noise
+from tests.helpers import assert_close, assert_same, mesh_of, noise, opaque
 from tests.planner.passes.printed import around, assert_rewrites, f32
 
 GRID = noise(8, 8, 8)
@@ -61,6 +61,10 @@ def test_an_initial_value_counts_once(how):
 def test_each_key_of_a_map_draws_its_own_numbers():
     keys = jax.random.split(jax.random.key(1, impl="rbg"), 600)
     assert_same(lambda keys: lax.map(lambda key: jax.random.uniform(key, (2,)), keys), keys, strict=True)
+
+
+def test_a_map_over_a_primitive_without_a_batching_rule():
+    assert_same(lambda rows: lax.map(opaque("unbatched", jnp.flip).bind, rows), noise(600, 3), strict=True)
 
 
 def halvings(seeds, pipe):

@@ -7,6 +7,8 @@ import subprocess
 import sys
 from xml.etree import ElementTree
 
+import jax
+import jax.numpy as jnp
 import pytest
 from jax.sharding import PartitionSpec as P
 
@@ -204,3 +206,13 @@ def test_names_stay_text_on_the_page(opened):
     page.locator(".fold.moving").first.click()
     assert printable(HOSTILE) in page.text_content("#detail")
     assert page.locator("#x, i").count() == 0 and page.locator("script").count() == 2
+
+
+def test_a_row_names_the_line_inside_a_library(tmp_path):
+    library = {"jnp": jnp}
+    exec(compile("\n\ndef solve(x): return jnp.fft.fftn(x)", "/site-packages/gravity/pm.py", "exec"), library)
+    run = autopm.parallelize(lambda x: library["solve"](x), autopm.ProcessMesh((4,)))
+    plan = run.plan(jax.ShapeDtypeStruct((16, 16, 16), "float32"))
+    plan.to_json(tmp_path / "plan.json")
+    for each in (plan, autopm.load_plan(tmp_path / "plan.json")):
+        assert re.search(r"test_export.py:\d+ > pm.py:3 +fft", str(each))
