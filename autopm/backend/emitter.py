@@ -15,7 +15,7 @@ from autopm.backend import jaxdecomp, lowerings  # noqa: F401
 from autopm.backend.lowerings.operators import host_operator
 from autopm.backend.regions import run_region
 from autopm.backend.registry import lower
-from autopm.runtime import fft, host
+from autopm.runtime import fft, host, reshard
 from autopm.runtime.blocks import is_key, masked
 from autopm.settings import Settings
 from planner.ir import ops
@@ -68,6 +68,8 @@ class Emitter:
                 return self.cond(op, blocks[0], env)
             case ops.Fft():
                 return [self.fft(op, jnp.asarray(blocks[0]))]
+            case ops.Reshard():
+                return [reshard.take_step(blocks[0], op.step, is_cpu=self.settings.platform == "cpu")]
             case ops.Callback():
                 return self.callback(op, blocks)
             case ops.FromHost():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 
 import jax.numpy as jnp
@@ -17,12 +18,12 @@ from planner.sharding.layout import Layout, Split, ceil_div, factors_of
 ROUTED_AT_ONCE = 2**16
 
 
-def take_step(block: Array, step: Step) -> Array:
+def take_step(block: Array, step: Step, is_cpu: bool = False) -> Array:
     if step.kind == "all_reduce":
         return all_reduce(block, step.source.reduction, step.source.mesh, step.axes)
     if not block.size or not step.target.local_size:
         return blocks.on_key_data(lambda data: jnp.zeros(_shape(step.target, data), data.dtype), [block])
-    run = {"permute": _permute, "route": _route}.get(step.kind, _recut)
+    run = {"permute": _permute, "route": _route}.get(step.kind, functools.partial(_recut, is_cpu=is_cpu))
     return blocks.on_key_data(lambda data: run(data, step).reshape(_shape(step.target, data)), [block])
 
 
@@ -30,7 +31,7 @@ def _shape(layout: Layout, data: Array) -> tuple[int, ...]:
     return (*layout.local_shape, *data.shape[len(layout.shape) :])
 
 
-def _recut(block: Array, step: Step) -> Array:
+def _recut(block: Array, step: Step, is_cpu: bool) -> Array:
     """Unfolds the block so that the digits to cut and to join are dimensions of their own."""
     source, old, new = step.source, step.removed, step.added
     mesh, names = source.mesh, source.mesh.names(step.axes)
@@ -56,7 +57,11 @@ def _recut(block: Array, step: Step) -> Array:
         if new.size < parts:
             # XLA would make parcels of padding alone in another memory order than the rest, and refuse them.
             block = lax.optimization_barrier(block)
-        block = lax.all_to_all(block, names, place[new], place[old], tiled=True)
+        # With the joined dimension first, a CPU's copies fetch a cache line once. A GPU would make one more copy.
+        first = [at for split, at in place.items() if is_cpu and split.dim == old.dim]
+        order = [*first, *(at for at in range(block.ndim) if at not in first)]
+        cut, joined = order.index(place[new]), order.index(place[old])
+        block = lax.all_to_all(block.transpose(order), names, cut, joined, tiled=True).transpose(np.argsort(order))
     else:
         # Along any other dimension, XLA's CPU back end imposes a memory order that its FFT then refuses.
         block = jnp.moveaxis(lax.all_gather(jnp.moveaxis(block, place[old], 0), names, tiled=True), 0, place[old])

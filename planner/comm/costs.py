@@ -9,7 +9,7 @@ and a large tensor pays `WASTE` for each byte that a device holds beyond its eve
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from planner.comm.halo import Halo
 from planner.comm.reshard import steps_between
@@ -31,6 +31,7 @@ PARTNERS = 64
 class Costs:
     mesh: ProcessMesh
     scale: Scale
+    _prices: dict[tuple[Layout, Layout, int], float] = field(default_factory=dict, compare=False, repr=False)
 
     def sending(self, traffic: Iterable[Traffic]) -> float:
         latency = self.scale.latency / self.mesh.size
@@ -51,8 +52,11 @@ class Costs:
         return exchange + 4 * WASTE * halo.size * itemsize + routing
 
     def resharding(self, source: Layout, target: Layout, itemsize: int) -> float:
-        if source == target:
-            return 0.0
+        if (price := self._prices.get(key := (source, target, itemsize))) is None:
+            price = self._prices[key] = 0.0 if source == target else self._resharding(*key)
+        return price
+
+    def _resharding(self, source: Layout, target: Layout, itemsize: int) -> float:
         cost = 0.0
         for step in steps_between(source, target):
             sent = self.sending(step.traffic(itemsize))

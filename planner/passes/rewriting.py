@@ -73,20 +73,24 @@ def rewrites(
 
         def run(graph: Graph, context: Context) -> Graph:
             applies = any(isinstance(op, kind) for op, _ in graph.walk())
-            return rewritten(graph, context, rule) if applies else graph
+            return rewritten(graph, context, rule, kind) if applies else graph
 
         return Pass(own.__name__, own.__doc__ or "", run, required, rule if tidies else None)
 
     return decorate
 
 
-def rewritten(graph: Graph, context: Context, rule: Rule) -> Graph:
-    """Offers each op to the rule, after those before it and those in its bodies."""
+def rewritten(graph: Graph, context: Context, rule: Rule, kind: type[Op] = Op) -> Graph:
+    """Offers each op of this class to the rule, after those before it and those in its bodies."""
     builder, env = Builder(context.scale, context.tidying), dict[Tensor, Tensor]()
 
     def replay(graph: Graph) -> Graph:
         scope = builder.scopes[-1]
         for old in graph.ops:
+            if not old.bodies and not isinstance(old, kind) and env.keys().isdisjoint(old.inputs):
+                if (made := builder.append(old)) is not old.outputs:
+                    env.update(zip(old.outputs, made))
+                continue
             bodies = []
             for body in old.bodies:
                 with builder.scope():

@@ -12,7 +12,7 @@ import itertools
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 from planner.sharding.mesh import Axes, ProcessMesh
@@ -82,6 +82,12 @@ class Layout:
 
     @classmethod
     def of(cls, mesh: ProcessMesh, shape: Sequence[int], splits: Iterable[Split]) -> Layout:
+        return cls._of(mesh, tuple(shape), tuple(splits))
+
+    @classmethod
+    @lru_cache(maxsize=2**14)
+    def _of(cls, mesh: ProcessMesh, shape: Shape, splits: tuple[Split, ...]) -> Layout:
+        """A solver asks for the same few again and again, and so works out their properties once."""
         canonical = []
         for dim, stride, size, axes in splits:
             axes = tuple(axis for axis in axes if mesh.shape[axis] > 1)
@@ -93,7 +99,7 @@ class Layout:
             for axis in axes:
                 size //= mesh.shape[axis]
                 canonical.append(Split(dim, stride * size, mesh.shape[axis], (axis,)))
-        return cls(mesh, tuple(shape), in_order(canonical))
+        return cls(mesh, shape, in_order(canonical))
 
     @classmethod
     def blocks(cls, mesh: ProcessMesh, shape: Sequence[int], axes: Sequence[Axes]) -> Layout:

@@ -31,7 +31,6 @@ class FftPaths:
         self._itemsize = max(self._source.dtype.itemsize, self._result.dtype.itemsize)
         self._ends: dict[Layout, dict[Layout, Path]] = {}
         self._options: dict[Shape, list[Layout]] = {}
-        self._prices: dict[tuple[Layout, Layout, int], float] = {}
 
     def layouts(self, shape: Shape) -> list[Layout]:
         """The usual candidates, and splits of short dimensions too: a pass needs somewhere to put them."""
@@ -48,15 +47,10 @@ class FftPaths:
             self._ends[source] = self._search(source)
         itemsize = self._result.dtype.itemsize
         paths = (
-            Path(path.cost + self._resharding(end, target, itemsize), path.passes)
+            Path(path.cost + self._costs.resharding(end, target, itemsize), path.passes)
             for end, path in self._ends[source].items()
         )
         return min(paths, key=lambda path: path.cost)
-
-    def _resharding(self, source: Layout, target: Layout, itemsize: int) -> float:
-        if (key := (source, target, itemsize)) not in self._prices:
-            self._prices[key] = self._costs.resharding(*key)
-        return self._prices[key]
 
     def _search(self, source: Layout) -> dict[Layout, Path]:
         order = itertools.count()
@@ -73,7 +67,7 @@ class FftPaths:
                 continue
             itemsize = self._itemsize if passes else self._source.dtype.itemsize
             for step in self._passes(layout, left):
-                price = self._resharding(layout, step.source, itemsize) + step.fft.cost(
+                price = self._costs.resharding(layout, step.source, itemsize) + step.fft.cost(
                     self._costs, [step.source], [step.target]
                 )
                 rest = tuple(dim for dim in left if dim not in step.fft.axes)

@@ -23,6 +23,8 @@ from planner.solver.strategies import Strategy, labelled, whole
 
 # The default halo, in lattice spacings: a sixteenth of a block, within these bounds.
 NARROWEST, WIDEST = 10, 32
+# One that covers this share of a dimension takes the rest too. Then nothing strays, and no loop looks for it.
+NEARLY_ALL = 7 / 8
 # The share of aligned rows that is expected to stray all the same.
 STRAY_SHARE = 0.002
 IMPOSSIBLE = 1e60
@@ -42,7 +44,6 @@ class IndexingWays:
         self._candidates, self._costs, self._widths = candidates, costs, widths
         self._grid = op.inputs[0]
         self._ways: dict[Layout, list[tuple[float, Layout, Strategy]]] = {}
-        self._prices: dict[tuple[Layout, Layout], float] = {}
 
     def best(self, grid: Layout, rows: Layout) -> tuple[float, Strategy]:
         """`grid` is how a take finds its grid, or how a put is to leave it; reshards are in the price."""
@@ -55,12 +56,8 @@ class IndexingWays:
         return min(prices), ways[prices.index(min(prices))][2]
 
     def _resharding(self, grid: Layout, used: Layout) -> float:
-        if (grid, used) not in self._prices:
-            cost = self._costs.resharding(grid, used, self._grid.dtype.itemsize)
-            if self._how:
-                cost += self._costs.resharding(used, grid, self._grid.dtype.itemsize)
-            self._prices[grid, used] = cost
-        return self._prices[grid, used]
+        cost = self._costs.resharding(grid, used, self._grid.dtype.itemsize)
+        return cost + self._costs.resharding(used, grid, self._grid.dtype.itemsize) if self._how else cost
 
     def _passed_splits(self, rows: Layout) -> list[Split]:
         along = [(dim, row_dim) for dim, row_dim in enumerate(self._op.passed) if row_dim is not None]
@@ -155,7 +152,9 @@ def _default_widths(grid: Layout, dims: Sequence[int], lattice: Shape | None) ->
     if not lattice:  # rows in no order stray whatever the halo
         return [0] * len(dims)
     spacings = (max(1.0, grid.shape[dim] / points) for dim, points in zip(dims, lattice))
-    return [
-        math.ceil(min(max(NARROWEST * spacing, grid.local_shape[dim] / 16), WIDEST * spacing))
-        for dim, spacing in zip(dims, spacings)
-    ]
+    widths = []
+    for dim, spacing in zip(dims, spacings):
+        size, block = grid.shape[dim], grid.local_shape[dim]
+        width = math.ceil(min(max(NARROWEST * spacing, block / 16), WIDEST * spacing))
+        widths.append(size if block + 2 * width >= NEARLY_ALL * size else width)
+    return widths

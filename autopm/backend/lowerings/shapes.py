@@ -8,7 +8,6 @@ from jax import Array, lax
 from autopm.backend.registry import lowering
 from autopm.runtime import movement
 from autopm.runtime.blocks import is_key, on_key_data
-from autopm.runtime.reshard import take_step
 from planner.ir import ops
 from planner.ir.graph import Op
 
@@ -53,8 +52,3 @@ def copy(_: Op, block: Array) -> Array:
 @lowering(ops.Barrier)
 def barrier(_: Op, *operands: Array) -> list[Array]:
     return list(lax.optimization_barrier(operands))
-
-
-@lowering(ops.Reshard)
-def reshard(op: ops.Reshard, block: Array) -> Array:
-    return take_step(block, op.step)

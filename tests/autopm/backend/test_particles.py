@@ -248,3 +248,9 @@ def test_remainders_in_a_region_are_exact():
     for got, want in jax.device_get(list(zip(autopm.parallelize(read, mesh_of(2))(*args), jax.jit(read)(*args)))):
         np.testing.assert_array_equal(got, want)
         np.testing.assert_array_equal(np.signbit(got[want == 0]), np.signbit(want[want == 0]))
+
+
+@pytest.mark.parametrize(("n", "loops"), [(32, False), (36, True)])
+def test_a_default_halo_that_nearly_covers_the_grid_leaves_no_strays_to_look_for(n, loops):
+    run = autopm.parallelize(lambda d: _pm.paint(_pm.lattice((n, n, n)) + d, (n, n, n)), mesh_of(4))
+    assert ("stablehlo.while" in run.lower(jax.ShapeDtypeStruct((n, n, n, 3), float)).as_text()) == loops

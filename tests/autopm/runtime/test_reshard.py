@@ -48,7 +48,7 @@ def assert_resharded(pairs, stacks):
         results = []
         for pair, (block,) in zip(pairs, stacks):
             for step in steps_between(*pair):
-                block = take_step(block, step)
+                block = take_step(block, step, is_cpu=len(results) % 2 == 0)
             results.append(block[None])
         return results
 

@@ -14,7 +14,17 @@ CLASSES = [
     each for each in vars(ops).values() if inspect.isclass(each) and issubclass(each, Op) and hasattr(each, "kind")
 ]
 # These need the emitter's state or the platform; a large constant has become an argument by then.
-EMITTED = {ops.Scan, ops.While, ops.Cond, ops.Fft, ops.Callback, ops.FromHost, ops.HostOperator, ops.LargeConstant}
+EMITTED = {
+    ops.Scan,
+    ops.While,
+    ops.Cond,
+    ops.Fft,
+    ops.Reshard,
+    ops.Callback,
+    ops.FromHost,
+    ops.HostOperator,
+    ops.LargeConstant,
+}
 
 
 def test_every_op_has_a_lowering():

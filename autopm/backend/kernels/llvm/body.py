@@ -26,6 +26,8 @@ from planner.kernel.program import (
 
 # Up to so many components a row are read and written as one vector, and shuffled.
 INTERLEAVED = 8
+# Particles walk along more rows of a grid at once than a CPU foresees, so it is told of the cells this far on.
+PREFETCH_BYTES, CACHED_CELLS = 1024, 2**17
 
 
 class Body:
@@ -68,6 +70,7 @@ class Body:
                 return self._column(step)
             case Load(dtype, operand, offset):
                 (at,), size = self._values[offset], self.program.operands[operand].size
+                self.prefetch(self.operands[operand], self.program.operands[operand], at)
                 return self._gathered(
                     self.operands[operand], dtype, self.code.intrinsic("umin", at, at.constant(size - 1))
                 )
@@ -118,6 +121,12 @@ class Body:
             )
 
         return tuple(numbers.from_memory(code, part(number), dtype) for number in range(numbers.parts(dtype)))
+
+    def prefetch(self, base: str, grid: Buffer, offsets: Vec) -> None:
+        """Only a hint, which touches no memory, wherever it points."""
+        if offsets.lanes > 1 and grid.size > CACHED_CELLS:
+            ahead = self.code.at("i8", self.address(base, grid.dtype, offsets), PREFETCH_BYTES)
+            self.code.call("void", "llvm.prefetch.p0", f"ptr {ahead}", "i32 0", "i32 3", "i32 1")
 
     def address(self, base: str, dtype: Any, offsets: Vec, part: int = 0, lane: int = 0) -> str:
         """Of a part of the element at the offset in one lane, which is not negative."""
