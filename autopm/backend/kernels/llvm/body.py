@@ -5,7 +5,7 @@ Addresses have 64 bits. A load clamps its offset, so no index, however wild, rea
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, assert_never
 
 from autopm.backend.kernels.llvm import arithmetic, numbers
@@ -41,6 +41,11 @@ class Body:
         self.operands, results = pointers[: len(program.operands)], pointers[len(program.operands) :]
         self.stored, self.grids = results[: len(program.stores)], results[len(program.stores) :]
         self._values: dict[Value, Number] = {}
+        self._loaded: dict[Load, Number] = {}
+        self._loads: dict[Value, list[Load]] = {}
+        for step in program.steps:
+            if isinstance(step, Load):
+                self._loads.setdefault(step.offset, []).append(step)
 
     def value(self, value: Value) -> Number:
         """With a lane for each row."""
@@ -68,12 +73,8 @@ class Body:
                 return (self._coordinate(step),)
             case Column():
                 return self._column(step)
-            case Load(dtype, operand, offset):
-                (at,), size = self._values[offset], self.program.operands[operand].size
-                self.prefetch(self.operands[operand], self.program.operands[operand], at)
-                return self._gathered(
-                    self.operands[operand], dtype, self.code.intrinsic("umin", at, at.constant(size - 1))
-                )
+            case Load():
+                return self._load(step)
             case Apply(operands=operands):
                 dtypes = [self.program.steps[each].dtype for each in operands]
                 return arithmetic.applied(self.code, step, dtypes, [self._values[each] for each in operands])
@@ -101,41 +102,72 @@ class Body:
         start, wide = self._own(self.operands[step.operand], self.program.operands[step.operand], step.before)
         count = wide.lanes // self.lanes
         if count > INTERLEAVED or self.lanes == 1:
-            return self._gathered(
-                start, dtype, code.op("add", code.op("mul", self.rows("i32", "0"), count // parts), step.after)
-            )
+            offsets = code.op("add", code.op("mul", self.rows("i32", "0"), count // parts), step.after)
+            return self._gathered([(start, dtype)], offsets)[0]
         wide = wide._replace(name=code.emit(f"load {wide.type}, ptr {start}, align {numbers.alignment(dtype)}"))
         picked = (
             code.shuffle(wide, None, range(step.after * parts + part, wide.lanes, count)) for part in range(parts)
         )
         return tuple(numbers.from_memory(code, each, dtype) for each in picked)
 
-    def _gathered(self, base: str, dtype: Any, offsets: Vec) -> Number:
-        """Lane by lane, which is faster than a vector's gather where grids share their offsets."""
-        code, element, align = self.code, numbers.stored_element(dtype), numbers.alignment(dtype)
+    def _load(self, step: Load) -> Number:
+        """All grids that are read at one offset are read together, so that each lane of it is fetched once."""
+        buffers = self.program.operands
+        if step not in self._loaded:
+            (at,), size = self._values[step.offset], buffers[step.operand].size
+            alike = [each for each in self._loads[step.offset] if buffers[each.operand].size == size]
+            for each in alike:
+                self._prefetch(self.operands[each.operand], buffers[each.operand], at)
+            grids = [(self.operands[each.operand], each.dtype) for each in alike]
+            inside = self.code.intrinsic("umin", at, at.constant(size - 1))
+            self._loaded.update(zip(alike, self._gathered(grids, inside)))
+        return self._loaded[step]
 
-        def part(number: int) -> Vec:
-            places = (self.address(base, dtype, offsets, number, lane) for lane in range(offsets.lanes))
-            return code.vector(
-                element, *[code.emit(f"load {element}, ptr {each}, align {align}") for each in places]
+    def _gathered(self, grids: Sequence[tuple[str, Any]], offsets: Vec) -> list[Number]:
+        """From each (pointer, dtype), lane by lane, which is faster than a vector's gather."""
+        code = self.code
+        found: list[list[list[str]]] = [[[] for _ in range(numbers.parts(dtype))] for _, dtype in grids]
+        for offset in self._lanes(offsets):
+            for (base, dtype), parts in zip(grids, found):
+                element, align = numbers.stored_element(dtype), numbers.alignment(dtype)
+                for part, lanes in enumerate(parts):
+                    place = self._address(base, dtype, offset, part)
+                    lanes.append(code.emit(f"load {element}, ptr {place}, align {align}"))
+        return [
+            tuple(numbers.from_memory(code, code.vector(numbers.stored_element(dtype), *x), dtype) for x in parts)
+            for (_, dtype), parts in zip(grids, found)
+        ]
+
+    def _lanes(self, offsets: Vec) -> Iterator[str]:
+        """With 64 bits. They go by the stack, since taking a vector apart is dearer than loading its lanes."""
+        code, element = self.code, offsets.element
+        if offsets.lanes == 1:
+            yield self._widened(code.lane(offsets), element)
+            return
+        place = code.stack(offsets.type)
+        code.do(f"store {offsets}, ptr {place}")
+        for lane in range(offsets.lanes):
+            yield self._widened(
+                code.emit(f"load volatile {element}, ptr {code.at(element, place, lane)}"), element
             )
 
-        return tuple(numbers.from_memory(code, part(number), dtype) for number in range(numbers.parts(dtype)))
+    def _widened(self, offset: str, element: str) -> str:
+        return offset if element == "i64" else self.code.emit(f"zext {element} {offset} to i64")
 
-    def prefetch(self, base: str, grid: Buffer, offsets: Vec) -> None:
+    def _prefetch(self, base: str, grid: Buffer, offsets: Vec) -> None:
         """Only a hint, which touches no memory, wherever it points."""
         if offsets.lanes > 1 and grid.size > CACHED_CELLS:
             ahead = self.code.at("i8", self.address(base, grid.dtype, offsets), PREFETCH_BYTES)
             self.code.call("void", "llvm.prefetch.p0", f"ptr {ahead}", "i32 0", "i32 3", "i32 1")
 
-    def address(self, base: str, dtype: Any, offsets: Vec, part: int = 0, lane: int = 0) -> str:
-        """Of a part of the element at the offset in one lane, which is not negative."""
-        code, element = self.code, numbers.stored_element(dtype)
-        offset = code.lane(offsets, lane)
-        if offsets.element != "i64":
-            offset = code.emit(f"zext {offsets.element} {offset} to i64")
-        start = code.at(f"[{numbers.parts(dtype)} x {element}]", base, offset)
-        return code.at(element, start, part) if part else start
+    def address(self, base: str, dtype: Any, offsets: Vec, part: int = 0) -> str:
+        """Of a part of the element at the offset in the first lane, which is not negative."""
+        return self._address(base, dtype, self._widened(self.code.lane(offsets), offsets.element), part)
+
+    def _address(self, base: str, dtype: Any, offset: str, part: int) -> str:
+        element = numbers.stored_element(dtype)
+        start = self.code.at(f"[{numbers.parts(dtype)} x {element}]", base, offset)
+        return self.code.at(element, start, part) if part else start
 
     def store_all(self) -> None:
         code = self.code
