@@ -60,8 +60,8 @@ def _recut(block: Array, step: Step, is_cpu: bool) -> Array:
         # With the joined dimension first, a CPU's copies fetch a cache line once. A GPU would make one more copy.
         first = [at for split, at in place.items() if is_cpu and split.dim == old.dim]
         order = [*first, *(at for at in range(block.ndim) if at not in first)]
-        cut, joined = order.index(place[new]), order.index(place[old])
-        block = lax.all_to_all(block.transpose(order), names, cut, joined, tiled=True).transpose(np.argsort(order))
+        cut, join = order.index(place[new]), order.index(place[old])
+        block = lax.all_to_all(block.transpose(order), names, cut, join, tiled=True).transpose(np.argsort(order))
     else:
         # Along any other dimension, XLA's CPU back end imposes a memory order that its FFT then refuses.
         block = jnp.moveaxis(lax.all_gather(jnp.moveaxis(block, place[old], 0), names, tiled=True), 0, place[old])

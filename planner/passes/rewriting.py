@@ -88,8 +88,8 @@ def rewritten(graph: Graph, context: Context, rule: Rule, kind: type[Op] = Op) -
         scope = builder.scopes[-1]
         for old in graph.ops:
             if not old.bodies and not isinstance(old, kind) and env.keys().isdisjoint(old.inputs):
-                if (made := builder.append(old)) is not old.outputs:
-                    env.update(zip(old.outputs, made))
+                if (kept := builder.append(old)) is not old.outputs:
+                    env.update(zip(old.outputs, kept))
                 continue
             bodies = []
             for body in old.bodies:
