@@ -45,9 +45,15 @@ def survey(jaxpr: compat.Jaxpr) -> Survey:
         variables = (*jaxpr.constvars, *jaxpr.invars, *(var for eqn in jaxpr.eqns for var in eqn.outvars))
         sizes = [math.prod(getattr(var.aval, "shape", ())) for var in variables]
         delicate = any(equation.primitive.name in DELICATE for equation in jaxpr.eqns)
+        delicate |= any(_is_on_a_lone_device(var.aval) for var in variables)
         largest = max([1, *sizes, *(each.largest for each in inner)])
         _surveys[jaxpr] = Survey(largest, delicate or any(each.delicate for each in inner))
     return _surveys[jaxpr]
+
+
+def _is_on_a_lone_device(aval: Any) -> bool:
+    """What a user's `shard_map` made names its mesh, which JAX would hold against ours."""
+    return isinstance(aval, jax.core.ShapedArray) and not (mesh := aval.sharding.mesh).empty and mesh.size == 1
 
 
 def tensor_type(aval: Any) -> Type:
