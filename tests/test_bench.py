@@ -24,6 +24,7 @@ def test_moved_bytes_count_known_trips_only():
     assert hlo.moved_bytes(compiled) == (5 * 3 + 1) * 4 * 6 * 4
 
 
+@pytest.mark.slow
 def test_a_subset_refreshes_its_own_figures_and_keeps_the_rest(tmp_path, capsys, monkeypatch):
     entries = [("force", n, "autopm") for n in (8, 16)]  # a catalogue takes several times as long to compile
     race = cases.Case("race", 2, {"mesh": (2, 1), "entries": entries, "rounds": 1})

@@ -135,6 +135,7 @@ def test_no_strays_at_the_default_halo(build):
     assert all(0 < max(site.reach) <= max(site.width) for site in profile.sites)
 
 
+@pytest.mark.slow
 def test_jaxpm_in_eight_chunks_has_the_exchanges_of_one():
     def exchanges(n):
         fn, args = abstract(program("jaxpm_scan_rel"), n)

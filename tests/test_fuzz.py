@@ -39,6 +39,7 @@ def unreliable(seeds, pipe):
         pipe.send(("", (), False, 0.0))
 
 
+@pytest.mark.slow
 def test_the_runner_outlives_a_crash_and_a_hang():
     faults = [fault for _, _, fault, *_ in verdicts(range(5), 1, unreliable)]
     assert faults == ["", "crash: exit code 9", "", "hang: no answer in 1 s", ""]

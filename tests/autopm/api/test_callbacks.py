@@ -330,6 +330,7 @@ run(x).block_until_ready()
 """
 
 
+@pytest.mark.slow
 def test_two_processes_call_once_and_both_hear_of_a_failure(tmp_path):
     port = jobs.free_port()
     arguments = [["-c", TWO_PROCESSES, f"127.0.0.1:{port}", i] for i in range(2)]

@@ -31,6 +31,7 @@ def test_growth_is_that_of_the_textbooks():
     )
 
 
+@pytest.mark.slow
 def test_mass_is_conserved_and_the_largest_scales_grow_linearly():
     run = autopm.parallelize(simulation.simulate, mesh_of(2, 2), static_argnames=("n", "steps"))
     out = run(KEY, simulation.Universe(box=1000.0), n=64, steps=4)
