@@ -15,6 +15,7 @@ from autopm.backend import jaxdecomp, lowerings  # noqa: F401
 from autopm.backend.lowerings.operators import host_operator
 from autopm.backend.regions import run_region
 from autopm.backend.registry import lower
+from autopm.backend.strays import run_exchange, run_route
 from autopm.runtime import fft, host, reshard
 from autopm.runtime.blocks import is_key, masked
 from autopm.settings import Settings
@@ -22,6 +23,7 @@ from planner.ir import ops
 from planner.ir.graph import Graph, Op
 from planner.ir.tensor import Tensor
 from planner.kernel.region import Region
+from planner.kernel.strays import StrayExchange, StrayRoute
 
 Env = Mapping[Tensor, Any]
 
@@ -60,6 +62,10 @@ class Emitter:
         match op:
             case Region():
                 return self.region(op, blocks)
+            case StrayRoute():
+                return run_route(op, blocks[0], self.settings)
+            case StrayExchange():
+                return run_exchange(op, blocks, self.settings)
             case ops.Scan():
                 return self.scan(op, blocks, env)
             case ops.While():

@@ -17,17 +17,43 @@ import numpy as np
 from jax import Array, lax
 
 from autopm.runtime.combine import everywhere_max, gather, scatter
+from planner.comm.parcels import even_share, hops, rungs
 from planner.sharding.mesh import Axes, ProcessMesh
 
 NOWHERE = -1
-# Capacity beyond an even share, so that evenly spread messages need one round.
-SLACK = 1.125
 # A function like `ranks_by_sorting`.
 Ranker = Callable[[Array, int], Sequence[Array]]
 
 
-def rounds_for(count: Array, capacity: int, mesh: ProcessMesh) -> Array:
-    return lax.div(everywhere_max(count, mesh) + (capacity - 1), count.dtype.type(capacity))
+def rounds_for(count: Array, capacity: Any) -> Array:
+    return jnp.where(count > 0, lax.div(count - 1, np.asarray(capacity, count.dtype)) + 1, 0)
+
+
+def swapped(parcels: Array, mesh: ProcessMesh, axes: Axes) -> Array:
+    """The first dimension runs over the devices along `axes`: each gets its parcel from all."""
+    shape, steps = parcels.shape, hops(mesh, axes)
+    parcels = parcels.reshape(*map(mesh.parts, steps), -1)
+    for dim, own in enumerate(steps):
+        parcels = lax.all_to_all(parcels, mesh.names(own), dim, dim, tiled=True)
+    return parcels.reshape(shape)
+
+
+def swaps(mesh: ProcessMesh, axes: Axes, capacity: int) -> list[Callable[[Array], Array]]:
+    """Ways to send parcels of `capacity` slots, each for emptier ones than the last. Unsent slots stay as they are."""
+    parts = mesh.parts(axes)
+
+    def swap(size: int, parcels: Array) -> Array:
+        apart = parcels.reshape(parts, capacity, -1)
+        come = swapped(lax.slice_in_dim(apart, 0, size, axis=1), mesh, axes)
+        whole = come if size == capacity else lax.dynamic_update_slice_in_dim(apart, come, 0, 1)
+        return whole.reshape(parcels.shape)
+
+    return [functools.partial(swap, size) for size in rungs(capacity, parts)]
+
+
+def smallest_swap(filled: Array, capacity: int, parts: int) -> Array:
+    """The number of the last of the `swaps` that carries so many slots."""
+    return (filled <= np.array(rungs(capacity, parts)[1:], filled.dtype)).sum(dtype=np.int32)
 
 
 # These are jitted so that regions of one size trace and lower them once.
@@ -58,40 +84,31 @@ class Router:
     """Message i is for element `offsets[i]` of device `owners[i]` along `axes`; past the last device, for none."""
 
     def __init__(self, mesh: ProcessMesh, axes: Axes, owners: Array, offsets: Array, rank: Ranker) -> None:
-        self._mesh, self._axes, self._offsets = mesh, axes, offsets
-        self._parts, count = mesh.parts(axes), len(owners)
-        self._capacity = min(count, int(SLACK * count / self._parts) + 8)
-        self._owners = owners
+        self._owners, self._offsets, self._parts = owners, offsets, mesh.parts(axes)
+        self._capacity = even_share(len(owners), self._parts)
+        self._swaps = swaps(mesh, axes, self._capacity)
         self._ranks, crowd = rank(self._owners, self._parts)
-        self._rounds = rounds_for(crowd, self._capacity, mesh)
+        self._crowd = everywhere_max(crowd, mesh)
 
-    def _swap(self, parcels: Array) -> Array:
-        """The first dimension runs over owners, then slots. One axis at a time, a device has few partners."""
-        shape = parcels.shape
-        parcels = parcels.reshape(*(self._mesh.shape[axis] for axis in self._axes), -1)
-        for dim, name in enumerate(self._mesh.names(self._axes)):
-            parcels = lax.all_to_all(parcels, name, dim, dim, tiled=True)
-        return parcels.reshape(shape)
+    def _packed(self, values: Array, slots: Array, fill: Any) -> Array:
+        return scatter(jnp.full(self._parts * self._capacity, fill, values.dtype), slots, values, "set")
 
-    def _send(self, values: Array, slots: Array, fill: Any) -> Array:
-        return self._swap(
-            scatter(jnp.full(self._parts * self._capacity, fill, values.dtype), slots, values, "set")
-        )
-
-    def _each_round(self, step: Callable[[Any, Array, Array], Any], state: Any) -> Any:
+    def _each_round(self, step: Callable[[Any, Array, Array, Callable[[Array], Array]], Any], state: Any) -> Any:
         def body(index: Array, state: Any) -> Any:
-            place = self._ranks - index * np.int32(self._capacity)
+            place = self._ranks - (sent := index * np.int32(self._capacity))
             due = (place >= 0) & (place < self._capacity) & (self._owners < self._parts)
             slots = lax.select(due, self._owners * np.int32(self._capacity) + place, lax.full_like(place, NOWHERE))
-            return step(state, slots, self._send(self._offsets, slots, NOWHERE))
+            way = smallest_swap(self._crowd - sent, self._capacity, self._parts)
+            swap = functools.partial(lax.switch, way, self._swaps)
+            return step(state, slots, swap(self._packed(self._offsets, slots, NOWHERE)), swap)
 
-        return lax.fori_loop(np.int32(0), self._rounds, body, state)
+        return lax.fori_loop(np.int32(0), rounds_for(self._crowd, self._capacity), body, state)
 
     def fetch(self, blocks: Sequence[Array]) -> Array:
         """What these flat blocks of one type hold at the messages' places: a column for each."""
 
-        def step(found: Array, slots: Array, asked: Array) -> Array:
-            answers = self._swap(jnp.stack([gather(block, asked) for block in blocks], -1))
+        def step(found: Array, slots: Array, asked: Array, swap: Callable[[Array], Array]) -> Array:
+            answers = swap(jnp.stack([gather(block, asked) for block in blocks], -1))
             numbers = lax.GatherDimensionNumbers((1,), (0,), (0,))
             mine = lax.gather(answers, slots[:, None], numbers, (1, len(blocks)), mode="promise_in_bounds")
             return jnp.where((slots != NOWHERE)[:, None], mine, found)
@@ -99,8 +116,8 @@ class Router:
         return self._each_round(step, jnp.zeros((len(self._offsets), len(blocks)), blocks[0].dtype))
 
     def deliver(self, block: Array, values: Array, how: str) -> Array:
-        def step(block: Array, slots: Array, asked: Array) -> Array:
-            return scatter(block, asked, self._send(values, slots, 0), how)
+        def step(block: Array, slots: Array, asked: Array, swap: Callable[[Array], Array]) -> Array:
+            return scatter(block, asked, swap(self._packed(values, slots, 0)), how)
 
         return self._each_round(step, block)
 

@@ -1,8 +1,4 @@
-"""Finding the few rows that strayed among the many, in time that follows their number.
-
-Rows are flagged in the bits of words, so a search touches a 32nd of them. A flag's *position* is
-32 × its word + its bit.
-"""
+"""Lists a device's strays by destination, and sends them there in rounds."""
 
 from __future__ import annotations
 
@@ -15,82 +11,146 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from autopm.runtime.blocks import position
 from autopm.runtime.combine import gather
-from autopm.runtime.routing import rounds_for
-from planner.sharding.mesh import ProcessMesh
+from autopm.runtime.routing import rounds_for, smallest_swap, swapped, swaps
+from planner.comm.parcels import Rounds
 
-WORD = 32
 State = TypeVar("State")
+# A function like `listed_by_sorting`.
+Lister = Callable[[Array, int, np.dtype], Sequence[Array]]
 
 
-class Search(NamedTuple):
-    """A way to find flagged rows: two functions like those of these names below."""
+class Route(NamedTuple):
+    """As `StrayRoute` gives it. `most` is for each neighbour, for any other device, and of scattered rows."""
 
-    counted: Callable[[Array], Sequence[Array]]
-    next_batch: Callable[[Array, Array, int, int], Sequence[Array]]
-
-
-def in_batches(
-    flags: Array,
-    batch: int,
-    step: Callable[[Array, State], State],
-    state: State,
-    mesh: ProcessMesh,
-    search: Search,
-) -> State:
-    """Calls `step` on the numbers of the flagged rows, `batch` at a time and filled up with -1.
-
-    It is called equally often on all devices, so it may hold collectives.
-    """
-    table, count = search.counted(flags)
-
-    def turn(_: Array, carry: tuple[State, Array]) -> tuple[State, Array]:
-        numbers, start = search.next_batch(table, carry[1], len(flags), batch)
-        return step(numbers, carry[0]), start
-
-    zero = count.dtype.type(0)
-    return lax.fori_loop(zero, rounds_for(count, batch, mesh), turn, (state, zero))[0]
+    order: Array
+    starts: Array
+    arrivals: Array
+    most: Array
 
 
-@jax.jit
-def counted(flags: Array) -> tuple[Array, Array]:
-    """The flags in the form that `next_batch` takes, and how many are set."""
-    words = packed(flags)
-    return words, counts(words).sum(dtype=np.int32 if len(flags) < 2**31 - WORD else np.int64)
+class Round(NamedTuple):
+    """For each group of slots: where its rows start in the order, how many leave, and how many arrive."""
+
+    begins: Array
+    counts: Array
+    arrived: Array
+    send: Callable[[Array], Array]
+    send_back: Callable[[Array], Array]
 
 
-@functools.partial(jax.jit, static_argnums=(2, 3))
-def next_batch(words: Array, start: Array, rows: int, batch: int) -> tuple[Array, Array]:
-    """The numbers of its rows, and the position at which the next starts."""
-    positions = flagged(words, start, batch)
-    numbers = jnp.where(positions < 0, -1, (positions & 31) * len(words) + (positions >> 5))
-    following = jnp.where(positions[-1] < 0, WORD * len(words), positions[-1] + 1)
-    return numbers.astype(np.int32 if rows < 2**31 else np.int64), following
+def listed_by_sorting(destinations: Array, kinds: int, index: np.dtype) -> tuple[Array, Array]:
+    """The rows with destination 1, then 2, up to `kinds`; and where each kind starts and the last one ends."""
+
+    def sort() -> tuple[Array, Array]:
+        # Destination 0 wraps around to the end.
+        keys, order = lax.sort((destinations - 1, lax.iota(index, len(destinations))), num_keys=1)
+        starts = jnp.searchsorted(keys, lax.iota(keys.dtype, kinds + 1), method="scan_unrolled")
+        return order, starts.astype(index)
+
+    def nothing() -> tuple[Array, Array]:
+        return lax.empty(destinations.shape, index), jnp.zeros(kinds + 1, index)
+
+    return lax.cond(destinations.any(), sort, nothing)
 
 
-def packed(flags: Array) -> Array:
-    """Bit b of word w is flag `b * words + w`, so that packing works on whole vectors."""
-    flags = jnp.pad(flags, (0, -len(flags) % WORD)).reshape(WORD, -1).astype(np.uint32)
-    return (flags << np.arange(WORD, dtype=np.uint32)[:, None]).sum(0, dtype=np.uint32)
+@functools.partial(jax.jit, static_argnums=(1, 2, 3))
+def route(destinations: Array, rounds: Rounds, index: np.dtype, lister: Lister) -> Route:
+    """One collective tells each device what it will get, and the most that any sends."""
+    mesh, (order, starts) = rounds.mesh, lister(destinations, rounds.parts + 1, index)
+    counts = jnp.diff(starts)
+    arrivals, most = jnp.zeros(1, index), jnp.stack([counts[-1]] * 2)
+    if rounds.rings:
+        far, near = counts[:-1], _neighbours(rounds, 1)
+        most = jnp.concatenate([gather(far, near), far.at[near].set(0).max(keepdims=True), counts[-1:]])
+        table = swapped(jnp.concatenate([far[:, None], lax.broadcast(most, far.shape)], 1), mesh, rounds.axes)
+        arrivals, most = table[:, 0], table[:, 1:].max(0)
+    if others := [axis for axis in mesh.live_axes if axis not in rounds.axes]:
+        most = lax.pmax(most, mesh.names(others))
+    return Route(order, starts, arrivals, most)
 
 
-def counts(words: Array) -> Array:
-    return lax.population_count(words).astype(np.int32)
+def _beyond(rounds: Rounds, step: Sequence[int], sign: int) -> np.ndarray:
+    """For each device, the one that lies a step from it."""
+    devices = np.arange(rounds.parts, dtype=np.int32).reshape(rounds.sides)
+    return np.roll(devices, [-sign * each for each in step], range(devices.ndim)).ravel()
 
 
-def _from(word: Array, bit: Array) -> Array:
-    return lax.shift_left(lax.shift_right_logical(word, bit.astype(np.uint32)), bit.astype(np.uint32))
+def _neighbours(rounds: Rounds, sign: int) -> Array:
+    """The devices that this one sends to in a near round or, with `sign` -1, gets from."""
+    steps = np.array(list(rounds.neighbours), np.int32).reshape(-1, len(rounds.rings))
+    devices = jnp.zeros(len(steps), np.int32)
+    for ring, side, step in zip(rounds.rings, rounds.sides, steps.T):
+        devices = devices * side + lax.rem(position(rounds.mesh, ring) + sign * step % side, np.int32(side))
+    return devices
 
 
-def flagged(words: Array, start: Array, count: int) -> Array:
-    """The positions of the next `count` flags from position `start` on; past the last, -1."""
-    words = _from(words, jnp.clip(start - WORD * lax.iota(start.dtype, len(words)), 0, WORD))
-    totals, ranks = jnp.cumsum(counts(words), dtype=start.dtype), lax.iota(start.dtype, count)
-    index = jnp.searchsorted(totals, ranks, side="right", method="scan_unrolled").astype(start.dtype)
-    word = gather(words, index)
-    ranks, bit = ranks - gather(totals, index) + counts(word), jnp.zeros_like(word)
-    for width in (16, 8, 4, 2, 1):
-        below = counts((word >> bit) & np.uint32(2**width - 1))
-        bit += jnp.where(ranks >= below, np.uint32(width), np.uint32(0))
-        ranks -= jnp.where(ranks >= below, below, 0)
-    return jnp.where(index < len(words), WORD * index + bit.astype(np.int32), -1)
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _sent(rounds: Rounds, sign: int, way: Array, parcels: Array) -> Array:
+    """`way` numbers the sizes of a far round; one more is a near round."""
+    mesh = rounds.mesh
+    # A ppermute numbers the devices by the mesh's order of axes.
+    axes = sorted(rounds.axes)
+    numbers = np.arange(rounds.parts).reshape([mesh.shape[axis] for axis in axes])
+    numbers = numbers.transpose([axes.index(axis) for axis in rounds.axes]).ravel()
+
+    def to_neighbours(parcels: Array) -> Array:
+        *pieces, rest = jnp.split(parcels, np.cumsum(list(rounds.neighbours.values())) * rounds.group, 1)
+        pairs = (
+            zip(numbers.tolist(), numbers[_beyond(rounds, step, sign)].tolist()) for step in rounds.neighbours
+        )
+        come = [lax.ppermute(piece, mesh.names(axes), list(each)) for piece, each in zip(pieces, pairs)]
+        return jnp.concatenate([*come, rest], 1)
+
+    ways = [*swaps(mesh, rounds.axes, rounds.capacity), *[to_neighbours] * bool(rounds.neighbours)]
+    return lax.switch(way, ways, parcels)
+
+
+def _groups(rounds: Rounds, turn: Array, near_rounds: Array, sign: int) -> tuple[Array, Array]:
+    """For each group of slots: the device at its other end, and how many rows have gone between the two before it."""
+    index, shares = turn.dtype, np.array(list(rounds.neighbours.values()), turn.dtype)
+    devices, ordinals = np.divmod(np.arange(rounds.groups, dtype=index), rounds.groups // rounds.parts)
+    gone = (turn - near_rounds) * rounds.capacity + ordinals * rounds.group
+    if not rounds.neighbours:
+        return jnp.asarray(devices), gone
+    near = _neighbours(rounds, sign)
+    gone += jnp.zeros(rounds.parts, index).at[near].set(near_rounds * shares * rounds.group)[devices]
+    # Groups that are left over go to the device itself, to which no row strays.
+    spare = rounds.groups - shares.sum()
+    ends = jnp.concatenate(
+        [near[np.repeat(np.arange(len(shares)), shares)], jnp.full(spare, position(rounds.mesh, rounds.axes))]
+    )
+    ordinals = np.concatenate([*(np.arange(share, dtype=index) for share in shares), np.zeros(spare, index)])
+    nearby = (turn * np.pad(np.repeat(shares, shares), (0, spare)) + ordinals) * rounds.group
+    return jnp.where(turn < near_rounds, ends, devices), jnp.where(turn < near_rounds, nearby, gone)
+
+
+def in_rounds(route: Route, rounds: Rounds, step: Callable[[Round, State], State], state: State) -> State:
+    """Calls `step` for each round, equally often on all devices: near rounds first, while they save far ones."""
+    near_rounds, left = jnp.zeros_like(route.most[0]), route.most[-2]
+    if rounds.neighbours:
+        capacities = np.array(list(rounds.neighbours.values()), left.dtype) * rounds.group
+        near_rounds = rounds_for(route.most[:-2] - jnp.maximum(left, rounds.capacity), capacities).max()
+        left = jnp.maximum(left, (route.most[:-2] - near_rounds * capacities).max())
+
+    def one(turn: Array, state: State) -> State:
+        (receivers, sent), (senders, come) = (_groups(rounds, turn, near_rounds, sign) for sign in (1, -1))
+        begins = gather(route.starts, receivers) + sent
+        way = smallest_swap(left - (turn - near_rounds) * rounds.capacity, rounds.capacity, rounds.parts)
+        way = jnp.where(turn < near_rounds, np.int32(len(swaps(rounds.mesh, rounds.axes, rounds.capacity))), way)
+        send, send_back = (functools.partial(_sent, rounds, sign, way) for sign in (1, -1))
+        counts, arrived = gather(route.starts, receivers + 1) - begins, gather(route.arrivals, senders) - come
+        return step(Round(begins, counts, arrived, send, send_back), state)
+
+    return lax.fori_loop(left.dtype.type(0), near_rounds + rounds_for(left, rounds.capacity), one, state)
+
+
+def in_batches(route: Route, batch: int, step: Callable[[Array, Array, State], State], state: State) -> State:
+    """Calls `step` with the start and the count of each batch of scattered rows, equally often on all devices."""
+
+    def one(turn: Array, state: State) -> State:
+        begin = route.starts[-2:-1] + turn * batch
+        return step(begin, route.starts[-1:] - begin, state)
+
+    return lax.fori_loop(route.most.dtype.type(0), rounds_for(route.most[-1], batch), one, state)

@@ -14,6 +14,7 @@ from planner.ir import ops
 from planner.ir.graph import Graph, Op
 from planner.ir.tensor import Tensor
 from planner.kernel.region import Region
+from planner.kernel.strays import StrayExchange
 
 
 def peak_bytes(graph: Graph, donated: Sequence[int] = ()) -> int:
@@ -100,7 +101,7 @@ def _stored_elsewhere(op: Op) -> set[Tensor]:
 def _overwritten(op: Op, dying: list[int], made: list[int]) -> int:
     """The bytes of results that take the place of operands which nothing reads again."""
     if isinstance(op, Region):
-        made = [size for tensor, size in zip(op.outputs, made) if tensor in op.chains]
+        made = [size for tensor, size in zip(op.results, made) if tensor in op.chains]
     elif not (_is_fused(op) or op.works_in_place):
         return 0
     free, total = list(dying), 0
@@ -121,5 +122,5 @@ def _scratch(op: Op) -> int:
 
 def _in_place(body: Graph, carries: int | None) -> set[Tensor]:
     """The results that go straight into their carries. A region still reads the old ones while it writes."""
-    copied = {tensor for op in body.ops if isinstance(op, Region) for tensor in op.outputs}
+    copied = {tensor for op in body.ops if isinstance(op, Region | StrayExchange) for tensor in op.outputs}
     return set(body.outputs[:carries]) - copied

@@ -19,12 +19,14 @@ class Halo:
     `layout` is the grid's, in contiguous blocks, with flat dimensions unfolded into their lattice.
 
     Its dimension i is the digit of stride `digits[i][1]` of the grid's dimension `digits[i][0]`.
+    Given a reach, `strays` is the share of the rows that is expected to pass it.
     """
 
     layout: Layout
     digits: tuple[tuple[int, int], ...]
     widths: tuple[int, ...]
     routed_dims: tuple[int, ...] = ()
+    strays: float | None = None
 
     @classmethod
     def bare(cls, layout: Layout) -> Halo:

@@ -34,9 +34,13 @@ _TESTS = ("eq", "ne", "lt", "le", "gt", "ge")
 
 @dataclass(frozen=True)
 class Position:
-    """Names an operand that holds this device's place along some mesh axes."""
+    """Names an operand that holds this device's place along some mesh axes.
+
+    It `is_abroad` in a row that has travelled here, whose own place is that of its home.
+    """
 
     axes: Axes
+    is_abroad: bool = False
 
 
 @dataclass(frozen=True)
@@ -139,9 +143,13 @@ class Draft:
     def load(self, name: Hashable, buffer: Buffer, offset: Value) -> Value:
         return self.add(Load(buffer.dtype, self._operand(name, buffer), offset))
 
-    def position(self, axes: Axes) -> Value:
+    def position(self, axes: Axes, is_abroad: bool = False) -> Value:
         zero = self.literal(0, np.int32)
-        return self.load(Position(axes), Buffer(np.dtype(np.int32), (1,)), zero) if axes else zero
+        return self.load(Position(axes, is_abroad), Buffer(np.dtype(np.int32), (1,)), zero) if axes else zero
+
+    @property
+    def operand_names(self) -> list[Hashable]:
+        return [name for name, _ in self._operands]
 
     def _operand(self, name: Hashable, buffer: Buffer) -> int:
         return self._operands.setdefault((name, buffer), len(self._operands))
@@ -165,10 +173,12 @@ class Draft:
         stores: Mapping[Hashable, Store],
         paints: Mapping[Hashable, Paint],
         given: Mapping[Value, Value] | None = None,
+        guard: Value | None = None,
     ) -> Kernel:
         """The program for these results alone. `given` has columns that stand for values made elsewhere."""
         given = dict(given or {})
-        order = self.needed(written(stores.values(), paints.values()), given)
+        guards = [] if guard is None else [guard]
+        order = self.needed([*guards, *written(stores.values(), paints.values())], given)
         given |= self._tabled([value for value in order if value not in given])
         operands: dict[int, int] = {}
         numbers: dict[Value, int] = {}
@@ -199,6 +209,7 @@ class Draft:
                 each._replace(offsets=tuple(map(place, each.offsets)), values=tuple(map(place, each.values)))
                 for each in paints.values()
             ),
+            *map(place, guards),
         )
         return Kernel(program, tuple(name for name, _ in named), tuple(stores), tuple(paints))
 

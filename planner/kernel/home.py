@@ -1,30 +1,34 @@
 """The kernel that runs all of a device's rows against its blocks and their halos.
 
-A row with any index past a halo paints nothing and is flagged; `strays.py` does it again.
+A row with any index past a halo is a stray. It paints nothing here, and its *destination* says who does it again:
+0 for a row that stays, 1 + d for one that travels to device d, and one more than any of those for a
+*scattered* row, whose cells no one device has.
 """
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
+from functools import cached_property
 
-from planner.comm.halo import Halo
+import numpy as np
+
 from planner.ir.tensor import Tensor
 from planner.kernel.draft import Kernel
 from planner.kernel.program import Buffer, Coordinate, Paint, Store, Value, index_type
 from planner.kernel.region import Region
 from planner.kernel.rows import NOWHERE, Rows, Visit, flat
+from planner.sharding.mesh import Axes
 
-STRAYED = "strayed"
+DESTINATIONS = "destinations"
 
 
 def home_kernel(region: Region) -> Kernel:
-    """It stores and paints the region's outputs, and stores the flags `STRAYED` if any row can stray."""
+    """It stores and paints the region's results, and stores the `DESTINATIONS` if the region gives them."""
     rows = HomeRows(region)
     draft, stores = rows.draft, rows.stores
-    strayed = draft.any_of(map(rows.escapes, rows.seen))
-    if region.can_stray:
-        stores[STRAYED] = Store(Buffer(draft.dtype(strayed), (1, region.rows, 1)), (strayed,))
-    stays = draft.apply("not", strayed)
+    if region.gives_destinations:
+        stores[DESTINATIONS] = rows.destinations(region.routes_dropped)
+    stays = draft.apply("not", draft.any_of(map(rows.escapes, rows.leaky(region.routes_dropped))))
     paints: dict[Hashable, Paint] = {}
     for grid, writes in rows.painted.items():
         places = ((draft.all_of([stays, visit.mask]), rows.offset(visit)) for visit, _ in writes)
@@ -33,12 +37,17 @@ def home_kernel(region: Region) -> Kernel:
     return draft.kernel(region.rows, stores, paints)
 
 
+def destination_type(parts: int) -> np.dtype:
+    return np.dtype(np.uint8 if parts < 2**8 - 1 else np.uint16 if parts < 2**16 - 1 else np.uint32)
+
+
 class HomeRows(Rows):
     """Evaluates the region. `seen` has every visit to a grid."""
 
     def __init__(self, region: Region) -> None:
         super().__init__(region)
         self.seen: list[Visit] = []
+        self._unsure: set[Value] = set()  # what a stray reads here is not what the grid holds
         self.stores: dict[Hashable, Store] = {sink.output: self.store(sink) for sink in region.sinks}
         self.painted = {grid: self.writes(puts) for grid, puts in region.chains.items()}
         self.seen += [visit for writes in self.painted.values() for visit, _ in writes]
@@ -52,28 +61,61 @@ class HomeRows(Rows):
     def read(self, visit: Visit) -> Value:
         self.seen.append(visit)
         grid = visit.op.inputs[0]
-        return self.draft.load(grid, flat(grid), self.offset(visit))
+        value = self.draft.load(grid, flat(grid), self.offset(visit))
+        if visit.halo.leaky_dims:
+            self._unsure.add(value)
+        return value
 
-    def ahead(self, index: Value, halo: Halo, dim: int, width: int) -> Value:
-        """The distance from `width` cells before the block, going forwards around the periodic box."""
-        draft, layout, size = self.draft, halo.layout, halo.layout.shape[dim]
-        origin = draft.by(
-            "mul", draft.convert(draft.position(layout.axes_of(dim)), draft.dtype(index)), layout.local_shape[dim]
-        )
-        distance = draft.apply("sub", index, draft.by("rem", draft.by("add", origin, -width % size), size))
-        return draft.where(draft.by("lt", distance, 0), draft.by("add", distance, size), distance)
+    def leaky(self, with_dropped: bool = False) -> list[Visit]:
+        """The visits that can stray. A put's that are out of bounds count only `with_dropped`."""
+        visits = [visit for visit in self.seen if visit.halo.leaky_dims]
+        return [visit._replace(mask=visit.is_real) for visit in visits] if with_dropped else visits
 
-    def _local(self, visit: Visit, dim: int) -> Value:
-        halo, index = visit.halo, visit.cell[dim]
-        return self.ahead(index, halo, dim, halo.widths[dim]) if dim in halo.routed_dims else index
+    @cached_property
+    def rings(self) -> tuple[Axes, ...]:
+        """Along which a row travels: none if where it goes depends on what it reads, or its grids lie unlike."""
+        visits = self.leaky()
+        places = self.draft.needed(value for visit in visits for value in (*visit.cell, visit.mask))
+        if len({visit.halo.axes for visit in visits}) != 1 or not self._unsure.isdisjoint(places):
+            return ()
+        return tuple(map(visits[0].halo.layout.axes_of, visits[0].halo.leaky_dims))
 
-    def offset(self, visit: Visit) -> Value:
-        return self.draft.offset(
-            [self._local(visit, dim) for dim in range(len(visit.cell))], visit.halo.local_shape
-        )
+    def destinations(self, with_dropped: bool) -> Store:
+        draft, visits = self.draft, self.leaky(with_dropped)
+        dtype = destination_type(self.region.mesh.parts([axis for ring in self.rings for axis in ring]))
+        code = draft.literal(1, np.int32)
+        if self.rings:
+            owner, parts, fits = self._owner(visits)
+            code = draft.where(fits, draft.by("add", owner, 1), draft.like(parts + 1, owner))
+        code = draft.where(draft.any_of(map(self.escapes, visits)), code, draft.like(0, code))
+        return Store(Buffer(dtype, (1, self.region.rows, 1)), (draft.convert(code, dtype),))
 
-    def escapes(self, visit: Visit) -> Value:
-        """Whether the index is past the halo."""
-        draft, halo = self.draft, visit.halo
-        past = (draft.by("ge", self._local(visit, dim), halo.local_shape[dim]) for dim in halo.leaky_dims)
-        return draft.all_of([visit.mask, draft.any_of(past)]) if halo.leaky_dims else draft.literal(False, bool)
+    @cached_property
+    def can_scatter(self) -> bool:
+        """Whether a row may have cells that no one device holds."""
+        cells = {(each.halo, *(each.cell[dim] for dim in each.halo.leaky_dims)) for each in self.leaky()}
+        return not self.rings or len(cells) > 1
+
+    def _owner(self, visits: Sequence[Visit]) -> tuple[Value, int, Value]:
+        """The device with the row's middle cell, among how many, and whether its halo holds all the others."""
+        draft, halo, mesh = self.draft, visits[0].halo, self.region.mesh
+        owners: dict[Axes, Value] = {}
+        for dim in halo.leaky_dims:
+            cells = list(dict.fromkeys(each.cell[dim] for each in visits if each.halo == halo))
+            owner = draft.by("div", cells[len(cells) // 2], halo.layout.local_shape[dim])
+            owners[halo.layout.axes_of(dim)] = draft.convert(owner, np.int32)
+
+        def place(axes: Axes) -> Value:
+            if axes in owners:
+                return owners[axes]
+            digits = {axis: draft.position((axis,)) for axis in axes}
+            for ring, owner in owners.items():
+                for i, axis in enumerate(ring):
+                    digits[axis] = draft.digit(
+                        owner, mesh.parts(ring[i + 1 :]), mesh.shape[axis], mesh.parts(ring)
+                    )
+            return draft.offset([digits[axis] for axis in axes], tuple(mesh.shape[axis] for axis in axes))
+
+        sides = tuple(map(mesh.parts, owners))
+        misses = draft.any_of(self.escapes(visit, place) for visit in visits if self.can_scatter)
+        return draft.offset(list(owners.values()), sides), int(np.prod(sides)), draft.apply("not", misses)

@@ -141,13 +141,17 @@ def index_type(size: int) -> np.dtype:
 
 @dataclass(frozen=True)
 class RowProgram:
-    """Takes the `operands` and a grid for each paint; gives a result for each store, then the grids."""
+    """Takes the `operands` and a grid for each paint; gives a result for each store, then the grids.
+
+    Rows for which the `guard` is false may be skipped: they paint nothing, and nobody uses what they store.
+    """
 
     rows: int
     operands: tuple[Buffer, ...]
     steps: tuple[Step, ...]
     stores: tuple[Store, ...]
     paints: tuple[Paint, ...]
+    guard: Value | None = None
 
     @property
     def results(self) -> list[Buffer]:
@@ -172,6 +176,8 @@ class RowProgram:
         yield f"for {self.rows} rows of {', '.join(f'in{i}: {each}' for i, each in enumerate(self.operands))}"
         for number, step in enumerate(self.steps):
             yield f"%{number}: {_short_name(step.dtype)} = {step}"
+        if self.guard is not None:
+            yield f"only if %{self.guard}"
         for buffer, values in self.stores:
             yield f"store {buffer}: {' '.join(f'%{value}' for value in values)}"
         for buffer, how, offsets, values in self.paints:

@@ -15,6 +15,7 @@ from planner.ir.rows import RowOp
 from planner.ir.tensor import Tensor
 from planner.kernel.views import View, row_count
 from planner.sharding.layout import ceil_div
+from planner.sharding.mesh import ProcessMesh
 
 # Why a kernel generator cannot hold an op, or nothing if it can.
 Objection = Callable[[RowOp], str]
@@ -32,6 +33,9 @@ class Region(Op):
     `views` says how the ops see their rows, and `constants` has the values of the inputs that are known.
     If it `is_native` it runs as generated kernels. Otherwise XLA loops over tiles of at most `max_tile` rows.
     It `merges_constants` if `jit` would turn `x * a * b` into `x * (a * b)`.
+
+    If it `gives_destinations` for its strays, they are its last output. It `routes_dropped` indices of its puts
+    like any others where that lets it share a route with a read.
     """
 
     views: Mapping[Op, View]
@@ -39,6 +43,8 @@ class Region(Op):
     is_native: bool
     max_tile: int
     merges_constants: bool
+    gives_destinations: bool = False
+    routes_dropped: bool = False
     kind = "region"
     is_auxiliary = True
 
@@ -47,8 +53,17 @@ class Region(Op):
         return {op.output: op for op in self.bodies[0].ops}
 
     @property
+    def results(self) -> tuple[Tensor, ...]:
+        """As its body and its kernels name them."""
+        return self.bodies[0].outputs
+
+    @property
+    def mesh(self) -> ProcessMesh:
+        return self.results[0].layout.mesh
+
+    @property
     def rows(self) -> int:
-        return row_count(self.views[self.makers[self.outputs[0]]])
+        return row_count(self.views[self.makers[self.results[0]]])
 
     @property
     def tile(self) -> int:
@@ -56,19 +71,19 @@ class Region(Op):
 
     @property
     def batch(self) -> int:
-        """How many strays a device serves at once."""
-        return min(self.rows, max(self.tile, 16 * self.outputs[0].layout.mesh.size))
+        """How many scattered rows a device serves at once."""
+        return min(self.rows, max(self.tile, 16 * self.mesh.size))
 
     @property
     def sinks(self) -> list[Op]:
         """The makers of the results to which each row writes its own part."""
-        return [self.makers[tensor] for tensor in self.outputs if not isinstance(self.makers[tensor], ops.Put)]
+        return [self.makers[tensor] for tensor in self.results if not isinstance(self.makers[tensor], ops.Put)]
 
     @cached_property
     def chains(self) -> dict[Tensor, list[ops.Put]]:
         """For each result that is a grid, the puts that follow each other into it."""
         chains: dict[Tensor, list[ops.Put]] = {}
-        for result in self.outputs:
+        for result in self.results:
             tensor = result
             while isinstance(put := self.makers.get(tensor), ops.Put):
                 chains.setdefault(result, []).insert(0, put)
@@ -80,8 +95,7 @@ class Region(Op):
         return any(halo_of(op).leaky_dims for op in self.bodies[0].ops if isinstance(op, ops.Indexing))
 
     def scratch_bytes(self) -> int:
-        """A flag for each row that can stray, and a tile or a batch of strays."""
-        return self.rows * self.can_stray + self.tile * TILE_ROW_BYTES * (self.can_stray or not self.is_native)
+        return 0 if self.is_native else self.tile * TILE_ROW_BYTES
 
     def __str__(self) -> str:
         return f"region[{self.implementation}]"

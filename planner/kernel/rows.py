@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -25,16 +25,23 @@ from planner.kernel.program import Buffer, Store, Value, index_type
 from planner.kernel.region import Region, halo_of
 from planner.kernel.views import View
 from planner.sharding.layout import Factor, Shape
+from planner.sharding.mesh import Axes
 
 NOWHERE = -1
+# A device's place along some mesh axes.
+Place = Callable[[Axes], Value]
 
 
 class Visit(NamedTuple):
-    """One component of a take or put: its global index along each dimension of the halo, and whether it counts."""
+    """One component of a take or put: its global index along each dimension of the halo, and whether it counts.
+
+    One that `is_real` is no padding, though a put may still drop it.
+    """
 
     op: ops.Indexing
     cell: tuple[Value, ...]
     mask: Value
+    is_real: Value
 
     @property
     def halo(self) -> Halo:
@@ -87,7 +94,31 @@ class Rows(ABC):
             given: Iterator[Any] = (each[at] for each in operands)
             by_dim = [next(given) if along is None else self.index(view, at, along) for along in op.passed]
             cell = tuple(self._digit(by_dim[dim], halo, i) for i, (dim, _) in enumerate(halo.digits))
-            yield Visit(op, cell, self._is_real(op.rows, view, at)), list(given)
+            is_real = self._is_real(op.rows, view, at)
+            yield Visit(op, cell, is_real, is_real), list(given)
+
+    def ahead(self, index: Value, halo: Halo, dim: int, width: int, place: Place | None = None) -> Value:
+        """The distance from `width` cells before a device's block, going forwards around the periodic box."""
+        draft, layout, size = self.draft, halo.layout, halo.layout.shape[dim]
+        block = draft.convert((place or draft.position)(layout.axes_of(dim)), draft.dtype(index))
+        origin = draft.by("add", draft.by("mul", block, layout.local_shape[dim]), -width % size)
+        distance = draft.apply("sub", index, draft.by("rem", origin, size))
+        return draft.where(draft.by("lt", distance, 0), draft.by("add", distance, size), distance)
+
+    def _local(self, visit: Visit, dim: int, place: Place | None) -> Value:
+        halo, index = visit.halo, visit.cell[dim]
+        return self.ahead(index, halo, dim, halo.widths[dim], place) if dim in halo.routed_dims else index
+
+    def offset(self, visit: Visit, place: Place | None = None) -> Value:
+        """In the block with its halo, of this device unless another `place` is given."""
+        cell = [self._local(visit, dim, place) for dim in range(len(visit.cell))]
+        return self.draft.offset(cell, visit.halo.local_shape)
+
+    def escapes(self, visit: Visit, place: Place | None = None) -> Value:
+        """Whether the index is past the halo."""
+        draft, halo = self.draft, visit.halo
+        past = (draft.by("ge", self._local(visit, dim, place), halo.local_shape[dim]) for dim in halo.leaky_dims)
+        return draft.all_of([visit.mask, draft.any_of(past)]) if halo.leaky_dims else draft.literal(False, bool)
 
     def _digit(self, index: Value, halo: Halo, i: int) -> Value:
         (dim, stride), size = halo.digits[i], halo.layout.shape[i]

@@ -28,6 +28,7 @@ from planner.passes.regions import form_regions, lone_regions
 from planner.passes.rewriting import Context, Pass
 from planner.passes.shared_transforms import share_forward_passes, share_inverse_passes
 from planner.passes.static_indexing import static_indexing
+from planner.passes.strays import route_strays
 from planner.passes.unchunk import unchunk
 
 BEFORE_LAYOUTS = (
@@ -58,7 +59,7 @@ BEFORE_LAYOUTS = (
     fold_long_transforms,
     prune,
 )
-AFTER_LAYOUTS = (form_regions, lone_regions)
+AFTER_LAYOUTS = (form_regions, lone_regions, route_strays)
 PASSES = {each.name: each for each in (*BEFORE_LAYOUTS, *AFTER_LAYOUTS)}
 
 

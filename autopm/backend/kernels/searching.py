@@ -1,4 +1,4 @@
-"""Which way a device finds its strays and ranks their messages."""
+"""Which way a device lists its strays and ranks their messages."""
 
 from __future__ import annotations
 
@@ -12,24 +12,17 @@ from jax import Array
 from autopm.backend.kernels.llvm import host, numbers, serial
 from autopm.backend.kernels.llvm.code import Code
 from autopm.runtime import routing, strays
-from planner.kernel.program import index_type
 
 
-def methods(is_native_cpu: bool) -> tuple[strays.Search, routing.Ranker]:
-    """Generated scalar loops where a CPU runs generated code anyway, and else XLA's own ops, with no loop."""
-    if is_native_cpu:
-        return strays.Search(counted, next_batch), ranks
-    return strays.Search(strays.counted, strays.next_batch), routing.ranks_by_sorting
+def methods(is_native_cpu: bool) -> tuple[strays.Lister, routing.Ranker]:
+    """Generated scalar loops where a CPU runs generated code anyway, and else XLA's sort."""
+    return (listed, ranks) if is_native_cpu else (strays.listed_by_sorting, routing.ranks_by_sorting)
 
 
-def counted(flags: Array) -> tuple[Array, Array]:
-    index = index_type(len(flags))
-    return flags, _call(serial.count, (len(flags), numbers.element(index)), [((), index)], flags)[0]
-
-
-def next_batch(flags: Array, start: Array, rows: int, batch: int) -> Sequence[Array]:
-    sizes = rows, numbers.element(start.dtype), batch
-    return _call(serial.walk, sizes, [((batch,), start.dtype), ((), start.dtype)], flags, start)
+def listed(destinations: Array, kinds: int, index: np.dtype) -> Sequence[Array]:
+    sizes = len(destinations), numbers.element(destinations.dtype), kinds, numbers.element(index)
+    types = [(shape, index) for shape in (destinations.shape, (kinds + 1,), (kinds + 1,))]
+    return _call(serial.order, sizes, types, destinations)[:2]
 
 
 def ranks(owners: Array, parts: int) -> Sequence[Array]:

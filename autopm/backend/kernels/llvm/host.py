@@ -208,7 +208,11 @@ class Writer:
             if self.program.rows % self.lanes:
                 inside = code.call("i64", "llvm.smin.i64", f"i64 {start}", f"i64 {self.program.rows - self.lanes}")
                 start, self.repeated = inside, code.emit(f"sub i64 {start}, {inside}")
-            yield Body(code, self.program, pointers, start, self.lanes)
+            body, guard = Body(code, self.program, pointers, start, self.lanes), self.program.guard
+            with (
+                contextlib.nullcontext() if guard is None else code.when(code.reduced("or", body.value(guard)[0]))
+            ):
+                yield body
 
     def _band(self, paint: Paint, offsets: Vec) -> Vec:
         """Bands are runs of cells of about equal length. An offset that will be dropped counts for the last."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
 from collections.abc import Sequence
@@ -68,8 +69,10 @@ def assembly(program: RowProgram) -> str:
 
 def one_row(code: Code, program: RowProgram, pointers: Sequence[str], row: str) -> None:
     """All that a thread does once it knows its number."""
-    with code.when(code.emit(f"icmp ult i64 {row}, {program.rows}")):
+    with code.when(code.emit(f"icmp ult i64 {row}, {program.rows}")), contextlib.ExitStack() as guarded:
         body = Body(code, program, pointers, row, 1)
+        if program.guard is not None:
+            guarded.enter_context(code.when(code.lane(body.value(program.guard)[0])))
         body.store_all()
         for grid, paint in zip(body.grids, program.paints):
             for offsets, value in zip(map(body.value, paint.offsets), map(body.value, paint.values)):

@@ -1,46 +1,62 @@
-"""The three scalar loops by which a CPU finds strays and ranks their messages. XLA takes long to compile them."""
+"""The scalar loops by which a CPU lists strays and ranks messages. XLA's sort would be far slower."""
 
 from __future__ import annotations
+
+from collections.abc import Callable
 
 from autopm.backend.kernels.llvm import ffi
 from autopm.backend.kernels.llvm.code import Code, Vec
 
-FLAGS_AT_ONCE = 64
+# Rows that stay are skipped so many at a time.
+AT_ONCE = 32
 
 
-def count(rows: int, index: str) -> Code:
-    """`flags -> how many are set`, as an integer of the type `index`."""
+def order(rows: int, element: str, kinds: int, index: str) -> Code:
+    """`destinations -> order, starts, ends`, as `strays.listed_by_sorting`. The ends are its working space."""
     code = Code()
-    with ffi.handler(code, 1, 1) as (flags, total):
-        code.do(f"store {index} 0, ptr {total}")
-        whole = rows - rows % FLAGS_AT_ONCE
-        for start, stop, lanes in ((0, whole, FLAGS_AT_ONCE), (whole, rows, 1)):
-            with code.count(start // lanes, stop // lanes) as turn:
-                place = code.at(f"[{lanes} x i8]", flags, turn)
-                some = Vec(code.emit(f"load <{lanes} x i8>, ptr {place}, align 1"), "i8", lanes)
-                _add(code, index, total, code.emit(f"zext i8 {code.reduced('add', some)} to {index}"))
+    with ffi.handler(code, 1, 3) as (destinations, listed, starts, ends):
+        with code.count(0, kinds + 1) as kind:
+            code.do(f"store {index} 0, ptr {code.at(index, ends, kind)}")
+        _each_stray(
+            code,
+            destinations,
+            rows,
+            element,
+            kinds,
+            lambda _, kind: _add(code, index, code.at(index, ends, kind), "1"),
+        )
+        with code.repeat([("i64", 0), (index, 0)], lambda i, _: code.emit(f"icmp sle i64 {i}, {kinds}")) as loop:
+            (kind, total), then = loop
+            count = code.emit(f"load {index}, ptr {code.at(index, ends, kind)}")
+            for table in (starts, ends):
+                code.do(f"store {index} {total}, ptr {code.at(index, table, kind)}")
+            then += [code.emit(f"add i64 {kind}, 1"), code.emit(f"add {index} {total}, {count}")]
+
+        def place(row: str, kind: str) -> None:
+            at = _cast(code, "zext", index, _add(code, index, code.at(index, ends, kind), "1"), "i64")
+            code.do(f"store {index} {_cast(code, 'trunc', 'i64', row, index)}, ptr {code.at(index, listed, at)}")
+
+        _each_stray(code, destinations, rows, element, kinds, place)
     return code
 
 
-def walk(rows: int, index: str, batch: int) -> Code:
-    """`flags, start -> numbers, next start`: the next `batch` rows that are flagged, filled up with -1."""
-    code = Code()
-    with ffi.handler(code, 2, 2) as (flags, start, numbers, following):
-
-        def is_going(row: str, filled: str) -> str:
-            tests = code.emit(f"icmp slt i64 {row}, {rows}"), code.emit(f"icmp slt i64 {filled}, {batch}")
-            return code.emit(f"and i1 {', '.join(tests)}")
-
-        first = code.lane(code.cast("zext", code.vector(index, code.emit(f"load {index}, ptr {start}")), "i64"))
-        with code.repeat([("i64", first), ("i64", 0)], is_going) as ((row, filled), then):
-            code.do(f"store {index} {_narrowed(code, row, index)}, ptr {code.at(index, numbers, filled)}")
-            flag = code.emit(f"load i8, ptr {code.at('i8', flags, row)}")
-            step = code.emit(f"zext i8 {flag} to i64")
-            then += [code.emit(f"add i64 {row}, 1"), code.emit(f"add i64 {filled}, {step}")]
-        code.do(f"store {index} {_narrowed(code, row, index)}, ptr {following}")
-        with code.count(filled, batch) as spare:
-            code.do(f"store {index} -1, ptr {code.at(index, numbers, spare)}")
-    return code
+def _each_stray(
+    code: Code, destinations: str, rows: int, element: str, kinds: int, visit: Callable[[str, str], object]
+) -> None:
+    """Calls `visit` with its row and its destination less one. They are the set bits of a word, so few branches fail."""
+    whole = rows - rows % AT_ONCE
+    for start, stop, lanes in ((0, whole, AT_ONCE), (whole, rows, 1)):
+        with code.count(start // lanes, stop // lanes) as turn:
+            first = code.emit(f"mul i64 {turn}, {lanes}")
+            loaded = code.emit(f"load <{lanes} x {element}>, ptr {code.at(element, destinations, first)}, align 1")
+            flags = code.op("icmp ne", Vec(loaded, element, lanes), 0)
+            word = code.emit(f"zext i{lanes} {code.emit(f'bitcast {flags} to i{lanes}')} to i64")
+            with code.repeat([("i64", word)], lambda bits: code.emit(f"icmp ne i64 {bits}, 0")) as ((bits,), then):
+                row = code.emit(f"add i64 {first}, {code.call('i64', 'llvm.cttz.i64', f'i64 {bits}', 'i1 true')}")
+                given = code.emit(f"load {element}, ptr {code.at(element, destinations, row)}")
+                kind = code.emit(f"sub i64 {_cast(code, 'zext', element, given, 'i64')}, 1")
+                visit(row, code.call("i64", "llvm.umin.i64", f"i64 {kind}", f"i64 {kinds - 1}"))
+                then.append(code.emit(f"and i64 {bits}, {code.emit(f'sub i64 {bits}, 1')}"))
 
 
 def rank(messages: int, parts: int) -> Code:
@@ -73,5 +89,5 @@ def _add(code: Code, kind: str, place: str, amount: str) -> str:
     return old
 
 
-def _narrowed(code: Code, number: str, index: str) -> str:
-    return code.lane(code.cast("trunc", code.vector("i64", number), index))
+def _cast(code: Code, instruction: str, kind: str, number: str, result: str) -> str:
+    return code.lane(code.cast(instruction, code.vector(kind, number), result))

@@ -1,0 +1,76 @@
+"""Runs a region again for its strays: rounds of rows that travel, then batches of scattered ones."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from jax import Array
+
+from autopm.backend.kernels import searching
+from autopm.backend.regions import Arrays, run_kernel, with_types_of
+from autopm.runtime import routing, strays
+from autopm.settings import Settings
+from planner.kernel.draft import Kernel
+from planner.kernel.listed import BEGINS, COUNTS, ORDER
+from planner.kernel.scattered import Delivery
+from planner.kernel.strays import StrayExchange, StrayRoute
+from planner.kernel.travel import ARRIVED, Trip
+
+
+def run_route(op: StrayRoute, destinations: Array, settings: Settings) -> list[Array]:
+    lister, _ = searching.methods(op.is_native and settings.platform == "cpu")
+    return list(strays.route(destinations, op.rounds, op.outputs[0].dtype, lister))
+
+
+def run_exchange(op: StrayExchange, blocks: Sequence[Array], settings: Settings) -> list[Array]:
+    exchange = _Exchange(op, blocks, settings)
+    route, results = exchange.route, exchange.results({})
+    with with_types_of(op.region):
+        if trip := op.trip:
+            results = strays.in_rounds(route, op.rounds, lambda *state: exchange.travel(trip, *state), results)
+        if op.stages:
+            results = strays.in_batches(route, op.region.batch, exchange.scatter, results)
+    return [result.reshape(tensor.layout.local_shape) for result, tensor in zip(results, op.outputs)]
+
+
+class _Exchange:
+    def __init__(self, op: StrayExchange, blocks: Sequence[Array], settings: Settings) -> None:
+        self.op, self.region, self.settings = op, op.region, settings
+        self.route = strays.Route(*blocks[:4])
+        # Flattened before the loops, or XLA would make each grid once for the region and once for them.
+        self.arrays: Arrays = {name: block.reshape(-1) for name, block in zip(op.names, blocks[4:], strict=True)}
+        self.arrays[ORDER] = self.route.order
+
+    def results(self, changed: Arrays) -> list[Array]:
+        return [(self.arrays | changed)[name] for name in self.region.results]
+
+    def run(self, kernel: Kernel, own: Arrays) -> Arrays:
+        tile = min(kernel.program.rows, self.region.batch)
+        return run_kernel(self.region, kernel, self.arrays | own, self.settings, tile)
+
+    def travel(self, trip: Trip, each: strays.Round, results: list[Array]) -> list[Array]:
+        own: Arrays = {BEGINS: each.begins, COUNTS: each.counts, ARRIVED: each.arrived}
+        own.update(zip(self.region.results, results))
+        for kernel, send in ((trip.pack, each.send), (trip.serve, each.send_back)):
+            own |= self.run(kernel, own)
+            own |= {name: send(own[name]) for name in kernel.stores}
+        return self.results(own | self.run(trip.finish, own))
+
+    def scatter(self, begin: Array, count: Array, results: list[Array]) -> list[Array]:
+        own: Arrays = {BEGINS: begin, COUNTS: count}
+        own.update(zip(self.region.results, results))
+        for kernel, deliveries in self.op.stages:
+            own |= self.run(kernel, own)
+            for delivery in deliveries:
+                own |= self.delivered(delivery, self.arrays | own)
+        return self.results(own)
+
+    def delivered(self, delivery: Delivery, arrays: Arrays) -> Arrays:
+        _, rank = searching.methods(self.region.is_native and self.settings.platform == "cpu")
+        name, places = delivery.name, (self.settings.mesh, delivery.halo.axes, rank)
+        owners, offsets = (arrays[name, part] for part in ("owners", "offsets"))
+        grids = [arrays[grid] for grid in delivery.grids]
+        if delivery.how:
+            values = arrays[name, "values"]
+            return {delivery.grids[0]: routing.deliver(*places, delivery.how, owners, offsets, grids[0], values)}
+        return {(name, "values"): routing.fetch(*places, owners, offsets, grids)}
