@@ -323,3 +323,8 @@ def cuda_root() -> str | None:
 def is_local(device: Any) -> bool:
     """Whether this process can run on the device. One of a described topology can only be compiled for."""
     return any(device in client.local_devices() for client in _bridge.backends().values())
+
+
+def embeds(size: int, nbytes: int) -> bool:
+    """Whether XLA works out beforehand what follows from an array that a jitted function closes over."""
+    return size <= 2**16 if VERSION < (0, 12, 1) else nbytes <= jax.config.jax_embedded_constants_max_bytes  # type: ignore[attr-defined]

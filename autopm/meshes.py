@@ -67,6 +67,17 @@ def checked_halo(halo: Any) -> HaloWidths:
     return widths if several else widths[0]
 
 
+def checked_reach(reach: Any) -> float | None:
+    if reach is None:
+        return None
+    advice = f"reach is the rms displacement along an axis, a number of cells such as 25, not {reach!r:.80}."
+    if isinstance(reach, bool) or not hasattr(reach, "__float__") or np.ndim(reach):
+        raise TypeError(advice)
+    if not 0 <= float(reach) < np.inf:
+        raise ValueError(advice)
+    return float(reach)
+
+
 def spec_axes(spec: PartitionSpec, mesh: ProcessMesh) -> tuple[Axes, ...]:
     entries = (entry if isinstance(entry, tuple) else (entry,) for entry in spec)
     return tuple(

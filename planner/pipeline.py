@@ -50,7 +50,7 @@ def partition(
 ) -> Partition:
     """`arguments` and `results` dictate boundary layouts where they are not `None`."""
     candidates = Candidates(graph, target.mesh, context.scale, target.real_space)
-    solution = solve(graph, candidates, Costs(target.mesh, context.scale), target.halo, arguments, results)
+    solution = solve(graph, candidates, Costs(target.mesh, context.scale), target, arguments, results)
     placed = order.run(order.AFTER_LAYOUTS, rewrite(graph, solution, candidates), context, skipped)
     validate(placed)
     return Partition(placed, float(solution.cost))

@@ -42,6 +42,7 @@ def fingerprint(
     target, devices = settings.target, settings.devices
     options = {
         "halo": target.halo,
+        "reach": target.reach,
         "fft": settings.fft,
         "kernels": settings.kernels,
         "compiler_options": settings.compiler_options,

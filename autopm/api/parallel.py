@@ -32,6 +32,7 @@ def parallelize(
     mesh: meshes.AnyMesh | None = None,
     *,
     halo: str | int | Sequence[int] = "auto",
+    reach: float | None = None,
     in_specs: Any = None,
     out_specs: Any = None,
     strict: bool = False,
@@ -50,6 +51,8 @@ def parallelize(
             `AbstractMesh` or `ProcessMesh`. By default the mesh of `jax.set_mesh`, and without one, plain `jit`.
         halo: How many cells around its block each device keeps for paints and reads: "auto", a number,
             or one for each grid dimension. Too few cost time, never correctness.
+        reach: The rms displacement along an axis that you expect, in cells. The planner chooses the halo, the
+            layout and the size of the strays' rounds for it. `profile(...).reach` measures it.
         in_specs, out_specs: Annotations of the arguments and results, as pytree prefixes.
         strict: Raise instead of warning when an op has to run on gathered operands.
         fft: "native"; "jaxdecomp" to run three-dimensional FFTs through jaxDecomp; or "cudecomp" for its
@@ -66,9 +69,11 @@ def parallelize(
     if kernels not in KERNELS:
         raise ValueError(f"kernels is one of {KERNELS}, not {kernels!r}.")
     width, options = meshes.checked_halo(halo), _checked_options(compiler_options)
+    reach = meshes.checked_reach(reach)
 
     def settings(mesh: meshes.AnyMesh) -> Settings:
-        return Settings(*meshes.resolve(mesh, width), strict, fft, kernels, options)
+        target, devices = meshes.resolve(mesh, width)
+        return Settings(replace(target, reach=reach), devices, strict, fft, kernels, options)
 
     given = None if mesh is None else settings(mesh)
 
@@ -231,6 +236,7 @@ def on_mesh(
     fn: Callable[..., Any],
     mesh: meshes.AnyMesh | None,
     halo: Any = None,
+    reach: float | None = None,
     *,
     donate_argnums: int | Iterable[int] | None = None,
     donate_argnames: str | Iterable[str] | None = None,
@@ -245,6 +251,7 @@ def on_mesh(
         return given
     settings = given._settings if isinstance(given._settings, Settings) else given._settings(mesh)
     target, devices = meshes.resolve(mesh, settings.target.halo if halo is None else meshes.checked_halo(halo))
+    target = replace(target, reach=settings.target.reach if reach is None else reach)
     if target.real_space is None and target.mesh.axis_names == settings.mesh.axis_names:
         target = replace(target, real_space=settings.target.real_space)
     donated = given._donated

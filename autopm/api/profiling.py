@@ -6,7 +6,7 @@ import functools
 import threading
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -21,6 +21,7 @@ from autopm.backend.emitter import Emitter
 from autopm.backend.regions import run_kernel
 from autopm.runtime.blocks import position
 from autopm.settings import Settings
+from planner.comm.reach import reach_of
 from planner.ir import ops
 from planner.ir.tensor import Source
 from planner.kernel.census import census_kernel
@@ -32,7 +33,8 @@ class Site:
     """The paints or reads of one source line, over all their trips.
 
     `reach` is how many cells the furthest index lay outside its device's block, for each grid
-    dimension, and `load` how many indices each device served.
+    dimension, and `load` how many indices each device served. `displacement` is the rms along an axis, in cells,
+    that would put the indices as far from their blocks as they were on average.
     """
 
     source: Source
@@ -41,6 +43,7 @@ class Site:
     reach: tuple[int, ...]
     width: tuple[int, ...]
     load: tuple[int, ...]
+    displacement: float = 0.0
 
     @property
     def indices(self) -> int:
@@ -64,9 +67,14 @@ class Profile:
         """The narrowest `halo=` with which this run has no strays."""
         return max((reach for site in self.sites for reach in site.reach), default=0)
 
+    @property
+    def reach(self) -> float:
+        """The `reach=` to pass for this run: the displacement at the line with the most indices."""
+        return max(((site.indices, site.displacement) for site in self.sites), default=(0, 0.0))[1]
+
     def __str__(self) -> str:
         head = f"{self.name}: {self.seconds * 1e3:,.1f} ms a call, {self.strays:,} strays"
-        head += f"; halo={self.halo} leaves none"
+        head += f"; halo={self.halo} leaves none; pass reach={self.reach:g}"
         rows = [("line", "op", "indices", "strays", "halo", "reach", "load on a device")]
         for site in self.sites:
             strays = f"{site.strays:,} ({site.strays / max(site.indices, 1):.2%})"
@@ -99,7 +107,8 @@ class _Counting(Emitter):
             each for each in op.bodies[0].ops if isinstance(each, ops.Indexing) and (each, "load") in counts
         ):
             with jax.enable_x64(True):  # a callback gets 32 bits at most, so a sum goes as two halves
-                totals = lax.psum([counts[each, "strays"], counts[each, "load"]], mesh.axis_names)
+                sums = [counts[each, name] for name in ("strays", "load", "distance") if (each, name) in counts]
+                totals = lax.psum(sums, mesh.axis_names)
                 halves = [jnp.stack([total >> 24, total % 2**24]).astype(np.int32) for total in totals]
                 reach = (
                     [lax.pmax(counts[each, "reach"], mesh.axis_names).astype(np.int32)]
@@ -116,8 +125,11 @@ class _Tally:
     def __init__(self, reporter: int) -> None:
         self._reporter, self._lock = reporter, threading.Lock()
         self.sites: dict[tuple[Source, str, int], Site] = {}
+        self._moves: dict[tuple[Source, str, int], dict[tuple[int, int], np.ndarray]] = {}
 
-    def add(self, op: ops.Indexing, device: Array, strays: Array, load: Array, reach: Array | None = None) -> None:
+    def add(
+        self, op: ops.Indexing, device: Array, strays: Array, load: Array, distance: Any = None, reach: Any = None
+    ) -> None:
         if int(device) != self._reporter:
             return
         halo = halo_of(op)
@@ -125,6 +137,13 @@ class _Tally:
         (count,), served = (np.array([2**24, 1]) @ np.asarray(each, np.int64) for each in (strays, load))
         key = op.source, "paint" if isinstance(op, ops.Put) else "read", len(dims)
         with self._lock:
+            for dim in halo.routed_dims:
+                moves, blocks = (
+                    self._moves.setdefault(key, {}),
+                    (halo.layout.local_shape[dim], halo.layout.shape[dim]),
+                )
+                total = np.array([2**24, 1]) @ np.asarray(distance, np.int64)[:, dim]
+                moves[blocks] = moves.get(blocks, 0) + np.array([total, served.sum()])
             old = self.sites.get(key) or Site(*key[:2], 0, (0,) * len(dims), (0,) * len(dims), (0,) * len(served))
             self.sites[key] = Site(
                 *key[:2],
@@ -133,6 +152,11 @@ class _Tally:
                 tuple(np.maximum(old.width, np.take(halo.widths, dims)).tolist()),
                 tuple((old.load + served).tolist()),
             )
+
+    def site(self, key: tuple[Source, str, int]) -> Site:
+        moves = self._moves.get(key, {}).items()
+        reaches = [reach_of(total / max(count, 1), *blocks) for blocks, (total, count) in moves]
+        return replace(self.sites[key], displacement=round(float(np.mean(reaches or [0])), 1))
 
 
 def profile_of(program: Program, args: Sequence[Any]) -> Profile:
@@ -145,6 +169,4 @@ def profile_of(program: Program, args: Sequence[Any]) -> Profile:
     jax.effects_barrier()
     start = time.perf_counter()
     jax.block_until_ready(program(*args, executable=plain))
-    return Profile(
-        program.name, tuple(tally.sites[key] for key in sorted(tally.sites)), time.perf_counter() - start
-    )
+    return Profile(program.name, tuple(map(tally.site, sorted(tally.sites))), time.perf_counter() - start)

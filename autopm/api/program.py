@@ -89,7 +89,7 @@ class Program:
         settings, (graph, scale, _) = self.settings, self.imported
         max_tile = CPU_TILE if settings.platform == "cpu" else ACCELERATOR_TILE
         helpers = jaxdecomp.delegate(settings), native.objection(settings)
-        context = Context(scale, settings.mesh, *helpers, max_tile, compat.MERGES_CONSTANTS)
+        context = Context(scale, settings.mesh, *helpers, max_tile, compat.MERGES_CONSTANTS, compat.embeds)
         return optimise(graph, context, order.checked_names(settings.skipped))
 
     @property

@@ -13,7 +13,7 @@ from autopm.settings import Settings
 from planner.kernel.draft import Kernel
 from planner.kernel.listed import BEGINS, COUNTS, ORDER
 from planner.kernel.scattered import Delivery
-from planner.kernel.strays import StrayExchange, StrayRoute
+from planner.kernel.strays import ROUTE, StrayExchange, StrayRoute
 from planner.kernel.travel import ARRIVED, Trip
 
 
@@ -36,9 +36,11 @@ def run_exchange(op: StrayExchange, blocks: Sequence[Array], settings: Settings)
 class _Exchange:
     def __init__(self, op: StrayExchange, blocks: Sequence[Array], settings: Settings) -> None:
         self.op, self.region, self.settings = op, op.region, settings
-        self.route = strays.Route(*blocks[:4])
+        self.route = strays.Route(*blocks[:ROUTE])
         # Flattened before the loops, or XLA would make each grid once for the region and once for them.
-        self.arrays: Arrays = {name: block.reshape(-1) for name, block in zip(op.names, blocks[4:], strict=True)}
+        self.arrays: Arrays = {
+            name: block.reshape(-1) for name, block in zip(op.names, blocks[ROUTE:], strict=True)
+        }
         self.arrays[ORDER] = self.route.order
 
     def results(self, changed: Arrays) -> list[Array]:

@@ -66,6 +66,7 @@ def _add_options(parser: argparse.ArgumentParser, target: str, devices: str) -> 
         help="once for each argument of a plain FUNCTION: f32[64,64,64], 64x64x64, key, 0.5 or name=i32[]",
     )
     parser.add_argument("--halo", type=values.halo, help="auto, 16, or one for each dimension as in 16,16,0")
+    parser.add_argument("--reach", type=values.reach, help="the rms displacement along an axis, in cells")
     parser.add_argument("--x64", action="store_true", help="switch on JAX's 64-bit types")
 
 
@@ -118,7 +119,7 @@ def _prints_export(options: argparse.Namespace) -> bool:
 
 
 def _parallel(job: Job, options: argparse.Namespace) -> Any:
-    return on_mesh(job.fn, options.mesh or ranking.shapes_for(options.devices)[0], options.halo)
+    return on_mesh(job.fn, options.mesh or ranking.shapes_for(options.devices)[0], options.halo, options.reach)
 
 
 def run_plan(options: argparse.Namespace) -> int:
@@ -145,7 +146,13 @@ def run_plan(options: argparse.Namespace) -> int:
 def _read(options: argparse.Namespace) -> plans.Plan:
     if not os.path.exists(options.target):
         raise UsageError(f"There is no plan file {options.target}. To plan a function, write FILE.py:FUNCTION.")
-    if options.mesh or options.devices or options.n or options.arg or options.halo is not None:
+    if (
+        options.mesh
+        or options.devices
+        or options.n
+        or options.arg
+        or (options.halo, options.reach) != (None, None)
+    ):
         raise UsageError(f"{options.target} is read as a finished plan. To plan anew, give FILE.py:FUNCTION.")
     try:
         return plans.load_plan(options.target)

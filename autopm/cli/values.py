@@ -111,3 +111,7 @@ def argument(text: str) -> tuple[str | None, Any]:
     if max(sizes, default=0) >= 2**63:
         raise ValueError(f"{text!r} has a size past the limit of 2**63.")
     return keyword, jax.ShapeDtypeStruct(sizes, jnp.dtype(name))
+
+
+def reach(text: str) -> float | None:
+    return meshes.checked_reach(float(text))

@@ -39,7 +39,7 @@ def swapped(parcels: Array, mesh: ProcessMesh, axes: Axes) -> Array:
 
 
 def swaps(mesh: ProcessMesh, axes: Axes, capacity: int) -> list[Callable[[Array], Array]]:
-    """Ways to send parcels of `capacity` slots, each for emptier ones than the last. Unsent slots stay as they are."""
+    """Ways to send parcels of `capacity` slots, each for emptier ones than the last."""
     parts = mesh.parts(axes)
 
     def swap(size: int, parcels: Array) -> Array:

@@ -108,7 +108,7 @@ def _sent(rounds: Rounds, sign: int, way: Array, parcels: Array) -> Array:
 
 
 def _groups(rounds: Rounds, turn: Array, near_rounds: Array, sign: int) -> tuple[Array, Array]:
-    """For each group of slots: the device at its other end, and how many rows have gone between the two before it."""
+    """For each group of slots: the device at its other end, and how many rows went between the two before."""
     index, shares = turn.dtype, np.array(list(rounds.neighbours.values()), turn.dtype)
     devices, ordinals = np.divmod(np.arange(rounds.groups, dtype=index), rounds.groups // rounds.parts)
     gone = (turn - near_rounds) * rounds.capacity + ordinals * rounds.group

@@ -14,6 +14,8 @@ from planner.sharding.mesh import Axes, ProcessMesh
 RUNG, FEWEST_SLOTS = 8, 2**12
 # A neighbour across a face gets so many times the room of one across an edge.
 FACE = 3
+# Near rounds pay if a device and its neighbours are at most this share of all.
+NEAR_SHARE = 0.6
 # Capacity beyond an even share, so that evenly spread messages need one round.
 SLACK = 1.125
 
@@ -66,7 +68,7 @@ class Rounds:
         steps = itertools.product(*(dict.fromkeys((0, 1, side - 1)) for side in self.sides))
         moves = {step: sum(map(bool, step)) for step in steps}
         weights = {step: FACE if count == 1 else 1 for step, count in moves.items() if count in (1, 2)}
-        return weights if 2 * (len(weights) + 1) <= self.parts + 2 and self.parts > 4 else {}
+        return weights if len(weights) + 1 <= NEAR_SHARE * self.parts else {}
 
     @property
     def groups(self) -> int:

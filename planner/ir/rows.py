@@ -35,6 +35,8 @@ class Row(Protocol):
     def apply(self, function: str, *operands: Any, dtype: Any = None, primitive: Primitive | None = None) -> Any:
         """An elementwise function of scalars. The result has the last operand's type, unless `dtype` is given."""
 
+    def literal(self, value: Any, dtype: Any) -> Any: ...
+
     def global_index(self, at: tuple[int, ...], dim: int) -> Any:
         """Where along `dim` the cell `at` stands in the whole result."""
 

@@ -17,10 +17,11 @@ COUNT = np.dtype(np.int64)
 
 
 def census_kernel(region: Region) -> Kernel:
-    """For each take and put it paints three grids that start at zero.
+    """For each take and put it paints four grids that start at zero.
 
-    `(op, "strays")` counts the indices past the halo, `(op, "load")` those that each device serves, and
-    `(op, "reach")` has the furthest distance from the block along each dimension.
+    `(op, "strays")` counts the indices past the halo, `(op, "load")` those that each device serves.
+    `(op, "reach")` has the furthest distance from the block along each dimension, and
+    `(op, "distance")` the sum of them all.
     """
     rows, paints = HomeRows(region), dict[Hashable, Paint]()
     draft = rows.draft
@@ -46,6 +47,7 @@ def census_kernel(region: Region) -> Kernel:
             halo.layout.mesh.size, "sum", [(each.mask, _server(rows, each), one) for each in visits]
         )
         paints[op, "reach"] = paint(len(halo.widths), "max", distances)
+        paints[op, "distance"] = paint(len(halo.widths), "sum", distances)
     return draft.kernel(region.rows, {}, {name: each for name, each in paints.items() if each.offsets})
 
 

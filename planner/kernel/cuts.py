@@ -16,7 +16,7 @@ UNBOUNDED = 2**24
 def narrowest_cut(
     draft: Draft, sources: Collection[Value], targets: Sequence[Value], can_cut: Callable[[Value], bool]
 ) -> list[Value]:
-    """The values of fewest bytes that lie across all paths from the sources to the targets; of several, the first."""
+    """The values of fewest bytes across all paths from the sources to the targets; of several, the first."""
     nodes: dict[Value, int] = {}  # each is entered at its number and left at the next
     edges: dict[tuple[int, int], int] = {}
     start, end = 0, 1

@@ -75,7 +75,8 @@ class HomeRows(Rows):
     def rings(self) -> tuple[Axes, ...]:
         """Along which a row travels: none if where it goes depends on what it reads, or its grids lie unlike."""
         visits = self.leaky()
-        places = self.draft.needed(value for visit in visits for value in (*visit.cell, visit.mask))
+        split = [visit for visit in self.seen if visit.halo.layout.axes]
+        places = self.draft.needed(value for visit in split for value in (*visit.cell, visit.mask))
         if len({visit.halo.axes for visit in visits}) != 1 or not self._unsure.isdisjoint(places):
             return ()
         return tuple(map(visits[0].halo.layout.axes_of, visits[0].halo.leaky_dims))

@@ -203,6 +203,9 @@ class _Row(NamedTuple):
     ) -> Value:
         return self.rows.draft.apply(function, *operands, dtype=dtype, primitive=primitive)
 
+    def literal(self, value: Any, dtype: Any) -> Value:
+        return self.rows.draft.literal(value, dtype)
+
     def global_index(self, at: tuple[int, ...], dim: int) -> Value:
         draft, digits = self.rows.draft, self.rows.digits(self.op.output, dim, self.rows.index(self.view, at, dim))
         total, *terms = (draft.by("mul", value, factor.stride) for factor, value in digits)

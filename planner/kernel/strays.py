@@ -6,10 +6,14 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 
 from planner.comm.parcels import Rounds
+from planner.ir import ops
 from planner.ir.graph import Op
-from planner.kernel.region import TILE_ROW_BYTES, Region
+from planner.kernel.region import TILE_ROW_BYTES, Region, halo_of
 from planner.kernel.scattered import Stage
 from planner.kernel.travel import Trip
+
+# How many arrays a route is.
+ROUTE = 4
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -31,7 +35,7 @@ class StrayRoute(Op):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class StrayExchange(Op):
-    """`*route, *results, *operands -> *results`: does the `region` again for its strays, in loops that seldom turn.
+    """`*route, *results, *operands -> *results`: does the `region` again for its strays, if there are any.
 
     Rows make the `trip`, if they can, and scattered ones go through the `stages`. Kernels know the
     results and operands by their `names`.
@@ -53,6 +57,13 @@ class StrayExchange(Op):
         deliveries = (each for stage in self.stages for each in stage.deliveries)
         sent = sum(each.messages * (4 + len(each.grids) * each.grids[0].dtype.itemsize) for each in deliveries)
         return sent // self.region.batch
+
+    @property
+    def reason(self) -> str:
+        shares = (halo_of(op).strays for op in self.region.bodies[0].ops if isinstance(op, ops.Indexing))
+        expected = "".join([f"; {share:.1%} are expected to" for share in shares if share is not None][:1])
+        how = f"as rows, {self.rounds.slots:,} a round" if self.trip else "index by index"
+        return f"particles that pass the halo travel {how}{expected}"
 
     def scratch_bytes(self) -> int:
         parcels = 3 * self.rounds.slots * self.trip.row_bytes if self.trip else 0

@@ -24,7 +24,7 @@ ARRIVED = "arrived"
 
 
 class Trip(NamedTuple):
-    """What `pack` stores is sent out, and what `serve` stores is sent back. A kernel with no results does nothing."""
+    """What `pack` stores is sent out, and what `serve` stores is sent back."""
 
     pack: Kernel
     serve: Kernel
@@ -58,7 +58,7 @@ class _TravellingRows(ListedRows):
                 self.painted[grid] = Paint(flat(grid), puts[0].how, tuple(places), values)
             else:
                 self.at_home[grid] = self.paint_at_home(grid, writes)
-        self.is_homebound, self.is_foreign = self._sides()
+        self.homebound, self.foreign = self._sides()
 
     def read(self, visit: Visit) -> Value:
         grid, is_leaky = visit.op.inputs[0], bool(visit.halo.leaky_dims)
@@ -84,15 +84,13 @@ class _TravellingRows(ListedRows):
 
     def _outward(self, served: Iterable[Value]) -> list[Value]:
         """The fewest of the home's values from which these can be worked out abroad."""
-        return narrowest_cut(
-            self.draft, self.is_homebound, list(served), lambda value: value not in self.is_foreign
-        )
+        return narrowest_cut(self.draft, self.homebound, list(served), lambda value: value not in self.foreign)
 
     def _follow(self, given: Collection[Value]) -> set[Value]:
         """The values that can be worked out abroad from these."""
         known = set(given)
         for value, step in enumerate(self.draft.steps):
-            if value not in self.is_homebound and known.issuperset(operands_of(step)):
+            if value not in self.homebound and known.issuperset(operands_of(step)):
                 known.add(value)
         return known
 
@@ -114,7 +112,7 @@ class _TravellingRows(ListedRows):
 
     def trip(self) -> Trip:
         draft, least = self.draft, [*written((), self.painted.values()), *self.reads]
-        further = [value for value in draft.needed(written((), self.at_home.values())) if value in self._portable]
+        further = [value for value in draft.needed(written((), self.at_home.values())) if value in self.foreign]
         out, back = min(
             map(self._cuts, (least, [*least, *further]) if self.reads else (least,)),
             key=lambda cuts: sum(draft.dtype(value).itemsize for cut in cuts for value in cut),
@@ -125,14 +123,3 @@ class _TravellingRows(ListedRows):
             draft.kernel(self.slots, answers, self.painted, received, self.has_arrived),
             draft.kernel(self.slots, {}, self.at_home, returned, self.active),
         )
-
-    @functools.cached_property
-    def _portable(self) -> set[Value]:
-        """What follows from the reads, short of a lookup with them in a table that only the home has."""
-        stuck: set[Value] = set()
-        for value, step in enumerate(self.draft.steps):
-            if value in self.is_foreign and (
-                value in self.is_homebound or not stuck.isdisjoint(operands_of(step))
-            ):
-                stuck.add(value)
-        return self.is_foreign - stuck

@@ -48,7 +48,26 @@ def hide_looped_masks(graph: Graph, context: Context) -> Graph:
             while isinstance(maker := makers.get(tensor), ops.Reshape | ops.Transpose | ops.Broadcast):
                 tensor = maker.inputs[0]
             hidden.add(tensor)
-    masks = {op.output for op in every if _makes_a_mask(op) and op.output in hidden}
+    return _with_hidden(graph, context, hidden)
+
+
+@functools.partial(graph_pass, required=True)
+def hide_constant_masks(graph: Graph, context: Context) -> Graph:
+    """A mask that is made from arrays small enough to be part of the program becomes `where(mask, 1, 0)` too.
+
+    That is exact. Under `jit` XLA works it out beforehand, so that NaN × 0 is NaN.
+    """
+    folded: set[Tensor] = set()
+    for op, _ in graph.walk():
+        if isinstance(op, ops.Constant | ops.LargeConstant):
+            folded.update(each for each in op.outputs if context.embeds(each.size, each.nbytes))
+        elif op.inputs and not op.bodies and folded.issuperset(op.inputs):
+            folded.update(op.outputs)
+    return _with_hidden(graph, context, folded)
+
+
+def _with_hidden(graph: Graph, context: Context, hidden: set[Tensor]) -> Graph:
+    masks = {op.output for op, _ in graph.walk() if _makes_a_mask(op) and op.output in hidden}
 
     def rule(builder: Builder, op: Op) -> list[Tensor] | None:
         if masks.isdisjoint(op.outputs):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 
 from planner.ir import make, ops
@@ -19,32 +20,52 @@ from planner.sharding.scale import MAX_WIDTH, SHORT
 
 @rewrites(ops.Scan)
 def split_maps(builder: Builder, op: ops.Scan) -> Sequence[Tensor] | None:
-    """A scan without carries, whose turns are many and each too little to split, becomes its body on all of them.
+    """A scan whose turns are many and each too little to split becomes its body on all of them.
 
-    Exact if the body has no effects. An op that has no exact batched form becomes a `Map`, which is a loop on each
-    device, and no loop turns for a row that would not have entered it. Wide rows are done in a few batches.
+    Exact if the body has no effects, and carries only grids that it paints and never reads. An op that has
+    no exact batched form becomes a `Map`, which is a loop on each device, and no loop turns for a row that
+    would not have entered it. Wide rows are done in a few batches.
     """
-    (body,), scale = op.bodies, builder.scale
+    return all_turns_at_once(builder, op)
+
+
+def all_turns_at_once(builder: Builder, op: ops.Scan) -> Sequence[Tensor] | None:
+    (body,), scale, chains = op.bodies, builder.scale, _paints(builder, op)
+    if op.effectful or len(op.inputs) == op.carries or chains is None:
+        return None
+    if chains:
+        puts = {put for chain in chains for put in chain}
+        body = Graph(
+            body.inputs[op.carries :], tuple(e for e in body.ops if e not in puts), body.outputs[op.carries :]
+        )
     turn = max((tensor.size for tensor in body.tensors()), default=0)
-    if (
-        op.carries
-        or op.effectful
-        or not op.inputs
-        or not scale.is_small(turn)
-        or not scale.is_large(op.length * turn)
-    ):
+    if not scale.is_small(turn) or not scale.is_large(op.length * turn):
         return None
     is_region = turn <= MAX_WIDTH and all(isinstance(each, RowOp) and each.can_unroll for each in body.ops)
-    is_region &= any(isinstance(each, ops.Take) and not isinstance(each, ops.Lookup) for each in body.ops)
+    is_region &= bool(chains) or any(isinstance(e, ops.Take) and not isinstance(e, ops.Lookup) for e in body.ops)
     batches = 1 if is_region else ceil_div(op.length * turn, max(scale.largest, op.length * SHORT))
     try:
-        return (
-            _Batcher(builder, op.length).all_of(body, op.inputs)
-            if batches == 1
-            else _in_batches(builder, op, batches)
-        )
+        if batches > 1:
+            return None if chains else _in_batches(builder, op, batches)
+        batcher = _Batcher(builder, op.length)
+        stacks = batcher.all_of(body, op.inputs[op.carries :])
+        return [*(functools.reduce(batcher.painted, *each) for each in zip(chains, op.inputs)), *stacks]
     except NotByRows:
         return None
+
+
+def _paints(builder: Builder, op: ops.Scan) -> list[list[ops.Put]] | None:
+    """For each carry the puts that follow each other into it, if that is all that happens to any."""
+    (body,), chains = op.bodies, []
+    uses = Counter([*(tensor for each in body.ops for tensor in each.reads), *body.outputs])
+    for port, end in zip(body.inputs[: op.carries], body.outputs):
+        chain: list[ops.Put] = []
+        while uses[end] == 1 and (put := builder.made_by(end, ops.Put)):
+            chain, end = [put, *chain], put.inputs[0]
+        if end is not port or uses[port] != 1 or len({put.how for put in chain}) != 1 or chain[0].how == "set":
+            return None
+        chains.append(chain)
+    return chains
 
 
 def _in_batches(builder: Builder, op: ops.Scan, least: int) -> list[Tensor]:
@@ -143,6 +164,13 @@ class _Batcher:
         mask = [self.active] if self.active and _may_hang(op) else []
         mapped = ops.Map(op, tuple(tensor in self.batched for tensor in op.inputs), is_masked=bool(mask))
         return builder.add(mapped, [*map(self.given, op.inputs), *mask], results)
+
+    def painted(self, grid: Tensor, op: ops.Put) -> Tensor:
+        with self.builder.at(Place.of(op)):
+            shapes = ((self.length if t in self.batched else 1, *t.shape) for t in op.inputs[1:-1])
+            where = [make.reshape(self.builder, self.given(t), shape) for t, shape in zip(op.inputs[1:], shapes)]
+            passed = tuple(along if along is None else along + 1 for along in op.passed)
+            return self.builder.add(op.but(passed=passed), [grid, *where, self.full(op.rows)], [grid.type])[0]
 
     def product(self, op: ops.Dot) -> Tensor:
         """With one operand that all turns share, which is not copied for each."""

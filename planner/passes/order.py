@@ -6,12 +6,19 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 
 from planner.ir.graph import Graph
-from planner.passes.arithmetic import hide_looped_masks, mask_products, reduce_components_first
+from planner.passes.arithmetic import (
+    hide_constant_masks,
+    hide_looped_masks,
+    mask_products,
+    reduce_components_first,
+)
 from planner.passes.constants import fold_constants
+from planner.passes.counted import uncount
 from planner.passes.delegation import delegate_transforms
+from planner.passes.hoisting import hoist_invariants
 from planner.passes.last_write import last_write_wins
 from planner.passes.long_transforms import fold_long_transforms
-from planner.passes.loops import simplify_scans, unroll_searches
+from planner.passes.loops import simplify_scans, unroll_searches, unroll_stencils
 from planner.passes.maps import split_maps
 from planner.passes.merging import (
     merge_gradient_sums,
@@ -21,6 +28,7 @@ from planner.passes.merging import (
     split_concatenations,
     transform_in_place,
 )
+from planner.passes.padding import trim_padding
 from planner.passes.pieces import join_pieces
 from planner.passes.prune import prune
 from planner.passes.real_transforms import real_transforms
@@ -28,11 +36,13 @@ from planner.passes.regions import form_regions, lone_regions
 from planner.passes.rewriting import Context, Pass
 from planner.passes.shared_transforms import share_forward_passes, share_inverse_passes
 from planner.passes.static_indexing import static_indexing
+from planner.passes.stencils import shift_stencils
 from planner.passes.strays import route_strays
 from planner.passes.unchunk import unchunk
 
 BEFORE_LAYOUTS = (
     prune,
+    hide_constant_masks,
     mask_products,
     hide_looped_masks,
     share_common_ops,
@@ -43,10 +53,14 @@ BEFORE_LAYOUTS = (
     mask_products,
     static_indexing,
     simplify_scans,
+    unroll_stencils,
+    uncount,
     unchunk,
     split_maps,
+    shift_stencils,
     merge_gradient_sums,
     join_pieces,
+    trim_padding,
     split_concatenations,
     last_write_wins,
     reduce_components_first,
@@ -54,6 +68,7 @@ BEFORE_LAYOUTS = (
     unroll_searches,
     real_transforms,
     prune,
+    hoist_invariants,
     share_inverse_passes,
     share_forward_passes,
     fold_long_transforms,

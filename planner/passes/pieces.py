@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from planner.comm.movement import Segment
 from planner.ir import ops
@@ -39,6 +39,13 @@ def _from_slices(builder: Builder, start: int, length: int, count: int) -> Widen
 
 def _window(builder: Builder, tensor: Tensor, dim: int) -> tuple[int, int] | None:
     """The first row and the full count of some slice that the tensor's rows come from."""
+    return next(
+        ((op.segments[0].start, op.inputs[0].shape[op.axis]) for op in moves_along(builder, tensor, dim)), None
+    )
+
+
+def moves_along(builder: Builder, tensor: Tensor, dim: int) -> Iterator[ops.Move]:
+    """The nearest slices, pads and concatenations that the tensor's rows come from."""
     stack = [(tensor, dim)]
     seen: set[tuple[Tensor, int]] = set()
     while stack and len(seen) < MAX_DEPTH:
@@ -48,13 +55,13 @@ def _window(builder: Builder, tensor: Tensor, dim: int) -> tuple[int, int] | Non
             continue
         seen.add((tensor, dim))
         if isinstance(op, ops.Move) and op.axis == dim:
-            return op.segments[0].start, op.inputs[0].shape[dim]
+            yield op
+            continue
         try:
             dims, _ = row_dims(op, op.outputs.index(tensor), dim)
         except NotByRows:
             continue
         stack += [(source, own) for source, own in zip(op.inputs, dims) if own is not None]
-    return None
 
 
 def _joined(builder: Builder, pieces: Sequence[Tensor], dim: int) -> Tensor | None:

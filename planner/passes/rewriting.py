@@ -26,6 +26,7 @@ class Context:
     """What a pass may know beside the graph. The `tidying` rules see every op that it adds or changes.
 
     `objection` says why the kernel generator cannot hold an op; it is `None` if XLA runs all regions.
+    `embeds` says whether `jit` would fold a constant of so many elements and bytes.
     """
 
     scale: Scale
@@ -34,6 +35,7 @@ class Context:
     objection: Objection | None = None
     max_tile: int = CPU_TILE
     merges_constants: bool = False
+    embeds: Callable[[int, int], bool] = lambda size, nbytes: False
     tidying: tuple[Rule, ...] = ()
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -13,10 +14,7 @@ from planner.ir import make, ops
 from planner.ir.builder import Builder
 from planner.ir.tensor import Tensor, Type
 from planner.passes.rewriting import rewrites
-from planner.sharding.scale import SHORT
-
-# As many as the components of 27 corners.
-MAX_PICKS = 81
+from planner.sharding.scale import MAX_WIDTH, SHORT
 
 
 class _Picks(NamedTuple):
@@ -37,7 +35,57 @@ def static_indexing(builder: Builder, op: ops.Indexing) -> Tensor | None:
     """`x[..., (2, 0)]`, and a window at a known start, become moves, which send strips and work row by row.
 
     Exact if each index runs along dimensions of its own and, for a put, is valid and names no place twice.
+    Among a row's components the indices may be any, as in `weights[corners, :, 0]`, if a put adds.
     """
+    return _along_each(builder, op) or _among_components(builder, op)
+
+
+def _among_components(builder: Builder, op: ops.Indexing) -> Tensor | None:
+    """The indexed dimensions become one, along which each row picks, or adds up what goes to each place."""
+    grid, rows, sizes = op.inputs[0], op.rows, [op.inputs[0].shape[dim] for dim in op.indexed]
+    passed = [(dim, along) for dim, along in enumerate(op.passed) if along is not None]
+    inner = [dim for dim in range(rows.ndim) if dim not in op.passed]
+    shape = [size if dim in inner else 1 for dim, size in enumerate(rows.shape)]
+    if (
+        max(sizes) > SHORT
+        or max(math.prod(sizes), math.prod(shape)) > MAX_WIDTH
+        or builder.scale.is_small(grid.size)
+    ):
+        return None
+    if not rows.size or any(x not in builder.values or np.greater(x.shape, shape).any() for x in op.indices):
+        return None
+    places = np.ravel_multi_index([np.broadcast_to(builder.values[x], shape).ravel() for x in op.indices], sizes)
+    grid_order, row_order = [*op.indexed, *(dim for dim, _ in passed)], [*inner, *(along for _, along in passed)]
+
+    def flat(x: Tensor, order: Sequence[int], count: int) -> Tensor:
+        return make.reshape(
+            builder, make.transpose(builder, x, order), [count, *(grid.shape[d] for d, _ in passed)]
+        )
+
+    def restored(x: Tensor, order: Sequence[int], like: Tensor) -> Tensor:
+        apart = make.reshape(builder, x, [like.shape[dim] for dim in order])
+        return make.transpose(builder, apart, np.argsort(order).tolist())
+
+    def picked(x: Tensor, picks: np.ndarray) -> Tensor:
+        return make.move(builder, [x], 0, len(picks), [Segment(0, int(at), to, 1) for to, at in enumerate(picks)])
+
+    cells = flat(grid, grid_order, math.prod(sizes))
+    if not isinstance(op, ops.Put):
+        return restored(picked(cells, places), row_order, rows)
+    if op.how != "sum" or not builder.uniform_value(op.inputs[-2]):
+        return None
+    values, totals = flat(rows, row_order, len(places)), []
+    for place in range(cells.shape[0]):
+        terms = (make.sliced(builder, values, 0, at, 1) for at in np.flatnonzero(places == place))
+        totals.append(
+            functools.reduce(
+                functools.partial(_merged, builder, how="sum"), terms, make.sliced(builder, cells, 0, place, 1)
+            )
+        )
+    return restored(make.concatenate(builder, totals, 0), grid_order, grid)
+
+
+def _along_each(builder: Builder, op: ops.Indexing) -> Tensor | None:
     grid, rows = op.inputs[0], op.rows
     found = [_known(builder, dim, index, grid.shape[dim]) for dim, index in zip(op.indexed, op.indices)]
     picks = list(filter(None, found))
@@ -74,7 +122,7 @@ def _known(builder: Builder, dim: int, index: Tensor, extent: int) -> _Picks | N
     row_dims = tuple(along for along, size in enumerate(index.shape) if size > 1)
     if (start := _start_of_run(builder, index)) is not None:
         return _Picks(dim, (Segment(0, start, 0, index.size),), index.size, row_dims)
-    if index not in builder.values or extent > SHORT or index.size > MAX_PICKS:
+    if index not in builder.values or extent > SHORT or index.size > MAX_WIDTH:
         return None
     segments = tidy([Segment(0, int(at), to, 1) for to, at in enumerate(builder.values[index].flat)])
     return _Picks(dim, segments, index.size, row_dims)

@@ -31,7 +31,7 @@ EXPECTED_ROUNDS = 2
 def route_strays(graph: Graph, context: Context) -> Graph:
     """A region whose rows can stray is followed by their exchange. Regions with the same strays share a route.
 
-    Exact, since they share one only if they work out each row's destination by the same steps from the same arrays.
+    Exact, since they share one only if they work out destinations by the same steps from the same arrays.
     """
     steps = [
         op.but(bodies=tuple(route_strays(body, context) for body in op.bodies))

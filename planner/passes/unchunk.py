@@ -27,6 +27,10 @@ def unchunk(builder: Builder, op: ops.Scan) -> Sequence[Tensor] | None:
     Exact, up to the order of terms, if the body works row by row and each carry is combined in one way only.
     A sum of the chunks' own sums is taken in double precision, and a body whose rows are too wide stays a loop.
     """
+    return all_chunks_at_once(builder, op)
+
+
+def all_chunks_at_once(builder: Builder, op: ops.Scan) -> Sequence[Tensor] | None:
     (body,), carries, xs = op.bodies, op.inputs[: op.carries], op.inputs[op.carries :]
     if op.effectful or not any(x.ndim > 1 and x.shape[1] > 1 for x in xs):
         return None

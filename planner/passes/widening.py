@@ -29,7 +29,7 @@ class Widening:
     def __init__(self, builder: Builder, count: int, leaf: Callable[[Tensor, int | None], Tensor | None]) -> None:
         self._builder, self._count, self._leaf = builder, count, leaf
         self._done: dict[tuple[Tensor, int | None], Tensor] = {}
-        self._depth, self._largest, self._stored, self._is_tiled = 0, 0, 0, False
+        self._depth, self._largest, self._stored, self.reads_a_grid = 0, 0, 0, False
 
     def __call__(self, tensor: Tensor, dim: int | None) -> Tensor:
         """`dim` is the dimension of the rows, or `None` for a tensor that all rows share."""
@@ -48,7 +48,7 @@ class Widening:
     def operands(self, op: Op, dims: Dims) -> list[Tensor]:
         """The op's last inputs, as many as there are `dims`."""
         reads_a_grid = len(dims) < len(op.inputs) or dims[:1] == [None]
-        self._is_tiled |= isinstance(op, ops.Indexing) and reads_a_grid
+        self.reads_a_grid |= isinstance(op, ops.Indexing) and reads_a_grid
         operands = list(map(self, op.inputs[len(op.inputs) - len(dims) :], dims))
         if not (isinstance(op, RowOp) and op.can_unroll):
             self._stored = max(
@@ -60,7 +60,7 @@ class Widening:
     def is_affordable(self) -> bool:
         """Chunks save memory. A region's tiles save it too, for the ops that it can unroll, up to its width."""
         narrow, wide = (max(self._builder.scale.largest, self._count * width) for width in (SHORT, MAX_WIDTH))
-        return self._stored <= narrow and self._largest <= (wide if self._is_tiled else narrow)
+        return self._stored <= narrow and self._largest <= (wide if self.reads_a_grid else narrow)
 
     def _resized(self, tensor: Tensor, dim: int | None) -> Shape:
         return tuple(self._count if other == dim else size for other, size in enumerate(tensor.shape))

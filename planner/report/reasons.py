@@ -14,6 +14,7 @@ from planner.ir.dims import Derived, Pinned
 from planner.ir.graph import Graph, Op
 from planner.ir.tensor import Tensor
 from planner.kernel.region import Region
+from planner.kernel.strays import ROUTE, StrayExchange, StrayRoute
 from planner.sharding.scale import Scale
 
 ANNOTATION, DEMAND, ALIGNMENT, BOUNDARY, CHOICE = range(5)
@@ -49,6 +50,12 @@ def reasons(graph: Graph, scale: Scale, arguments: Sequence[str], results: Seque
         if isinstance(op, ops.Reshard) and op.inputs[0] not in found and op.inputs[0].layout.axes:
             found[op.inputs[0]] = f"a stop on the way to layout {op.output.layout}"
     usual = "the cheapest layout that the planner found"
+    found |= {
+        t: "each device lists its own strays"
+        for op in steps
+        if isinstance(op, StrayRoute)
+        for t in (*op.inputs, *op.outputs)
+    }
     return {t: found.get(t) or (SMALL if _small(scale, t) else usual) for t in graph.tensors()}
 
 
@@ -57,8 +64,10 @@ def _small(scale: Scale, *tensors: Tensor) -> bool:
 
 
 def _ties(op: Op) -> Iterable[tuple[Tensor, Tensor]]:
-    if isinstance(op, ops.Reshard | Region):
+    if isinstance(op, ops.Reshard | Region | StrayRoute):
         return ()
+    if isinstance(op, StrayExchange):
+        return zip(op.inputs[ROUTE:], op.outputs)
     if op.bodies:
         entering = (pair for body in op.bodies for pair in zip(op.inputs, body.inputs))
         return [*entering, *zip(op.bodies[-1].outputs, op.outputs)]
@@ -74,7 +83,7 @@ def _ties(op: Op) -> Iterable[tuple[Tensor, Tensor]]:
 
 def _demands(op: Op) -> Iterator[tuple[int, Sequence[Tensor], str]]:
     tensors = (*op.inputs, *op.outputs)
-    if op.bodies or isinstance(op, ops.Constant | ops.Barrier):
+    if op.bodies or isinstance(op, ops.Constant | ops.Barrier | StrayRoute | StrayExchange):
         return
     if isinstance(op, ops.Annotation):
         yield ANNOTATION, tensors, f"the annotation at {op.source}"

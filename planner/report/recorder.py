@@ -13,6 +13,7 @@ from planner.ir.findings import Finding
 from planner.ir.graph import Graph, Op
 from planner.ir.tensor import Source, Tensor
 from planner.kernel.region import Region
+from planner.kernel.strays import StrayExchange
 from planner.report.reasons import reasons
 from planner.report.records import Body, OpRecord, PlanRecord, Port, TensorRecord
 from planner.sharding.layout import Layout
@@ -155,6 +156,7 @@ class _Recorder:
                 replicates=not tiled and any(self.is_replicated(tensor) for tensor in op.outputs),
                 note=op.note,
                 why=self.reason(op),
+                stray_bytes=op.stray_bytes if isinstance(op, StrayExchange) else 0,
             )
             records += [made, *inside]
         return records
@@ -166,6 +168,8 @@ class _Recorder:
         tensors = (*op.outputs, *op.inputs)
         if not tensors:
             return "it has no operands"
+        if isinstance(op, StrayExchange):
+            return op.reason
         if isinstance(op, ops.Reshard):
             return f"from {op.inputs[0].layout} to {op.output.layout}: {self.why[op.output]}"
         return self.why[max(tensors, key=lambda tensor: (bool(tensor.layout.axes), tensor.size))]

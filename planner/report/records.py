@@ -69,6 +69,7 @@ class OpRecord:
 
     The op runs `trips` times a call, in body number `branch` of the op whose id is `parent`, and each
     time its `collectives` bring `moved_bytes` to a device. It `replicates` if a large result is not 1/P.
+    A stray exchange runs its collectives only for strays, each of which costs `stray_bytes`, there and back.
     """
 
     id: int
@@ -94,6 +95,7 @@ class OpRecord:
     replicates: bool
     note: str
     why: str
+    stray_bytes: int = 0
 
     @property
     def stream(self) -> str:
@@ -115,6 +117,7 @@ class OpRecord:
         optional = {
             "inside": self.parent is not None and f"op {self.parent}, trip count {self.trips}",
             "moves": self.collectives and f"{in_bytes(self.moved_bytes)} to each device, each time",
+            "a stray": self.stray_bytes and in_bytes(self.stray_bytes),
             "halo": self.halo is not None and str(list(self.halo)),
             "note": self.note,
             "why": self.why,

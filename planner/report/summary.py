@@ -13,6 +13,7 @@ from planner.words import clipped, counted, in_bytes, printable, table
 
 WIDTH, MAX_STEPS, MAX_FINDINGS, FINDING_LINES = 120, 22, 3, 3
 COLUMNS = ("line", "op", "array", "layout", "how", "trips", "moved")
+STRAY_KINDS = ("stray_route", "stray_exchange")
 NOUNS = {
     "all_to_all": "transpose",
     "all_reduce": "all-reduce",
@@ -44,7 +45,8 @@ class Step(NamedTuple):
         for op in self.ops:
             if op.kind in ("halo_fill", "halo_fold"):
                 return next(iter(op.inputs if op.kind == "halo_fill" else op.outputs), None)
-        lead = max(reversed(self.ops), key=lambda op: op.moved_bytes.bit_length())
+        telling = [op for op in self.ops if op.kind not in STRAY_KINDS] or self.ops
+        lead = max(reversed(telling), key=lambda op: op.moved_bytes.bit_length())
         return next(iter(lead.inputs if lead.halo is not None else lead.outputs or lead.inputs), None)
 
     @property
@@ -54,8 +56,10 @@ class Step(NamedTuple):
             if op.halo is not None:
                 widths = [str(width) for width in op.halo if width]
                 halo = "x".join(widths if len(set(widths)) > 1 else widths[:1])
-                words.append(f"halo {halo}, strays routed" if halo else "routed")
-        moving = [op for op in self.ops if op.collectives and op.halo is None]
+                words.append(f"halo {halo}" if halo else "routed")
+        if price := sum(op.stray_bytes for op in self.ops):
+            words.append(f"{in_bytes(price)} a stray")
+        moving = [op for op in self.ops if op.collectives and op.halo is None and op.kind not in STRAY_KINDS]
         kinds = Counter(NOUNS.get(op.type, "exchange") if op.kind == "reshard" else "exchange" for op in moving)
         words += [counted(count, noun) for noun, count in kinds.items()]
         words += [text for op in moving for tensor in op.outputs for text in _padding(tensor)]
@@ -107,7 +111,7 @@ def remarks(plan: PlanRecord) -> list[str]:
     said = {
         f"A while loop counts as {WHILE_TRIPS} trips.": "while" in kinds,
         "The total has the dearest branch of each cond.": "cond" in kinds,
-        "Strays are not counted.": any(op.halo is not None for op in plan.ops),
+        "The total has no strays.": any(op.stray_bytes for op in plan.ops),
     }
     notes = dict.fromkeys(printable(f"{op.source}: {op.note}.") for op in plan.ops if op.note)
     return [*(text for text, applies in said.items() if applies), *list(notes)[:MAX_FINDINGS]]

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 # Components and stencil corners: dimensions this short are split only if nothing is much longer.
 SHORT = 9
 # A particle region unrolls the inner dimensions of a row, so their product is bounded: a vector at 6³ corners.
-MAX_WIDTH = 216 * 3
+MAX_CORNERS = 216
+MAX_WIDTH = MAX_CORNERS * 3
 
 
 @dataclass(frozen=True)

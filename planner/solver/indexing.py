@@ -9,24 +9,21 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 
 from planner.comm.costs import Costs
 from planner.comm.halo import Halo
+from planner.comm.reshard import steps_between
 from planner.ir import ops
 from planner.ir.dims import labels_against
 from planner.ir.graph import Op
-from planner.sharding.layout import Layout, Shape, Split, ceil_div
-from planner.sharding.target import HaloWidths
+from planner.sharding.layout import Layout, Shape, Split
+from planner.sharding.target import Target
 from planner.solver.candidates import Candidates, slots
+from planner.solver.halos import HaloSizer
 from planner.solver.strategies import Strategy, labelled, whole
 
-# The default halo, in lattice spacings: a sixteenth of a block, within these bounds.
-NARROWEST, WIDEST = 10, 32
-# One that covers this share of a dimension takes the rest too. Then nothing strays, and no loop looks for it.
-NEARLY_ALL = 7 / 8
-# The share of aligned rows that is expected to stray all the same.
-STRAY_SHARE = 0.002
+# A map may be whole on each device if it has at most so many cells for each of the device's particles.
+MAP_CELLS = 3
 IMPOSSIBLE = 1e60
 
 
@@ -39,14 +36,21 @@ def row_operands(op: Op, rows: Layout) -> tuple[Layout, ...]:
 
 
 class IndexingWays:
-    def __init__(self, op: ops.Indexing, candidates: Candidates, costs: Costs, widths: HaloWidths) -> None:
+    def __init__(self, op: ops.Indexing, candidates: Candidates, costs: Costs, target: Target) -> None:
         self._op, self._how = op, op.how if isinstance(op, ops.Put) else ""
-        self._candidates, self._costs, self._widths = candidates, costs, widths
+        self._candidates, self._costs, self._widths, self._reach = candidates, costs, target.halo, target.reach
         self._grid = op.inputs[0]
         self._ways: dict[Layout, list[tuple[float, Layout, Strategy]]] = {}
 
     def best(self, grid: Layout, rows: Layout) -> tuple[float, Strategy]:
         """`grid` is how a take finds its grid, or how a put is to leave it; reshards are in the price."""
+        if self._is_a_map(rows):
+            whole_grid = Layout.of(rows.mesh, self._grid.shape, self._passed_splits(rows))
+            for cost, _, strategy in self._direct(whole_grid, rows):
+                steps = () if self._how else steps_between(grid, whole_grid)
+                return cost + sum(
+                    self._costs.sending(s.traffic(self._grid.dtype.itemsize)) for s in steps
+                ), strategy
         if rows not in self._ways:
             self._ways[rows] = [way for used in self._grids(rows) for way in self._direct(used, rows)]
         ways = [*self._direct(grid, rows), *self._ways[rows]]
@@ -54,6 +58,29 @@ class IndexingWays:
             return IMPOSSIBLE, whole(self._op, grid.mesh)
         prices = [cost + self._resharding(grid, used) for cost, used, _ in ways]
         return min(prices), ways[prices.index(min(prices))][2]
+
+    def _is_a_map(self, rows: Layout) -> bool:
+        """Whether the grid has fewer dimensions and cells than the particles, and a device can afford all of it.
+
+        Nothing then says which particles meet which cells: on a map of the sky, nearly all would stray.
+        """
+        if self._how == "set" or not self._costs.scale.is_large(self._grid.size):
+            return False
+        lattice, cells = (
+            [
+                digit.size
+                for digit in slots(
+                    [digit for digit in next(self._candidates.factorings(shape)) if digit.dim in dims]
+                )
+            ]
+            for shape, dims in (
+                (rows.shape, set(range(len(rows.shape))) - set(self._op.passed)),
+                (self._grid.shape, self._op.indexed),
+            )
+        )
+        particles, size = math.prod(lattice), math.prod(cells)
+        is_flatter = len(cells) < min(len(lattice), 3) and 2 * size <= particles
+        return is_flatter and size <= MAP_CELLS * particles / rows.mesh.size
 
     def _resharding(self, grid: Layout, used: Layout) -> float:
         cost = self._costs.resharding(grid, used, self._grid.dtype.itemsize)
@@ -109,11 +136,11 @@ class IndexingWays:
             lattice = self._aligned_lattice(layout, dims, rows)
             places = tuple((digit.dim, digit.stride) for digit in digits)
             bare = Halo(layout, places, (0,) * len(digits), tuple(dim for dim in dims if layout.splits_of(dim)))
-            halo = usual = _with_widths(bare, dims, _default_widths(layout, dims, lattice))
+            sizer = HaloSizer(bare, dims, lattice, rows.local_size, self._grid.dtype.itemsize, self._costs)
+            halo, cost = sizer.best(self._reach)
             if not isinstance(self._widths, str):
-                halo = _with_widths(bare, dims, self._given_widths(len(dims)))
-            strays = (STRAY_SHARE if lattice else 1.0) * rows.local_size
-            return halo, self._costs.halo(usual, strays, self._grid.dtype.itemsize)
+                halo = sizer.given(self._given_widths(len(dims)), self._reach)
+            return halo, cost
         return None
 
     def _given_widths(self, count: int) -> tuple[int, ...]:
@@ -132,29 +159,12 @@ class IndexingWays:
         shared = [split for split in rows.splits if split.dim in self._op.passed]
         for digits in self._candidates.factorings(rows.shape):
             free = [digit for digit in digits if digit.dim not in self._op.passed and digit.size > 1]
-            for choice in (slots(free), free):
+            # Corners may come first, and be as many as the lattice is long.
+            flat = [digit for digit in free if digit.size != rows.shape[digit.dim]]
+            last = [slots(free)[-len(dims) :]] * (len(dims) >= 3)
+            for choice in [flat] if len(flat) == len(dims) else [slots(free), *last, free]:
                 lattice = choice[: len(dims)]
                 cut = [digit._replace(axes=grid.axes_of(dim)) for digit, dim in zip(lattice, dims)]
                 if len(lattice) == len(dims) and rows.with_splits([*shared, *cut]) == rows:
                     return tuple(digit.size for digit in lattice)
         return None
-
-
-def _with_widths(halo: Halo, dims: Sequence[int], widths: Sequence[int]) -> Halo:
-    """No wider than it takes to cover the whole dimension."""
-    layout, fitted = halo.layout, list(halo.widths)
-    for dim, width in zip(dims, widths):
-        fitted[dim] = min(width, ceil_div(layout.shape[dim] - layout.local_shape[dim], 2))
-    return replace(halo, widths=tuple(fitted))
-
-
-def _default_widths(grid: Layout, dims: Sequence[int], lattice: Shape | None) -> list[int]:
-    if not lattice:  # rows in no order stray whatever the halo
-        return [0] * len(dims)
-    spacings = (max(1.0, grid.shape[dim] / points) for dim, points in zip(dims, lattice))
-    widths = []
-    for dim, spacing in zip(dims, spacings):
-        size, block = grid.shape[dim], grid.local_shape[dim]
-        width = math.ceil(min(max(NARROWEST * spacing, block / 16), WIDEST * spacing))
-        widths.append(size if block + 2 * width >= NEARLY_ALL * size else width)
-    return widths

@@ -23,7 +23,7 @@ from planner.ir.dims import Derived, Pinned
 from planner.ir.graph import Graph, Op
 from planner.ir.tensor import Tensor
 from planner.sharding.layout import Layout
-from planner.sharding.target import HaloWidths
+from planner.sharding.target import Target
 from planner.solver import strategies
 from planner.solver.candidates import Candidates
 from planner.solver.demands import Demand
@@ -61,15 +61,15 @@ def solve(
     graph: Graph,
     candidates: Candidates,
     costs: Costs,
-    halo: HaloWidths,
+    target: Target,
     arguments: Sequence[Layout | None],
     results: Sequence[Layout | None],
 ) -> Solution:
     """`arguments` and `results` dictate boundary layouts where they are not `None`."""
-    first = _Solver(candidates, costs, halo, Problem(costs), {}, ())
+    first = _Solver(candidates, costs, target, Problem(costs), {}, ())
     solution = first.run(graph, arguments, results)
     if reopened := ops_around(graph, first.resharded[:RESHARDS], first.choices, REACH):
-        second = _Solver(candidates, costs, halo, first.problem.emptied(), first.cache, reopened)
+        second = _Solver(candidates, costs, target, first.problem.emptied(), first.cache, reopened)
         return min(solution, second.run(graph, arguments, results), key=lambda each: each.cost)
     return solution
 
@@ -79,12 +79,12 @@ class _Solver:
         self,
         candidates: Candidates,
         costs: Costs,
-        halo: HaloWidths,
+        target: Target,
         problem: Problem,
         cache: dict[Hashable, Any],
         reopened: Collection[Op],
     ) -> None:
-        self.candidates, self.costs, self.halo = candidates, costs, halo
+        self.candidates, self.costs, self.target = candidates, costs, target
         self.mesh, self.scale = costs.mesh, costs.scale
         self.problem, self.cache, self.reopened = problem, cache, reopened
         self.constant = self.problem.variable(1, 0.0)
@@ -293,10 +293,10 @@ class _Solver:
         self.define(op.output, result, trips)
 
         def readout() -> tuple[int, Strategy]:
-            target = self.problem.chosen(result)
-            passes = paths.between(self.problem.chosen(source), target).passes
+            end = self.problem.chosen(result)
+            passes = paths.between(self.problem.chosen(source), end).passes
             return self.problem.values[result.variable], Strategy(
-                "passes", (passes[0].source,), (target,), (), passes
+                "passes", (passes[0].source,), (end,), (), passes
             )
 
         self.readouts[op] = readout
@@ -304,7 +304,7 @@ class _Solver:
     def indexing(self, op: ops.Indexing, trips: float) -> None:
         grid, *per_row = op.inputs
         key = op.key
-        ways = self.cache.setdefault(key, IndexingWays(op, self.candidates, self.costs, self.halo))
+        ways = self.cache.setdefault(key, IndexingWays(op, self.candidates, self.costs, self.target))
         like = Tensor(op.rows.shape, grid.dtype)
         rows = self.open_choice(like, trips, self.layouts_of(t for t in per_row if t.shape == like.shape))
         if (key, rows.options) not in self.cache:

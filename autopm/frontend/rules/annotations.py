@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from jax.sharding import Mesh, NamedSharding
+from jax.sharding import AbstractMesh, Mesh, NamedSharding
 
 from autopm.frontend.annotating import Request, annotate_p
 from autopm.frontend.builder import Builder
@@ -33,6 +33,9 @@ def annotation(builder: Builder, equation: Equation) -> Tensor:
 def constraint(builder: Builder, equation: Equation) -> Tensor:
     (x,), (name, parameter) = equation.inputs, CONSTRAINTS[equation.primitive.name]
     if not x.ndim:  # nothing to split; a nested parallel function makes these, on a mesh of its own
+        return x
+    mesh = getattr(equation.params[parameter], "mesh", None)
+    if name == "reshard" and isinstance(mesh, AbstractMesh) and mesh.size == 1:  # around a user's own shard_map
         return x
     return _annotated(builder, x, Request(name, builder.source, spec=equation.params[parameter]), ())
 

@@ -18,6 +18,8 @@ from planner.ir.tensor import Tensor
 
 # With this many lines for each device, dealing out whole lines is even enough.
 LINES_A_DEVICE = 4
+# The k largest are picked out before they are sorted if there are so many times as many in all.
+FEW = 4
 
 
 def _but(rank: int, dim: int) -> Labels:
@@ -39,24 +41,49 @@ def _by_lines(builder: Builder, equation: Equation, dim: int) -> Sequence[Tensor
     return bound(builder, equation, Einsum((_but(x.ndim, dim),), (_but(x.ndim, dim),) * 2))
 
 
-@rule("top_k", how="the best of each block's best; for a large k, whole lines or a sort")
+@rule("top_k", how="the best of each block's best; for a large k, whole lines, or a threshold and a sort of the k")
 def top_k(builder: Builder, equation: Equation) -> Sequence[Tensor]:
     (x,), k = equation.inputs, equation.params["k"]
     dim = int(equation.params["axis"]) % x.ndim
     if k * builder.settings.mesh.size**2 > x.shape[dim]:  # the finalists would outnumber a block
-        return _by_lines(builder, equation, dim) or expand(builder, _largest_by_sorting, x, k=k, dim=dim)
+        return _by_lines(builder, equation, dim) or expand(builder, _largest, x, k=k, dim=dim)
     return emit(builder, equation, ops.TopK(k, dim))
 
 
-def _largest_by_sorting(x: Array, k: int, dim: int) -> list[Array]:
+def _largest(x: Array, k: int, dim: int) -> list[Array]:
     def flipped(bits: Array) -> Array:
         return jnp.where(bits < 0, bits ^ np.iinfo(bits.dtype).max, bits)
 
     floating = jnp.issubdtype(x.dtype, jnp.floating)
     keys = flipped(lax.bitcast_convert_type(x, np.dtype(f"int{8 * x.dtype.itemsize}"))) if floating else x
-    ordered = lax.sort((~keys, lax.broadcasted_iota(np.int32, x.shape, dim)), dim)
-    keys, indices = (lax.slice_in_dim(each, 0, k, axis=dim) for each in ordered)
+    keys, indices = ~keys, lax.broadcasted_iota(np.int32, x.shape, dim)
+    if FEW * k <= x.shape[dim] and jnp.issubdtype(keys.dtype, jnp.integer):
+        keys, indices = _least(keys, indices, k, dim)
+    keys, indices = (lax.slice_in_dim(each, 0, k, axis=dim) for each in lax.sort((keys, indices), dim))
     return [lax.bitcast_convert_type(flipped(~keys), x.dtype) if floating else ~keys, indices]
+
+
+def _least(keys: Array, indices: Array, k: int, dim: int) -> list[Array]:
+    """The k least keys and their indices, in the order that they have. Only counts and these k travel."""
+
+    def kth(values: Array, among: Array | bool, count: Array | int) -> Array:
+        def halve(_: Array, ends: tuple[Array, Array]) -> tuple[Array, Array]:
+            low, high = ends
+            middle = (low & high) + ((low ^ high) >> 1)
+            is_enough = (among & (values <= middle)).sum(dim, np.int32, keepdims=True) >= count
+            return jnp.where(is_enough, low, middle + 1), jnp.where(is_enough, middle, high)
+
+        info, shape = np.iinfo(values.dtype), (*values.shape[:dim], 1, *values.shape[dim + 1 :])
+        ends = jnp.full(shape, info.min, values.dtype), jnp.full(shape, info.max, values.dtype)
+        return lax.fori_loop(0, info.bits, halve, ends)[1]
+
+    last = kth(keys, True, k)
+    ties = k - (keys < last).sum(dim, np.int32, keepdims=True)
+    chosen = (keys < last) | ((keys == last) & (indices <= kth(indices, keys == last, ties)))
+    places = jnp.where(chosen, jnp.cumsum(chosen, dim, np.int32) - 1, k)
+    at = [places if d == dim else lax.broadcasted_iota(np.int32, keys.shape, d) for d in range(keys.ndim)]
+    shape = (*keys.shape[:dim], k, *keys.shape[dim + 1 :])
+    return [jnp.zeros(shape, each.dtype).at[tuple(at)].add(each, mode="drop") for each in (keys, indices)]
 
 
 @rule("approx_top_k", how="line by line; for few lines the exact `top_k`, in which ties go to the lower index")

@@ -213,22 +213,16 @@ def test_both_ways_to_rank_messages(is_native):
 
 
 @pytest.mark.core
-@pytest.mark.parametrize("rows", [5, 64, 381])
+@pytest.mark.parametrize(("rows", "dtype"), [(5, np.uint8), (381, np.uint8), (64, np.uint16)])
 @pytest.mark.parametrize("is_native", [True, False])
-def test_both_ways_to_find_flags(is_native, rows):
-    flags = (np.random.default_rng(0).random((6, 64)) < [[1.0], [0.1], [0.0]] * 2).ravel()[:rows]
-    search, _ = searching.methods(is_native)
-
-    def all_batches(flags):
-        table, count = search.counted(flags)
-        _, found = jax.lax.scan(
-            lambda at, _: tuple(search.next_batch(table, at, rows, 20))[::-1], np.int32(0), length=9
-        )
-        return native.when_compiled([count, found.ravel()])
-
-    count, found = jax.device_get(jax.jit(all_batches)(jax.device_put(flags, jax.devices("cpu")[0])))
-    assert count == flags.sum() and set(found[count:]) == {-1}
-    np.testing.assert_array_equal(np.sort(found[:count]), np.flatnonzero(flags))
+def test_both_ways_to_list_strays(is_native, rows, dtype):
+    listed, _ = searching.methods(is_native)
+    run = jax.jit(lambda x: native.when_compiled(listed(x, 4, np.dtype(np.int32))))
+    for given in np.random.default_rng(0).choice([0, 0, 0, 1, 2, 4], rows), np.zeros(rows):
+        order, starts = jax.device_get(run(jax.device_put(given.astype(dtype), jax.devices("cpu")[0])))
+        assert starts[0] == 0
+        for kind, (start, stop) in enumerate(itertools.pairwise(starts), 1):
+            np.testing.assert_array_equal(order[start:stop], np.flatnonzero(given == kind))
 
 
 def test_the_program_for_accelerators_gives_the_same(monkeypatch):

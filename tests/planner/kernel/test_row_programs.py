@@ -11,7 +11,7 @@ from bench.corpus import _pm
 from planner.kernel.home import home_kernel
 from planner.kernel.program import Load
 from planner.kernel.region import Region
-from planner.kernel.strays import stray_stages
+from planner.kernel.scattered import scattered_stages
 from tests.helpers import planned_ops
 from tests.planner.passes.printed import f32
 
@@ -57,7 +57,7 @@ def test_reads_at_the_same_places_share_their_indices_and_their_route():
         step for step in program.steps if isinstance(step, Load) and program.operands[step.operand].size > 1000
     ]
     assert (len(loads), len({load.offset for load in loads})) == (24, 8)
-    assert [[len(route.grids) for route in stage.routes] for stage in stray_stages(region)] == [[3], []]
+    assert [[len(each.grids) for each in stage.deliveries] for stage in scattered_stages(region)] == [[3], []]
 
 
 def test_steps_that_differ_in_their_constants_have_one_program():
@@ -79,7 +79,7 @@ def test_the_stages_for_strays_do_not_grow_with_the_number_of_steps():
             return pos
 
         (region,) = regions(advect, f32(*SHAPE), f32(*SHAPE, 3), halo=2)
-        return [stage.kernel.program for stage in stray_stages(region)]
+        return [stage.kernel.program for stage in scattered_stages(region)]
 
     few, many = programs(5), programs(10)
     assert (len(few), len(many)) == (6, 11)

@@ -188,8 +188,8 @@ def test_picked_components_become_a_move():
     )
 
 
-def test_a_component_that_is_added_to_twice_stays_a_put():
-    assert_keeps(around("static_indexing", lambda x: x.at[:, np.array([1, 1])].add(1), f32(64, 3)))
+def test_a_component_that_is_set_twice_stays_a_put():
+    assert_keeps(around("static_indexing", lambda x: x.at[:, np.array([1, 1])].set(x[:, :2]), f32(64, 3)))
 
 
 def test_a_scan_of_one_turn_becomes_its_body():

@@ -43,7 +43,7 @@ def order(rows: int, element: str, kinds: int, index: str) -> Code:
 def _each_stray(
     code: Code, destinations: str, rows: int, element: str, kinds: int, visit: Callable[[str, str], object]
 ) -> None:
-    """Calls `visit` with its row and its destination less one. They are the set bits of a word, so few branches fail."""
+    """Calls `visit` with its row and its destination less one. Walking a word's bits saves branches."""
     whole = rows - rows % AT_ONCE
     for start, stop, lanes in ((0, whole, AT_ONCE), (whole, rows, 1)):
         with code.count(start // lanes, stop // lanes) as turn:
