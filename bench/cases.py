@@ -50,6 +50,7 @@ def subsets(sizes: Sizes) -> dict[str, list[Case]]:
         return [*(("force", n, way) for way in ALL_WAYS), ("pm_forces", n, "autopm"), ("pm_forces", n, "JaxPM")]
 
     rivals = [("force", "autopm"), ("force", "sharded jit"), ("pm_forces", "JaxPM")]
+    default = "autopm, default halo"
     on_a_gpu = ("autopm", "plain kernels", "one device")
     back_ends = ("autopm", "autopm, jaxDecomp's FFT")
     return {
@@ -57,6 +58,10 @@ def subsets(sizes: Sizes) -> dict[str, list[Case]]:
             race(slab, many, *forces(medium), ("runaway", medium, "autopm")),
             race(pencil, many, *forces(medium)),
             race(slab, rounds, *forces(large)),
+        ],
+        "late": [
+            race((4, 2), many + 2, *((name, medium, default) for name in ("force", "evolved", "shuffled"))),
+            race(slab, rounds, *(("present", medium, way) for way in (default, "one device"))),
         ],
         "kernels": [
             race(mesh, many, *(("force", large, way) for way in ("autopm", "autopm, no kernels", "plain kernels")))

@@ -17,7 +17,12 @@ from bench import by_hand, plain_kernels
 from bench.corpus import _pm
 
 HALO = 8
-OPTIONS = {"autopm": {}, "autopm, jaxDecomp's FFT": {"fft": "jaxdecomp"}, "autopm, no kernels": {"kernels": "xla"}}
+OPTIONS: dict[str, dict[str, Any]] = {
+    "autopm": {},
+    "autopm, default halo": {"halo": "auto"},
+    "autopm, jaxDecomp's FFT": {"fft": "jaxdecomp"},
+    "autopm, no kernels": {"kernels": "xla"},
+}
 Program = tuple[Callable[..., Any], tuple[Any, ...]]
 
 
@@ -70,7 +75,7 @@ def contender(way: str, name: str, n: int, mesh: Mesh, built: Program) -> Conten
     elif way == "sharded jit":
         run = jax.jit(fn)
     else:
-        run = autopm.parallelize(fn, mesh, halo=HALO, **OPTIONS[way])
+        run = autopm.parallelize(fn, mesh, **{"halo": HALO} | OPTIONS[way])
     return Contender(run, jax.tree.map(lambda arg: _spread(arg, mesh), args), mesh.size)
 
 

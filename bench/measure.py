@@ -28,11 +28,11 @@ Figures = dict[str, Any]
 
 
 @contextlib.contextmanager
-def _timed(figures: Figures, name: str) -> Iterator[None]:
+def _timed(figures: Figures, name: str, clock: Callable[[], float] = time.perf_counter) -> Iterator[None]:
     """Keeps the best time."""
-    start = time.perf_counter()
+    start = clock()
     yield
-    figures[name] = min(figures.get(name, math.inf), time.perf_counter() - start)
+    figures[name] = min(figures.get(name, math.inf), clock() - start)
 
 
 def _planned(run: Any, args: tuple[Any, ...], figures: Figures) -> Any:
@@ -88,7 +88,7 @@ def race(mesh: list[int], entries: list[tuple[str, int, str]], rounds: int) -> l
         row["error"] = 0.0 if row["way"] == "one device" else _error(jax.device_get(run()), want)
     for _ in range(rounds):
         for row, run in zip(rows, runners):
-            with _timed(row, "seconds"):
+            with _timed(row, "seconds"), _timed(row, "cpu", time.process_time):
                 jax.block_until_ready(run())
     return rows
 

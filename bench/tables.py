@@ -23,6 +23,7 @@ COLUMNS: dict[str, tuple[str, Callable[[Any], str]]] = {
     "steps": ("Steps", _number),
     "loops": ("`while` loops", _number),
     "seconds": ("Seconds", _number),
+    "cpu": ("CPU seconds", _number),
     "bytes": ("Bytes a particle", _number),
     "peak": ("MiB a device", _mebibytes),
     "moved": ("MiB moved a device", _mebibytes),

@@ -51,6 +51,13 @@ def _force(rows: list[Row]) -> Iterator[Target]:
             yield Target(label(row), "memory over distributed JaxPM", "≤", 0.25, row["bytes"] / jaxpm["bytes"])
 
 
+def _late(rows: list[Row]) -> Iterator[Target]:
+    early, evolved, shuffled, ours, single = rows
+    for row, bound in ((evolved, 2), (shuffled, 4)):
+        yield Target(label(row), "CPU time over `force`", "≤", bound, row["cpu"] / early["cpu"])
+    yield Target(label(ours), "speed over one-device jit", "≥", 2.5, single["seconds"] / ours["seconds"])
+
+
 def _kernels(rows: list[Row]) -> Iterator[Target]:
     for ours, plain in zip(having(rows, way="autopm"), having(rows, way="plain kernels")):
         yield Target(label(ours), "speed over `plain_kernels.py`", "≥", 1, plain["seconds"] / ours["seconds"])
@@ -118,8 +125,8 @@ def _planning(rows: list[Row]) -> Iterator[Target]:
 
 def _memory(rows: list[Row]) -> Iterator[Target]:
     huge, vast = having(rows, program="force", way="autopm")
-    yield Target(f"{label(huge)}, compiled", "bytes a particle", "≤", 60, huge["bytes"])
-    yield Target(f"{label(huge)}, compiled", "MiB moved a device", "≤", 620, huge["moved"] / 2**20)
+    yield Target(f"{label(huge)}, compiled", "bytes a particle", "≤", 50, huge["bytes"])
+    yield Target(f"{label(huge)}, compiled", "MiB moved a device", "≤", 530, huge["moved"] / 2**20)
     change = 100 * abs(vast["bytes"] / huge["bytes"] - 1)
     yield Target(f"{label(vast)}, compiled", f"% change in bytes a particle from {huge['n']}³", "≤", 10, change)
 
@@ -143,6 +150,7 @@ def _cuda(rows: list[Row]) -> Iterator[Target]:
 
 JUDGES = {
     "force": _force,
+    "late": _late,
     "kernels": _kernels,
     "programs": _programs,
     "catalogue": _catalogue,

@@ -49,7 +49,8 @@ def test_every_race_and_compilation_has_targets_and_pictures(tmp_path):
     def invented(case):
         for name, n, way, *mesh in case.options["entries"]:
             figures = dict.fromkeys(
-                ("seconds", "bytes", "peak", "moved", "lines", "compiling"), 1 if way == "autopm" else 4
+                ("seconds", "cpu", "bytes", "peak", "moved", "lines", "compiling"),
+                1 if way in ("autopm", "autopm, default halo") else 4,
             )
             yield {
                 "program": name,
