@@ -122,7 +122,7 @@ def test_devices_ranks_the_shapes(run):
 
 def test_halo_reaches_the_plan(run):
     force = ROOT / "bench" / "corpus" / "force.py"
-    assert "halo 3, strays" in run(f"plan {force}:build --mesh 2x2 -n 32 --halo 3").out
+    assert "halo 3, 12 B a stray" in run(f"plan {force}:build --mesh 2x2 -n 32 --halo 3").out
 
 
 @pytest.mark.core
