@@ -8,7 +8,7 @@ from autopm.api.parallel import parallelize
 from autopm.api.plans import Plan, load_plan
 from autopm.api.profiling import Profile
 from autopm.api.ranking import rank_meshes
-from autopm.api.review import AnnotationError, PlanWarning, ReplicationError, ReplicationWarning
+from autopm.api.review import AnnotationError, MemoryLimitError, PlanWarning, ReplicationError, ReplicationWarning
 from autopm.api.validation import validate
 from autopm.runtime.operators import Block
 from planner.ir.findings import Finding
@@ -19,6 +19,7 @@ __all__ = [
     "Block",
     "Finding",
     "Layout",
+    "MemoryLimitError",
     "Operator",
     "Plan",
     "PlanWarning",

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+import re
 from typing import Any
 
 import numpy as np
@@ -76,6 +77,20 @@ def checked_reach(reach: Any) -> float | None:
     if not 0 <= float(reach) < np.inf:
         raise ValueError(advice)
     return float(reach)
+
+
+def checked_bytes(amount: float | str) -> float:
+    """GB and G count in thousands, and GiB in 1,024s."""
+    count: Any = amount
+    if isinstance(amount, str):
+        match = re.fullmatch(r"\s*(\d+(?:\.\d*)?(?:e\+?\d+)?)\s*(?:([kmgtp])(i?))?b?\s*", amount, re.I | re.A)
+        power = " kmgtp".index((match[2] or " ").lower()) if match else 0
+        count = match and float(match[1]) * (1024 if match[3] else 1000) ** power
+    if isinstance(count, bool) or not hasattr(count, "__float__") or not count > 0:
+        raise ValueError(
+            f"A memory limit is a positive number of bytes, or a size such as 80GiB, not {amount!r:.80}."
+        )
+    return float(count)
 
 
 def spec_axes(spec: PartitionSpec, mesh: ProcessMesh) -> tuple[Axes, ...]:

@@ -19,7 +19,8 @@ class Settings:
     """`devices` has only Auto axes, and is abstract when there are none to run on.
 
     With `poison`, which tests switch on through AUTOPM_POISON, every op's padding is overwritten by NaN.
-    The passes that AUTOPM_SKIP_PASSES names are `skipped`.
+    The passes that AUTOPM_SKIP_PASSES names are `skipped`. A `memory_limit` that cannot be met is an error if it
+    `insists`, and else a warning.
     """
 
     target: Target
@@ -28,6 +29,8 @@ class Settings:
     fft: str = "native"
     kernels: str = "auto"
     compiler_options: tuple[tuple[str, Any], ...] = ()
+    memory_limit: float | None = None
+    insists: bool = True
     poison: bool = field(default_factory=lambda: os.environ.get("AUTOPM_POISON") == "1")
     skipped: tuple[str, ...] = field(
         default_factory=lambda: tuple(re.findall(r"[^,\s]+", os.environ.get("AUTOPM_SKIP_PASSES", "")))

@@ -16,6 +16,9 @@ from planner.solver.candidates import Candidates, scale_of
 from planner.solver.rewrite import rewrite
 from planner.solver.solve import solve
 
+# Under a tight memory limit, a byte that is held counts so many times as much.
+LEAN = 16
+
 
 class Optimised(NamedTuple):
     """The graph's inputs are the program's arguments, then its large `constants`."""
@@ -50,7 +53,10 @@ def partition(
 ) -> Partition:
     """`arguments` and `results` dictate boundary layouts where they are not `None`."""
     candidates = Candidates(graph, target.mesh, context.scale, target.real_space)
-    solution = solve(graph, candidates, Costs(target.mesh, context.scale), target, arguments, results)
+    costs = Costs(target.mesh, context.scale)
+    if context.thrift.is_lean:
+        costs, target = replace(costs, waste=LEAN * costs.waste), replace(target, reach=0.0)
+    solution = solve(graph, candidates, costs, target, arguments, results)
     placed = order.run(order.AFTER_LAYOUTS, rewrite(graph, solution, candidates), context, skipped)
     validate(placed)
     return Partition(placed, float(solution.cost))

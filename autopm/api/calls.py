@@ -33,9 +33,7 @@ class Selection:
         jax.jit(fn, **{f"{option}_argnums": numbers, f"{option}_argnames": names})  # type: ignore[call-overload]  # raises if they are bad
         at = {numbers} if isinstance(numbers, int) else set(numbers or ())
         called = {names} if isinstance(names, str) else set(names or ())
-        either = {
-            i: each.name for i, each in enumerate(_parameters(fn)) if each.kind is each.POSITIONAL_OR_KEYWORD
-        }
+        either = {i: each.name for i, each in enumerate(parameters(fn)) if each.kind is each.POSITIONAL_OR_KEYWORD}
         both = {i: name for i, name in either.items() if i in at or name in called}
         return cls(frozenset({*at, *both}), frozenset({*called, *both.values()}))
 
@@ -43,7 +41,7 @@ class Selection:
         return key in self.names if isinstance(key, str) else key in self.numbers or key - count in self.numbers
 
 
-def _parameters(fn: Callable[..., Any]) -> list[inspect.Parameter]:
+def parameters(fn: Callable[..., Any]) -> list[inspect.Parameter]:
     try:
         return list(inspect.signature(fn).parameters.values())
     except (TypeError, ValueError):
@@ -51,7 +49,7 @@ def _parameters(fn: Callable[..., Any]) -> list[inspect.Parameter]:
 
 
 def positional_names(fn: Callable[..., Any]) -> list[str]:
-    return [each.name for each in _parameters(fn) if each.kind <= each.POSITIONAL_OR_KEYWORD]
+    return [each.name for each in parameters(fn) if each.kind <= each.POSITIONAL_OR_KEYWORD]
 
 
 class Call(NamedTuple):

@@ -43,6 +43,7 @@ def fingerprint(
     options = {
         "halo": target.halo,
         "reach": target.reach,
+        "memory_limit": settings.memory_limit,
         "fft": settings.fft,
         "kernels": settings.kernels,
         "compiler_options": settings.compiler_options,

@@ -20,6 +20,7 @@ from autopm.api.profiling import Profile, profile_of
 from autopm.api.program import Prepared, Program
 from autopm.api.stages import Stage
 from autopm.settings import Settings
+from planner.sharding.mesh import ProcessMesh
 
 # Each holds a plan, an executable and its large constants.
 MAX_SIGNATURES = 64
@@ -33,6 +34,7 @@ def parallelize(
     *,
     halo: str | int | Sequence[int] = "auto",
     reach: float | None = None,
+    memory_limit: float | str | None = None,
     in_specs: Any = None,
     out_specs: Any = None,
     strict: bool = False,
@@ -53,6 +55,8 @@ def parallelize(
             or one for each grid dimension. Too few cost time, never correctness.
         reach: The rms displacement along an axis that you expect, in cells. The planner chooses the halo, the
             layout and the size of the strays' rounds for it. `profile(...).reach` measures it.
+        memory_limit: What one device may hold, in bytes or as in "70GiB". The planner meets it by doing work
+            again, as `jax.checkpoint` would, or raises `MemoryLimitError` before anything is compiled.
         in_specs, out_specs: Annotations of the arguments and results, as pytree prefixes.
         strict: Raise instead of warning when an op has to run on gathered operands.
         fft: "native"; "jaxdecomp" to run three-dimensional FFTs through jaxDecomp; or "cudecomp" for its
@@ -69,11 +73,14 @@ def parallelize(
     if kernels not in KERNELS:
         raise ValueError(f"kernels is one of {KERNELS}, not {kernels!r}.")
     width, options = meshes.checked_halo(halo), _checked_options(compiler_options)
-    reach = meshes.checked_reach(reach)
+    reach, limit = (
+        meshes.checked_reach(reach),
+        None if memory_limit is None else meshes.checked_bytes(memory_limit),
+    )
 
     def settings(mesh: meshes.AnyMesh) -> Settings:
         target, devices = meshes.resolve(mesh, width)
-        return Settings(replace(target, reach=reach), devices, strict, fft, kernels, options)
+        return Settings(replace(target, reach=reach), devices, strict, fft, kernels, options, limit)
 
     given = None if mesh is None else settings(mesh)
 
@@ -230,6 +237,13 @@ class Parallel:
             self._fn,
             prepared,
         )
+
+
+def settings_of(fn: Any) -> Settings | None:
+    """Those of a parallel function. One without a mesh has them for any."""
+    if not isinstance(fn, Parallel):
+        return None
+    return fn._settings if isinstance(fn._settings, Settings) else fn._settings(ProcessMesh((1,)))
 
 
 def on_mesh(

@@ -19,9 +19,9 @@ from autopm import meshes
 from autopm.api import layouts
 from autopm.api.program import Prepared
 from autopm.api.trees import leaf_names, rebuilt
-from planner.analysis import memory
+from planner.analysis import timing
 from planner.report import graphviz, network, page, recorder, storage, summary
-from planner.report.records import PlanRecord, Port
+from planner.report.records import PlanRecord, Port, Seconds
 
 Path = str | os.PathLike[str]
 
@@ -61,7 +61,11 @@ class Plan(PlanRecord):
             pickle.dumps(trees)
         except (pickle.PicklingError, AttributeError, TypeError):  # a pytree of a local class
             trees = None
-        return Plan, (*_values(self), trees, self._placement), {"cost": self.cost}
+        return (
+            Plan,
+            (*_values(self), trees, self._placement),
+            {field.name: getattr(self, field.name) for field in dataclasses.fields(PlanRecord) if field.kw_only},
+        )
 
     def __copy__(self) -> Plan:
         return dataclasses.replace(self)
@@ -146,12 +150,16 @@ def plan_of(prepared: Prepared) -> Plan:
         names,
         leaf_names("result", results),
         program.findings,
-        memory.peak_bytes(graph, program.donated),
+        *program.planned.peak,
         program.partitioned.cost,
         layouts.public,
     )
     record = dataclasses.replace(
-        record, arguments=record.arguments[traced:], constants=record.arguments[:traced] + record.constants
+        record,
+        arguments=record.arguments[traced:],
+        constants=record.arguments[:traced] + record.constants,
+        savings=str(program.optimised.context.thrift),
+        seconds=Seconds(*timing.seconds(graph, settings.mesh).tolist()) if settings.mesh.hardware else None,
     )
     placement = None
     if isinstance(settings.devices, Mesh):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import threading
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -23,17 +24,22 @@ from autopm.backend.launch import launch
 from autopm.frontend.builder import Builder
 from autopm.frontend.importer import inline, survey, tensor_type
 from autopm.frontend.rules import families  # noqa: F401
-from autopm.meshes import partition_spec
+from autopm.meshes import partition_spec, resolve
 from autopm.settings import Settings
+from planner import budget
+from planner.analysis.memory import Peak, peak_of
 from planner.ir import ops
 from planner.ir.findings import Finding
 from planner.ir.graph import Graph
+from planner.ir.printer import show
 from planner.ir.tensor import Tensor
 from planner.kernel.region import ACCELERATOR_TILE, CPU_TILE
 from planner.passes import order
-from planner.passes.rewriting import Context
+from planner.passes.rewriting import Context, Thrift
+from planner.passes.segments import MAX_SEGMENTS
 from planner.pipeline import Optimised, Partition, optimise, partition
 from planner.sharding.layout import Layout
+from planner.sharding.mesh import ProcessMesh
 from planner.sharding.scale import Scale
 
 # Devices must start programs in the same order, or their collectives wait for each other.
@@ -46,6 +52,16 @@ class Imported(NamedTuple):
     graph: Graph
     scale: Scale
     findings: list[Finding]
+
+
+class Attempt(NamedTuple):
+    optimised: Optimised
+    partition: Partition
+    peak: Peak
+
+    @property
+    def peak_bytes(self) -> int:
+        return self.peak.bytes
 
 
 class Program:
@@ -65,6 +81,8 @@ class Program:
         self.in_types = [var.aval for var in self.jaxpr.invars]
         self.out_types = [var.aval for var in self.jaxpr.outvars]
         self._agreed = False
+        self._attempts: dict[Thrift, Attempt] = {}
+        self._compiled: Program | None = None
         self.variant: Any = None  # what stands for it under JAX's transformations
 
     def with_settings(self, settings: Settings) -> Program:
@@ -84,13 +102,73 @@ class Program:
         return Imported(builder.scopes[0].graph(inputs, outputs), builder.scale, builder.findings)
 
     @cached_property
-    @collector.paused()
-    def optimised(self) -> Optimised:
-        settings, (graph, scale, _) = self.settings, self.imported
+    def _context(self) -> Context:
+        settings = self.settings
         max_tile = CPU_TILE if settings.platform == "cpu" else ACCELERATOR_TILE
         helpers = jaxdecomp.delegate(settings), native.objection(settings)
-        context = Context(scale, settings.mesh, *helpers, max_tile, compat.MERGES_CONSTANTS, compat.embeds)
-        return optimise(graph, context, order.checked_names(settings.skipped))
+        return Context(
+            self.imported.scale, settings.mesh, *helpers, max_tile, compat.MERGES_CONSTANTS, compat.embeds
+        )
+
+    @collector.paused()
+    def attempt(self, thrift: Thrift) -> Attempt:
+        """The plan that gives up so much for memory. Where that changes nothing, an earlier one serves."""
+        if thrift not in self._attempts:
+            skipped = order.checked_names(self.settings.skipped)
+            optimised = optimise(self.imported.graph, replace(self._context, thrift=thrift), skipped)
+            alike = (each for other, each in self._attempts.items() if other.is_lean == thrift.is_lean)
+            same = next((each for each in alike if show(each.optimised.graph) == show(optimised.graph)), None)
+            self._attempts[thrift] = same or self._partitioned(optimised)
+        return self._attempts[thrift]
+
+    def _partitioned(self, optimised: Optimised) -> Attempt:
+        dictated = _dictated(self.imported.graph)
+        ends = ([dictated.get(t) for t in side] for side in (optimised.graph.inputs, self.imported.graph.outputs))
+        found = self._partition(optimised.graph, optimised.context, *ends)
+        return Attempt(optimised, found, peak_of(found.graph, self.donated, self.settings.platform))
+
+    @cached_property
+    def planned(self) -> Attempt:
+        if (limit := self.settings.memory_limit) is None:
+            return self.attempt(Thrift())
+        steps = max([MAX_SEGMENTS, *(op.trips for op, _ in self.imported.graph.walk())])
+        unforeseen = 0
+
+        def corrected(thrift: Thrift) -> Attempt:
+            found = self.attempt(thrift)
+            return found._replace(peak=found.peak.with_more(unforeseen))
+
+        # Each round that XLA needs more than was foreseen gives up more.
+        while limit / 2 < (best := budget.within(limit, corrected, steps)).peak_bytes <= limit:
+            if (held := self._as_compiled(best)) <= limit:
+                break
+            unforeseen += held - best.peak_bytes
+        self._attempts.clear()
+        return best
+
+    def _as_compiled(self, attempt: Attempt) -> int:
+        """XLA's own count, if this process can compile alone. The executable is kept for the call."""
+        if not isinstance(self.settings.devices, Mesh) or self.settings.devices.is_multi_process:
+            return attempt.peak_bytes
+        trial = self.with_settings(self.settings)
+        trial.planned, trial.graph = attempt, attempt.partition.graph
+        used: Any = trial.lower().compile().memory_analysis()
+        held = (
+            used.argument_size_in_bytes
+            + used.output_size_in_bytes
+            + used.temp_size_in_bytes
+            - used.alias_size_in_bytes
+        )
+        self._compiled = trial
+        return int(held)
+
+    @property
+    def optimised(self) -> Optimised:
+        return self.planned.optimised
+
+    @property
+    def partitioned(self) -> Partition:
+        return self.planned.partition
 
     @property
     def scale(self) -> Scale:
@@ -111,25 +189,21 @@ class Program:
             planned,
             self.scale,
             self.settings,
-            lambda other: self._partition(other, *ends).graph,
+            lambda other: self._partition(other, self.optimised.context, *ends).graph,
         )
+        found += review.excess(self.planned.peak, self.settings, self._least_on)
         return list(dict.fromkeys([*self.imported.findings, *found]))
 
-    @cached_property
-    @collector.paused()
-    def partitioned(self) -> Partition:
-        graph, dictated = self.optimised.graph, _dictated(self.imported.graph)
-        arguments, results = (
-            [dictated.get(t) for t in side] for side in (graph.inputs, self.imported.graph.outputs)
-        )
-        return self._partition(graph, arguments, results)
+    def _least_on(self, mesh: ProcessMesh) -> int:
+        """The peak on another mesh, with the same things given up."""
+        target, devices = replace(self.settings.target, mesh=mesh), resolve(mesh, "auto")[1]
+        other = self.with_settings(replace(self.settings, target=target, devices=devices))
+        return other.attempt(self.optimised.context.thrift).peak_bytes
 
     def _partition(
-        self, graph: Graph, arguments: Sequence[Layout | None], results: Sequence[Layout | None]
+        self, graph: Graph, context: Context, arguments: Sequence[Layout | None], results: Sequence[Layout | None]
     ) -> Partition:
-        return partition(
-            graph, self.optimised.context, self.settings.target, arguments, results, self.settings.skipped
-        )
+        return partition(graph, context, self.settings.target, arguments, results, self.settings.skipped)
 
     def shardings(self, tensors: Sequence[Tensor]) -> list[NamedSharding]:
         return [NamedSharding(self.settings.devices, partition_spec(tensor.layout)) for tensor in tensors]
@@ -146,7 +220,8 @@ class Program:
 
     @cached_property
     def executable(self) -> Callable[..., list[Array]]:
-        return self.jitted(self.donated)
+        graph, trial = self.graph, self._compiled
+        return trial.executable if trial and trial.graph is graph else self.jitted(self.donated)
 
     @cached_property
     def sparing(self) -> Callable[..., list[Array]]:

@@ -4,20 +4,21 @@ from __future__ import annotations
 
 import math
 import operator
-import re
 import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from autopm.api import review
-from autopm.api.parallel import on_mesh
+from autopm.api.calls import parameters
+from autopm.api.parallel import on_mesh, settings_of
 from autopm.api.plans import Plan
+from autopm.meshes import checked_bytes
 from planner.sharding.mesh import MAX_DEVICES, ProcessMesh
 from planner.words import in_bytes, table
 
 
 class MeshOption(NamedTuple):
-    """`cost` is the planner's, as a multiple of the cheapest shape's."""
+    """`cost` is the planner's, or with hardware the estimated time, as a multiple of the cheapest shape's."""
 
     mesh: ProcessMesh
     cost: float
@@ -52,19 +53,27 @@ def rank_meshes(
 
     `fn` is a plain function, or a parallel one whose options are kept. `memory_limit` is for one
     device, in bytes or as in "80GiB". What a parallel or jitted `fn` donates counts, as do the
-    keywords `donate_argnums` and `donate_argnames`.
+    keywords `donate_argnums` and `donate_argnames`. With the keyword `hardware`, unless `fn` has one of that
+    name, or with a parallel `fn` whose mesh has hardware, shapes are ranked by their estimated time.
     """
-    limit = math.inf if memory_limit is None else checked_bytes(memory_limit)
-    donation = {name: kwargs.pop(name) for name in ("donate_argnums", "donate_argnames") if name in kwargs}
+    own = settings_of(fn)
+    limit = (own and own.memory_limit) if memory_limit is None else checked_bytes(memory_limit)
+    hardware = None if any(each.name == "hardware" for each in parameters(fn)) else kwargs.pop("hardware", None)
+    hardware = (own and own.mesh.hardware) if hardware is None else hardware
+    changes: dict[str, Any] = {"strict": False, "memory_limit": limit, "insists": False}
+    changes |= {name: kwargs.pop(name) for name in ("donate_argnums", "donate_argnames") if name in kwargs}
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", review.PlanWarning)  # each plan has its own findings
-        plans = [on_mesh(fn, mesh, strict=False, **donation).plan(*args, **kwargs) for mesh in shapes_for(devices)]
-    cheapest = min(plan.cost for plan in plans) or 1.0
-    options = (MeshOption(plan.mesh, plan.cost / cheapest, plan.peak_bytes <= limit, plan) for plan in plans)
+        plans = [on_mesh(fn, mesh, **changes).plan(*args, **kwargs) for mesh in shapes_for(devices, hardware)]
+    costs = [plan.cost if plan.seconds is None else plan.seconds for plan in plans]
+    options = (
+        MeshOption(plan.mesh, cost / (min(costs) or 1.0), plan.peak_bytes <= (limit or math.inf), plan)
+        for plan, cost in zip(plans, costs)
+    )
     return Ranking(sorted(options, key=lambda option: (not option.fits, round(option.cost, 6))))
 
 
-def shapes_for(devices: int) -> list[ProcessMesh]:
+def shapes_for(devices: int, hardware: Any = None) -> list[ProcessMesh]:
     """The squarest first."""
     if isinstance(devices, bool) or not hasattr(devices, "__index__"):
         raise TypeError(f"devices is a number of devices, such as 64, not {devices!r:.80}.")
@@ -73,18 +82,4 @@ def shapes_for(devices: int) -> list[ProcessMesh]:
         raise ValueError(f"The number of devices must be from 1 to the limit of {MAX_DEVICES:,}, not {count:,}.")
     sides = [side for side in range(math.isqrt(count), 0, -1) if count % side == 0]
     shapes = (shape for side in sides for shape in ((count // side, side), (side, count // side)))
-    return [ProcessMesh(shape) for shape in dict.fromkeys(shapes)]
-
-
-def checked_bytes(amount: float | str) -> float:
-    """GB and G count in thousands, and GiB in 1,024s."""
-    count: Any = amount
-    if isinstance(amount, str):
-        match = re.fullmatch(r"\s*(\d+(?:\.\d*)?(?:e\+?\d+)?)\s*(?:([kmgtp])(i?))?b?\s*", amount, re.I | re.A)
-        power = " kmgtp".index((match[2] or " ").lower()) if match else 0
-        count = match and float(match[1]) * (1024 if match[3] else 1000) ** power
-    if isinstance(count, bool) or not hasattr(count, "__float__") or not count > 0:
-        raise ValueError(
-            f"A memory limit is a positive number of bytes, or a size such as 80GiB, not {amount!r:.80}."
-        )
-    return float(count)
+    return [ProcessMesh(shape, hardware=hardware) for shape in dict.fromkeys(shapes)]

@@ -9,11 +9,18 @@ from dataclasses import replace
 from autopm.frontend.specs import caller
 from autopm.settings import Settings
 from planner.analysis.annotation_costs import forced_reshards, padding
+from planner.analysis.memory import Peak
 from planner.analysis.replication import REPLICATED_OP, replication
 from planner.analysis.wrapping import wrapping
 from planner.ir.findings import Finding
 from planner.ir.graph import Graph
+from planner.sharding.mesh import MAX_DEVICES, ProcessMesh
 from planner.sharding.scale import Scale
+from planner.words import in_bytes
+
+MEMORY_LIMIT = "memory-limit"
+# So many of the lines that hold the memory are named.
+LINES = 4
 
 
 class PlanWarning(UserWarning):
@@ -41,6 +48,46 @@ class ReplicationError(_Refusal):
     """Under `strict=True`, an op would run on gathered operands. `findings` has every such op."""
 
 
+class MemoryLimitError(_Refusal):
+    """No plan fits the `memory_limit`. Its one finding says what would."""
+
+
+def excess(peak: Peak, settings: Settings, least_on: Callable[[ProcessMesh], int]) -> list[Finding]:
+    """The finding of a plan that is past the limit, if it is."""
+    limit, mesh = settings.memory_limit, settings.mesh
+    if limit is None or peak.bytes <= limit:
+        return []
+    message = (
+        f"On the mesh {mesh} the least that a device needs is {in_bytes(peak.bytes)}, past the limit of "
+        f"{in_bytes(limit)}: {', '.join(map(str, peak.alive[:LINES]))}."
+    )
+    larger = _enough(mesh, peak.bytes, limit, least_on)
+    remedy = (
+        f"The smallest mesh that would do, by doubling, is {larger}." if larger else "More devices would not do."
+    )
+    source = next((each.source for each in peak.alive if each.source.file), None) or caller()
+    severity = "error" if settings.insists else "warning"
+    return [Finding(severity, MEMORY_LIMIT, source, message, f"{remedy} Or raise the limit, or donate arguments.")]
+
+
+def _enough(
+    mesh: ProcessMesh, least: float, limit: float, least_on: Callable[[ProcessMesh], int]
+) -> ProcessMesh | None:
+    """Twice the devices need at least half as much. It gives up when they save next to nothing."""
+    before = least
+    while 2 * mesh.size <= MAX_DEVICES:
+        shortest = mesh.shape.index(min(mesh.shape))
+        shape = [size * (1 + (axis == shortest)) for axis, size in enumerate(mesh.shape)]
+        mesh, least = ProcessMesh(shape, mesh.axis_names, hardware=mesh.hardware), least / 2
+        if least <= limit:
+            if (least := least_on(mesh)) <= limit:
+                return mesh
+            if least > 0.9 * before:
+                break
+            before = least
+    return None
+
+
 def review(
     traced: Graph, planned: Graph, scale: Scale, settings: Settings, replan: Callable[[Graph], Graph]
 ) -> list[Finding]:
@@ -62,10 +109,12 @@ def review(
 
 def enforce(findings: Sequence[Finding], settings: Settings) -> None:
     errors = [finding for finding in findings if finding.severity == "error"]
-    if faulty := [error for error in errors if error.code != REPLICATED_OP]:
+    if faulty := [error for error in errors if error.code not in (REPLICATED_OP, MEMORY_LIMIT)]:
         raise AnnotationError(faulty)
+    if gathers := [error for error in errors if error.code == REPLICATED_OP]:
+        raise ReplicationError(gathers)
     if errors:
-        raise ReplicationError(errors)
+        raise MemoryLimitError(errors)
     for finding in findings:
         category = ReplicationWarning if finding.code == REPLICATED_OP else PlanWarning
         warnings.warn_explicit(str(finding), category, *finding.source)

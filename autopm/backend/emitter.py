@@ -32,6 +32,21 @@ def calls_host(steps: Sequence[Op]) -> bool:
     return any(op.calls_host or any(calls_host(body.ops) for body in op.bodies) for op in steps)
 
 
+def _is_on_host(block: Array) -> bool:
+    return jax.typeof(block).memory_space == jax.memory.Space.Host
+
+
+def _on_device(block: Array) -> Array:
+    return jax.device_put(block, jax.memory.Space.Device) if _is_on_host(block) else block
+
+
+def _operands(op: Op, env: Env) -> list[Array]:
+    """Only a scan's stacks, and what is passed on as it is, stay in the host's memory."""
+    fetched = op.carries if isinstance(op, ops.Scan) else 0 if isinstance(op, ops.Offload | ops.Barrier) else None
+    blocks = [env[tensor] for tensor in op.inputs]
+    return [block if fetched is not None and i >= fetched else _on_device(block) for i, block in enumerate(blocks)]
+
+
 class Emitter:
     """`status` is that of the calls to the host so far, if there were any. Loops end early once one has failed."""
 
@@ -40,16 +55,18 @@ class Emitter:
         self.status: Array | None = None
         self.fetched: dict[Tensor, set[int]] = {}  # by a callback's ticket, the large results that are read
 
-    def run(self, graph: Graph, blocks: Sequence[Array], outer: Env) -> list[Array]:
+    def run(self, graph: Graph, blocks: Sequence[Array], outer: Env, fetched: int | None = None) -> list[Array]:
+        """The first `fetched` results, or all, are in the device's memory. The others may be in the host's."""
         self.note_fetches(graph)
         env = {tensor: outer[tensor] for tensor in graph.captures} | dict(zip(graph.inputs, blocks))
         for op in graph.ops:
             with compat.keeping(tensor.dtype for tensor in (*op.inputs, *op.outputs)):
-                results = self.lower(op, [env[tensor] for tensor in op.inputs], env)
+                results = self.lower(op, _operands(op, env), env)
                 for tensor, block in zip(op.outputs, results, strict=True):
                     env[tensor] = self.checked(op, tensor, block)
         with compat.keeping(tensor.dtype for tensor in graph.outputs):
-            return [compat.with_weak_type(jnp.asarray(env[tensor]), False) for tensor in graph.outputs]
+            results = [compat.with_weak_type(jnp.asarray(env[tensor]), False) for tensor in graph.outputs]
+            return [*map(_on_device, results[:fetched]), *(results[fetched:] if fetched is not None else ())]
 
     def note_fetches(self, graph: Graph) -> None:
         for op in graph.ops:
@@ -110,11 +127,11 @@ class Emitter:
         return [ticket, *results]
 
     def run_from(
-        self, status: Array | None, graph: Graph, blocks: Sequence[Array], env: Env
+        self, status: Array | None, graph: Graph, blocks: Sequence[Array], env: Env, fetched: int | None = None
     ) -> tuple[Array | None, list[Array]]:
         """Runs a body, and returns its status too."""
         before, self.status = self.status, status
-        results = self.run(graph, blocks, env)
+        results = self.run(graph, blocks, env, fetched)
         after, self.status = self.status, before
         return after, results
 
@@ -122,7 +139,9 @@ class Emitter:
         carries = op.carries
 
         def step(state: tuple[Array | None, list[Array]], xs: list[Array]) -> tuple[Any, list[Array]]:
-            status, results = self.run_from(state[0], op.bodies[0], [*state[1], *xs], env)
+            status, results = self.run_from(
+                state[0], op.bodies[0], [*state[1], *xs], env, carries if state[0] is None else None
+            )
             return (status, results[:carries]), results[carries:]
 
         start, xs = (self.status, blocks[:carries]), blocks[carries:]
@@ -166,7 +185,7 @@ class Emitter:
                 f"{op.source}: {op.name} gave a block of {block.dtype}{list(block.shape)}, but its share of "
                 f"{tensor} in layout {tensor.layout} is {tensor.dtype}{list(tensor.layout.local_shape)}."
             )
-        if self.settings.poison and not is_key(tensor.dtype):
+        if self.settings.poison and not is_key(tensor.dtype) and not _is_on_host(block):
             inexact = jnp.issubdtype(tensor.dtype, jnp.inexact)
             return masked(block, tensor.layout, None, np.nan if inexact else np.array(77).astype(tensor.dtype))
         return block

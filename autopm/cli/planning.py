@@ -22,10 +22,14 @@ from autopm.cli import targets, values
 from autopm.cli.targets import Job
 from autopm.cli.values import UsageError
 from planner.ir.findings import Finding
+from planner.sharding.hardware import PRESETS
+from planner.sharding.mesh import ProcessMesh
 from planner.words import counted, in_bytes, printable
 
 T = TypeVar("T")
 BAD_ANNOTATION, FAILURE = 1, 2
+# --x64 is remarked on if it makes these types, and the peak so many times as large.
+WIDE, NOTABLE = ("float64", "complex128"), 1.25
 
 
 def add_commands(commands: Any) -> None:
@@ -39,7 +43,6 @@ def add_commands(commands: Any) -> None:
     check = commands.add_parser("check", help=about, description=about)
     check.set_defaults(run=_guarded(run_check))
     _add_options(check, "FILE.py:FUNCTION or MODULE:FUNCTION", "check on the squarest mesh of N devices")
-    plan.add_argument("--memory-limit", type=values.memory, metavar="SIZE", help="of one device, such as 80GiB")
     for parser, what in ((plan, "plan"), (check, "findings")):
         parser.add_argument("--ops", action="store_true", help="print the distribution of every op too")
         for flag, default, text in (
@@ -67,6 +70,10 @@ def _add_options(parser: argparse.ArgumentParser, target: str, devices: str) -> 
     )
     parser.add_argument("--halo", type=values.halo, help="auto, 16, or one for each dimension as in 16,16,0")
     parser.add_argument("--reach", type=values.reach, help="the rms displacement along an axis, in cells")
+    parser.add_argument("--memory-limit", type=values.memory, metavar="SIZE", help="of one device, such as 80GiB")
+    parser.add_argument(
+        "--hardware", choices=PRESETS, help="estimate the time on these GPUs, and plan for their links"
+    )
     parser.add_argument("--x64", action="store_true", help="switch on JAX's 64-bit types")
 
 
@@ -118,8 +125,30 @@ def _prints_export(options: argparse.Namespace) -> bool:
     return "-" in (options.json, options.html, options.dot)
 
 
-def _parallel(job: Job, options: argparse.Namespace) -> Any:
-    return on_mesh(job.fn, options.mesh or ranking.shapes_for(options.devices)[0], options.halo, options.reach)
+def _parallel(job: Job, options: argparse.Namespace, insists: bool = False) -> Any:
+    mesh = options.mesh or ranking.shapes_for(options.devices)[0]
+    mesh = ProcessMesh(mesh.shape, mesh.axis_names, hardware=options.hardware)
+    limit = {"memory_limit": options.memory_limit} if options.memory_limit else {}
+    return on_mesh(job.fn, mesh, options.halo, options.reach, insists=insists, **limit)
+
+
+def _widening(options: argparse.Namespace, plan: plans.Plan) -> list[str]:
+    """What --x64 costs, if it makes the program's arrays twice as large."""
+    if not options.x64 or not any(tensor.dtype in WIDE for op in plan.ops for tensor in op.outputs):
+        return []
+    try:
+        with jax.enable_x64(False):
+            narrow = _with_job(
+                options, lambda job: on_mesh(_parallel(job, options), plan.mesh).plan(*job.args, **job.kwargs)
+            )
+    except (OverflowError, UsageError):
+        return ["With --x64, arrays that are made without a dtype are float64. Make them float32 to halve them."]
+    if plan.peak_bytes < NOTABLE * narrow.peak_bytes:
+        return []
+    return [
+        f"--x64 makes arrays float64, so a device needs {in_bytes(plan.peak_bytes)} rather than "
+        f"{in_bytes(narrow.peak_bytes)}. Leave it out, or make them float32."
+    ]
 
 
 def run_plan(options: argparse.Namespace) -> int:
@@ -136,7 +165,7 @@ def run_plan(options: argparse.Namespace) -> int:
         plan, said = ranked[0].plan, [str(ranked)]
     else:
         plan = _with_job(options, lambda job: _parallel(job, options).plan(*job.args, **job.kwargs))
-    said.append(str(plan))
+    said += [str(plan), *(_widening(options, plan) if targets.names_a_function(options.target) else ())]
     if limit:
         said.append(f"It {'fits' if plan.peak_bytes <= limit else 'does not fit'} in {in_bytes(limit)} a device.")
     _report(options, said, plan, plan.to_json)
@@ -151,7 +180,7 @@ def _read(options: argparse.Namespace) -> plans.Plan:
         or options.devices
         or options.n
         or options.arg
-        or (options.halo, options.reach) != (None, None)
+        or {options.halo, options.reach, options.hardware} != {None}
     ):
         raise UsageError(f"{options.target} is read as a finished plan. To plan anew, give FILE.py:FUNCTION.")
     try:
@@ -164,7 +193,7 @@ def _read(options: argparse.Namespace) -> plans.Plan:
 
 def run_check(options: argparse.Namespace) -> int:
     def check(job: Job) -> tuple[Sequence[Finding], plans.Plan | None]:
-        run = _parallel(job, options)
+        run = _parallel(job, options, insists=True)
         findings = validate(run, None, *job.args, **job.kwargs)
         wanted = (options.ops or options.html or options.dot) and all(f.severity != "error" for f in findings)
         return findings, run.plan(*job.args, **job.kwargs) if wanted else None

@@ -85,7 +85,7 @@ def halo(text: str) -> Any:
 
 @_option
 def memory(text: str) -> float:
-    return ranking.checked_bytes(text)
+    return meshes.checked_bytes(text)
 
 
 @_option

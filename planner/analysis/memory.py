@@ -7,37 +7,78 @@ need a copy to work in, and a loop's carries stay reserved for as long as it tur
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Sequence
+from typing import NamedTuple
 
+from planner.analysis.offloading import on_host
 from planner.ir import ops
+from planner.ir.findings import Alive
 from planner.ir.graph import Graph, Op
-from planner.ir.tensor import Tensor
+from planner.ir.tensor import Source, Tensor
 from planner.kernel.region import Region
 from planner.kernel.strays import StrayExchange
+from planner.sharding.scale import SHORT
 
 
-def peak_bytes(graph: Graph, donated: Sequence[int] = ()) -> int:
-    arguments = sum(tensor.local_bytes for tensor in graph.inputs)
-    results = sum(tensor.local_bytes for tensor in graph.outputs)
-    spare, reused = [graph.inputs[i].local_bytes for i in donated], 0
+class Peak(NamedTuple):
+    """`alive` has what makes up the `bytes`, by source line, the largest first."""
+
+    bytes: int
+    alive: tuple[Alive, ...]
+
+    def with_more(self, size: int) -> Peak:
+        more = [Alive(Source(), size, "XLA's own copies")] * bool(size)
+        return Peak(self.bytes + size, tuple(sorted([*self.alive, *more], key=lambda line: -line.bytes)))
+
+
+def peak_of(graph: Graph, donated: Sequence[int] = (), platform: str = "cpu") -> Peak:
+    spare, ends = [graph.inputs[i].local_bytes for i in donated], []
+    makers = {tensor: op for op in graph.ops for tensor in op.outputs}
     for tensor in graph.outputs:
         if tensor.local_bytes in spare:
             spare.remove(tensor.local_bytes)
-            reused += tensor.local_bytes
-    return int(arguments - reused + results + _peak(graph, set(graph.outputs)))
+        else:
+            ends.append(
+                Alive(
+                    makers[tensor].source if tensor in makers else Source(), tensor.local_bytes, f"result {tensor}"
+                )
+            )
+    arguments = [Alive(Source(), tensor.local_bytes, f"argument {tensor}") for tensor in graph.inputs]
+    parts = [*arguments, *ends, *_Estimate(on_host(graph), platform).peak(graph, set(graph.outputs))]
+    by_line: dict[Source, list[Alive]] = defaultdict(list)
+    for part in sorted((part for part in parts if part.bytes), key=lambda part: -part.bytes):
+        by_line[part.source].append(part)
+    lines = (
+        Alive(source, _total(own), own[0].what + f" and {len(own) - 1} more" * (len(own) > 1))
+        for source, own in by_line.items()
+    )
+    return Peak(_total(parts), tuple(sorted(lines, key=lambda line: -line.bytes)))
+
+
+def _total(parts: Iterable[Alive]) -> int:
+    return int(sum(part.bytes for part in parts))
 
 
 def _is_fused(op: Op) -> bool:
     if isinstance(op, ops.Reshard):
         return op.implementation == "slice"
+    if isinstance(op, ops.Reduce):  # over a few components it is arithmetic like any other
+        return op.inputs[0].layout.local_size <= SHORT * op.output.layout.local_size
     if not op.is_fusible:
         return False
     # A shift receives a thin strip; its reader takes the rest from where it lies.
     return not op.traffic or (isinstance(op, ops.Move) and 4 * op.scratch_bytes() <= op.output.local_bytes)
 
 
-def _stored(graph: Graph) -> list[tuple[Op, list[Tensor]]]:
+def _shifted(graph: Graph) -> set[Tensor]:
+    """What is read at several places for one result. XLA stores that rather than work it out for each."""
+    counts = Counter(tensor for op in graph.ops for tensor in op.reads)
+    moves = (op for op in graph.ops if isinstance(op, ops.Move) and op.output.shape[op.axis] > SHORT)
+    return {x for op in moves for x in op.sources if counts[x] > 1 or len(op.segments) > len(op.sources)}
+
+
+def stored(graph: Graph) -> list[tuple[Op, list[Tensor]]]:
     """The ops that write to memory, each with the stored tensors that it reads, through whatever is fused."""
     results = set(graph.outputs)
     readers: dict[Tensor, set[Op]] = defaultdict(set)  # the writing ops that need a tensor; two tell enough
@@ -47,11 +88,12 @@ def _stored(graph: Graph) -> list[tuple[Op, list[Tensor]]]:
         if _is_fused(op):
             weight[op.output] = max((weight.get(t, t.local_bytes) for t in op.inputs), default=0)
     fused: dict[Tensor, Op] = {}
+    shifted = _shifted(graph)
     for op in reversed(graph.ops):
         writers = {op}
         if _is_fused(op) and op.output not in results and op.output not in demanded:
             cheap = op.is_relabelling or 4 * weight[op.output] < op.output.local_bytes
-            if cheap or len(readers[op.output]) < 2:
+            if cheap or (len(readers[op.output]) < 2 and op.output not in shifted):
                 fused[op.output], writers = op, readers[op.output]
         for tensor in op.reads:
             if len(readers[tensor]) < 2:
@@ -71,22 +113,53 @@ def _stored(graph: Graph) -> list[tuple[Op, list[Tensor]]]:
     return [(op, behind(op)) for op in graph.ops if not (op.outputs and op.outputs[0] in fused)]
 
 
-def _peak(graph: Graph, placed: Collection[Tensor]) -> int:
-    """The most that the graph's own ops hold at once. The `placed` tensors have a home outside it."""
-    steps = _stored(graph)
-    last = {tensor: i for i, (_, reads) in enumerate(steps) for tensor in reads}
-    last |= dict.fromkeys(graph.outputs, len(steps))
-    held: dict[Tensor, int] = {}
-    live = peak = 0
-    for i, (op, reads) in enumerate(steps):
-        dying = [held.pop(tensor) for tensor in reads if last[tensor] == i and tensor in held]
-        free = _stored_elsewhere(op)
-        made = {tensor: 0 if tensor in placed or tensor in free else tensor.local_bytes for tensor in op.outputs}
-        live += sum(made.values())
-        peak = max(peak, live - _overwritten(op, dying, list(made.values())) + _scratch(op))
-        live -= sum(dying) + sum(size for tensor, size in made.items() if tensor not in last)
-        held |= made
-    return peak
+class _Estimate(NamedTuple):
+    offloaded: Collection[Tensor]
+    platform: str
+
+    def peak(self, graph: Graph, placed: Collection[Tensor]) -> list[Alive]:
+        """The most that the graph's own ops hold at once. The `placed` tensors have a home outside it."""
+        steps = stored(graph)
+        last = {tensor: i for i, (_, reads) in enumerate(steps) for tensor in reads}
+        last |= dict.fromkeys(graph.outputs, len(steps))
+        held: dict[Tensor, Alive] = {}
+        peak, most, live = list[Alive](), 0, 0
+        for i, (op, reads) in enumerate(steps):
+            dying = [held.pop(tensor) for tensor in reads if last[tensor] == i and tensor in held]
+            elsewhere = (_stored_elsewhere(op), placed, self.offloaded)
+            made = {
+                tensor: Alive(
+                    _line_of(op, at),
+                    0 if any(tensor in each for each in elsewhere) else tensor.local_bytes,
+                    str(tensor),
+                )
+                for at, tensor in enumerate(op.outputs)
+            }
+            live -= _total(dying)
+            passing = [*_not_overwritten(op, dying, list(made.values())), *made.values(), *self.scratch(op)]
+            if live + _total(passing) > most:
+                peak, most = [*held.values(), *passing], live + _total(passing)
+            held |= (kept := {tensor: part for tensor, part in made.items() if tensor in last})
+            live += _total(kept.values())
+        return peak
+
+    def scratch(self, op: Op) -> list[Alive]:
+        if op.bodies and not isinstance(op, Region):
+            carries = op.carries if isinstance(op, ops.Scan) else None
+            return max((self.peak(body, _in_place(body, carries)) for body in op.bodies), key=_total)
+        size = op.scratch_bytes()
+        if isinstance(op, ops.Fft) and self.platform == "cuda":
+            # cuFFT works in a buffer as large as the spectrum, and an inverse real transform spoils a copy of it.
+            size += max(op.inputs[0].local_bytes, op.output.local_bytes) * (1 + (op.transform == "irfft"))
+        return [Alive(op.source, size, f"work space of {op.name}")]
+
+
+def _line_of(op: Op, position: int) -> Source:
+    """A stack is on the line that makes its elements."""
+    if isinstance(op, ops.Scan) and position >= op.carries:
+        element = op.bodies[0].outputs[position]
+        return next((each.source for each in op.bodies[0].ops if element in each.outputs), op.source)
+    return op.source
 
 
 def _stored_elsewhere(op: Op) -> set[Tensor]:
@@ -98,26 +171,17 @@ def _stored_elsewhere(op: Op) -> set[Tensor]:
     return set(op.outputs[count:]) - set(distinct.values())
 
 
-def _overwritten(op: Op, dying: list[int], made: list[int]) -> int:
-    """The bytes of results that take the place of operands which nothing reads again."""
+def _not_overwritten(op: Op, dying: list[Alive], made: list[Alive]) -> list[Alive]:
+    """Of the operands that nothing reads again, those whose place no result takes."""
     if isinstance(op, Region):
-        made = [size for tensor, size in zip(op.results, made) if tensor in op.chains]
+        made = [part for tensor, part in zip(op.results, made) if tensor in op.chains]
     elif not (_is_fused(op) or op.works_in_place):
-        return 0
-    free, total = list(dying), 0
-    for size in made:
-        if size in free:
-            free.remove(size)
-            total += size
-    return total
-
-
-def _scratch(op: Op) -> int:
-    if not op.bodies or isinstance(op, Region):
-        return op.scratch_bytes()
-    return max(
-        _peak(body, _in_place(body, op.carries if isinstance(op, ops.Scan) else None)) for body in op.bodies
-    )
+        return dying
+    left = list(dying)
+    for part in made:
+        if same := [each for each in left if each.bytes == part.bytes]:
+            left.remove(same[0])
+    return left
 
 
 def _in_place(body: Graph, carries: int | None) -> set[Tensor]:

@@ -31,6 +31,7 @@ PARTNERS = 64
 class Costs:
     mesh: ProcessMesh
     scale: Scale
+    waste: float = WASTE
     _prices: dict[tuple[Layout, Layout, int], float] = field(default_factory=dict, compare=False, repr=False)
 
     def sending(self, traffic: Iterable[Traffic]) -> float:
@@ -41,7 +42,7 @@ class Costs:
         size = math.prod(layout.shape)
         cost = WORK * layout.local_size
         if self.scale.is_large(size):
-            cost += WASTE * (layout.local_size - size / self.mesh.size)
+            cost += self.waste * (layout.local_size - size / self.mesh.size)
             cost += REPLICATION * size / self.mesh.size * (layout.replicas - 1)
         return cost * itemsize
 
@@ -49,7 +50,7 @@ class Costs:
         """Exchanging and holding a grid's halo, looking for strays, and routing so many indices."""
         exchange = self.sending([Traffic(halo.size * itemsize, halo.exchanges, halo.axes)])
         routing = ROUTING * strays * (itemsize + 4) + self.scale.latency / self.mesh.size
-        return exchange + 4 * WASTE * halo.size * itemsize + routing
+        return exchange + 4 * self.waste * halo.size * itemsize + routing
 
     def resharding(self, source: Layout, target: Layout, itemsize: int) -> float:
         if (price := self._prices.get(key := (source, target, itemsize))) is None:

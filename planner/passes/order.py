@@ -12,6 +12,7 @@ from planner.passes.arithmetic import (
     mask_products,
     reduce_components_first,
 )
+from planner.passes.checkpoints import recompute_turns
 from planner.passes.constants import fold_constants
 from planner.passes.counted import uncount
 from planner.passes.delegation import delegate_transforms
@@ -34,6 +35,8 @@ from planner.passes.prune import prune
 from planner.passes.real_transforms import real_transforms
 from planner.passes.regions import form_regions, lone_regions
 from planner.passes.rewriting import Context, Pass
+from planner.passes.segments import recompute_segments, recompute_within_turns
+from planner.passes.serial import serialise_transforms
 from planner.passes.shared_transforms import share_forward_passes, share_inverse_passes
 from planner.passes.static_indexing import static_indexing
 from planner.passes.stencils import shift_stencils
@@ -58,6 +61,10 @@ BEFORE_LAYOUTS = (
     unchunk,
     split_maps,
     shift_stencils,
+    prune,
+    recompute_segments,
+    recompute_turns,
+    recompute_within_turns,
     merge_gradient_sums,
     join_pieces,
     trim_padding,
@@ -73,8 +80,11 @@ BEFORE_LAYOUTS = (
     share_forward_passes,
     fold_long_transforms,
     prune,
+    serialise_transforms,
 )
 AFTER_LAYOUTS = (form_regions, lone_regions, route_strays)
+# These hold more at once to save time.
+LAVISH = (hoist_invariants, share_inverse_passes, share_forward_passes)
 PASSES = {each.name: each for each in (*BEFORE_LAYOUTS, *AFTER_LAYOUTS)}
 
 
@@ -88,7 +98,9 @@ def checked_names(names: Iterable[str]) -> frozenset[str]:
 
 
 def run(passes: Sequence[Pass], graph: Graph, context: Context, skipped: Collection[str] = ()) -> Graph:
-    passes = [each for each in passes if each.name not in skipped]
+    passes = [
+        each for each in passes if each.name not in skipped and not (context.thrift.is_lean and each in LAVISH)
+    ]
     context = replace(context, tidying=tuple(each.tidying for each in passes if each.tidying))
     for each in passes:
         graph = each(graph, context)

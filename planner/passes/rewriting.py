@@ -12,6 +12,7 @@ from planner.ir.tensor import Tensor
 from planner.kernel.region import CPU_TILE, Objection
 from planner.sharding.mesh import ProcessMesh
 from planner.sharding.scale import Scale
+from planner.words import counted
 
 
 class Delegate(NamedTuple):
@@ -19,6 +20,33 @@ class Delegate(NamedTuple):
 
     backend: str
     obstacle: str = ""
+
+
+@dataclass(frozen=True)
+class Thrift:
+    """What is given up for memory.
+
+    If it `recomputes`, a gradient makes its residuals again, though it `keeps_grids` at first. It stores each
+    step's state, or only as many as there are `slots`. If it `is_lean`, nothing is hoisted, shared or overlapped.
+    """
+
+    recomputes: bool = False
+    keeps_grids: bool = False
+    slots: int | None = None
+    is_lean: bool = False
+
+    @property
+    def recomputes_steps(self) -> bool:
+        return self.recomputes and not self.keeps_grids
+
+    def __str__(self) -> str:
+        stored = "each one's start" if self.slots is None else counted(self.slots, "checkpoint")
+        done = {
+            "does the work on particles again": self.recomputes and self.keeps_grids,
+            f"does steps again from {stored}": self.recomputes_steps,
+            "runs transforms in turn, with thin halos": self.is_lean,
+        }
+        return ", and ".join(text for text, applies in done.items() if applies)
 
 
 @dataclass(frozen=True)
@@ -36,6 +64,7 @@ class Context:
     max_tile: int = CPU_TILE
     merges_constants: bool = False
     embeds: Callable[[int, int], bool] = lambda size, nbytes: False
+    thrift: Thrift = field(default_factory=Thrift)
     tidying: tuple[Rule, ...] = ()
 
 

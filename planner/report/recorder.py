@@ -9,7 +9,7 @@ import ntpath
 from collections.abc import Callable, Sequence
 
 from planner.ir import ops
-from planner.ir.findings import Finding
+from planner.ir.findings import Alive, Finding
 from planner.ir.graph import Graph, Op
 from planner.ir.tensor import Source, Tensor
 from planner.kernel.region import Region
@@ -30,6 +30,7 @@ def record(
     results: Sequence[str],
     findings: Sequence[Finding],
     peak_bytes: int,
+    alive: Sequence[Alive],
     cost: float,
     as_layout: Callable[[Layout], Layout],
 ) -> PlanRecord:
@@ -49,6 +50,7 @@ def record(
         tuple(records),
         tuple(dataclasses.replace(finding, source=_portable(finding.source)) for finding in findings),
         cost=cost,
+        alive=tuple(each._replace(source=Source(*_portable(each.source))) for each in alive),
     )
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from planner.ir.findings import Finding
+from planner.ir.findings import Alive, Finding
 from planner.ir.tensor import Source, type_name
 from planner.sharding.layout import Layout, Shape
 from planner.sharding.mesh import Axes, ProcessMesh
@@ -134,11 +134,28 @@ class Port:
     tensor: TensorRecord
 
 
+class Seconds(float):
+    """An estimate of a call's time, which is the sum of its `compute`, `memory` and `links`."""
+
+    compute: float
+    memory: float
+    links: float
+
+    def __new__(cls, compute: float, memory: float, links: float) -> Seconds:
+        total = super().__new__(cls, compute + memory + links)
+        total.compute, total.memory, total.links = compute, memory, links
+        return total
+
+    def __getnewargs__(self) -> tuple[float, float, float]:  # type: ignore[override]
+        return self.compute, self.memory, self.links
+
+
 @dataclass(frozen=True, repr=False)
 class PlanRecord:
     """`ops` are in running order, each before those of its bodies. Bytes are for one device and one call.
 
-    `cost` is what the solver minimised. A plan that was saved without one has none.
+    `cost` is what the solver minimised, `alive` what makes up the peak, and `savings` what was done to meet a
+    memory limit. `seconds` needs a mesh with hardware. A plan that was saved without these has none.
     """
 
     name: str
@@ -151,3 +168,6 @@ class PlanRecord:
     ops: tuple[OpRecord, ...]
     findings: tuple[Finding, ...]
     cost: float | None = field(default=None, kw_only=True)
+    alive: tuple[Alive, ...] = field(default=(), kw_only=True)
+    savings: str = field(default="", kw_only=True)
+    seconds: Seconds | None = field(default=None, kw_only=True)

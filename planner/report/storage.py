@@ -10,9 +10,9 @@ from typing import Annotated, Any, TypeVar
 
 import msgspec
 
-from planner.ir.findings import Finding
+from planner.ir.findings import Alive, Finding
 from planner.ir.tensor import Source
-from planner.report.records import Body, OpRecord, PlanRecord, Port, TensorRecord
+from planner.report.records import Body, OpRecord, PlanRecord, Port, Seconds, TensorRecord
 from planner.sharding.layout import Layout, Split, digits_fit, in_order
 from planner.sharding.mesh import ProcessMesh
 from planner.words import clipped, in_bytes, printable
@@ -25,6 +25,7 @@ MAX_NUMBER = 2**256
 
 Count = Annotated[int, msgspec.Meta(ge=0)]
 Positive = Annotated[int, msgspec.Meta(ge=1)]
+Amount = Annotated[float, msgspec.Meta(ge=0)]
 Ids = tuple[Count, ...]
 T = TypeVar("T")
 
@@ -104,6 +105,13 @@ class _Finding(msgspec.Struct):
     remedy: str
 
 
+class _Alive(msgspec.Struct):
+    file: str
+    line: int
+    bytes: Count
+    what: str
+
+
 class _File(msgspec.Struct):
     format: str
     version: int
@@ -118,7 +126,10 @@ class _File(msgspec.Struct):
     layouts: list[_Layout]
     tensors: list[_Tensor]
     ops: list[_Op]
-    cost: Annotated[float, msgspec.Meta(ge=0)] | msgspec.UnsetType = msgspec.UNSET
+    cost: Amount | msgspec.UnsetType = msgspec.UNSET
+    alive: list[_Alive] | msgspec.UnsetType = msgspec.UNSET
+    savings: str | msgspec.UnsetType = msgspec.UNSET
+    seconds: tuple[Amount, Amount, Amount] | msgspec.UnsetType = msgspec.UNSET
 
 
 # What an op's record and its entry in the file spell alike.
@@ -152,6 +163,9 @@ def to_json(plan: PlanRecord) -> str:
         [_Tensor(t.dtype, t.itemsize, layouts[t.layout], t.annotated, t.parameter, t.why) for t in tensors],
         [_stored(op) for op in plan.ops],
         msgspec.UNSET if plan.cost is None else plan.cost,
+        [_Alive(*each.source, each.bytes, each.what) for each in plan.alive] or msgspec.UNSET,
+        plan.savings or msgspec.UNSET,
+        msgspec.UNSET if plan.seconds is None else plan.seconds.__getnewargs__(),
     )
 
     def entry(key: str, value: Any) -> str:
@@ -242,6 +256,7 @@ def _restored(file: _File, as_layout: Callable[[Layout], Layout]) -> PlanRecord:
     _require(file.version >= 1, f"there is no format version {file.version}")
     counts = [file.peak_bytes, file.moved_bytes, *(tensor.itemsize for tensor in file.tensors)]
     counts += [count for op in file.ops for count in (op.moved_bytes, op.trips, op.stray_bytes)]
+    counts += [each.bytes for each in file.alive or ()]
     _require(max(counts) < MAX_NUMBER, "a count is past the limit of 2**256")
     mesh = ProcessMesh(file.mesh.shape, file.mesh.axis_names, file.mesh.link_costs)
     layouts = [as_layout(_layout(mesh, stored, number)) for number, stored in enumerate(file.layouts)]
@@ -293,4 +308,7 @@ def _restored(file: _File, as_layout: Callable[[Layout], Layout]) -> PlanRecord:
         tuple(ops),
         tuple(findings),
         cost=None if file.cost is msgspec.UNSET else file.cost,
+        alive=tuple(Alive(Source(each.file, each.line), each.bytes, each.what) for each in file.alive or ()),
+        savings=file.savings or "",
+        seconds=Seconds(*file.seconds) if file.seconds else None,
     )

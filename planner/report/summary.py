@@ -11,7 +11,7 @@ from planner.ir.ops import WHILE_TRIPS
 from planner.report.records import OpRecord, PlanRecord, TensorRecord
 from planner.words import clipped, counted, in_bytes, printable, table
 
-WIDTH, MAX_STEPS, MAX_FINDINGS, FINDING_LINES = 120, 22, 3, 3
+WIDTH, MAX_STEPS, MAX_FINDINGS, FINDING_LINES, MAX_ALIVE = 120, 18, 3, 3, 3
 COLUMNS = ("line", "op", "array", "layout", "how", "trips", "moved")
 STRAY_KINDS = ("stray_route", "stray_exchange")
 NOUNS = {
@@ -108,13 +108,28 @@ def remarks(plan: PlanRecord) -> list[str]:
         if op.id in communicating:
             communicating.add(op.parent)
     kinds = {op.kind for op in plan.ops if op.id in communicating}
+
+    def is_guessed(op: OpRecord) -> bool:
+        loop = plan.ops[op.parent] if op.parent is not None and op.parent in communicating else None
+        return bool(loop and loop.kind == "while" and op.trips == WHILE_TRIPS * loop.trips)
+
     said = {
-        f"A while loop counts as {WHILE_TRIPS} trips.": "while" in kinds,
+        f"A while loop counts as {WHILE_TRIPS} trips.": any(map(is_guessed, plan.ops)),
         "The total has the dearest branch of each cond.": "cond" in kinds,
         "The total has no strays.": any(op.stray_bytes for op in plan.ops),
     }
     notes = dict.fromkeys(printable(f"{op.source}: {op.note}.") for op in plan.ops if op.note)
     return [*(text for text, applies in said.items() if applies), *list(notes)[:MAX_FINDINGS]]
+
+
+def outlook(plan: PlanRecord) -> list[str]:
+    """What holds the memory, and how long a call may take."""
+    said = [f"At the peak: {', '.join(map(str, plan.alive[:MAX_ALIVE]))}."] * bool(plan.alive)
+    said += [f"To fit the memory limit it {plan.savings}."] * bool(plan.savings)
+    if (time := plan.seconds) is not None:
+        parts = f"compute {time.compute:.2g}, memory {time.memory:.2g}, links {time.links:.2g}"
+        said.append(f"Estimated time: {time:.2g} s a call ({parts}).")
+    return list(map(printable, said))
 
 
 def summary(plan: PlanRecord) -> str:
@@ -128,6 +143,8 @@ def summary(plan: PlanRecord) -> str:
         lines.append(
             f"... and {counted(len(rest), 'smaller step')}, {left} in all: see plan.ops or the HTML page."
         )
+    if said := outlook(plan):
+        lines += ["", *(line for text in said for line in textwrap.wrap(text, WIDTH, max_lines=2))]
     if said := remarks(plan):
         lines += ["", *textwrap.wrap(" ".join(said), WIDTH, max_lines=6)]
     if plan.findings:

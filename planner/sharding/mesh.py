@@ -6,6 +6,9 @@ import math
 import operator
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from typing import Any
+
+from planner.sharding.hardware import Hardware, checked_hardware
 
 MAX_DEVICES = 2**20
 MAX_AXES = 6
@@ -18,28 +21,35 @@ Axes = tuple[int, ...]
 class ProcessMesh:
     """`ProcessMesh((32, 32), ("x", "y"))` is 1,024 devices, numbered row by row.
 
-    `link_costs` says how dear a byte is along each axis, relative to the others.
+    `link_costs` says how dear a byte is along each axis, relative to the others. With `hardware`, such as "h100",
+    that follows from which axes leave a host, and plans estimate their time. Hosts hold consecutive devices.
     """
 
     shape: tuple[int, ...]
     axis_names: tuple[str, ...]
     link_costs: tuple[float, ...] = field(repr=False)
+    hardware: Hardware | None = field(default=None, repr=False, compare=False)
 
     def __init__(
         self,
         shape: Sequence[int],
         axis_names: Sequence[str] | None = None,
         link_costs: Sequence[float] | None = None,
+        *,
+        hardware: Any = None,
     ) -> None:
         sizes = _checked_sizes(shape)
         names = DEFAULT_NAMES[: len(sizes)] if axis_names is None else axis_names
         names = (names,) if isinstance(names, str) else tuple(names)
         if len(names) != len(sizes) or len(set(names)) != len(names):
             raise ValueError(f"A mesh of shape {sizes} needs {len(sizes)} different axis names, not {names}.")
+        object.__setattr__(self, "shape", sizes)
+        object.__setattr__(self, "hardware", None if hardware is None else checked_hardware(hardware))
+        if self.hardware and link_costs is None:
+            link_costs = [self.hardware.link_bandwidth / self.bandwidth([axis]) for axis in range(len(sizes))]
         costs = (1.0,) * len(sizes) if link_costs is None else tuple(map(float, link_costs))
         if len(costs) != len(sizes) or not all(0 < cost < math.inf for cost in costs):
             raise ValueError(f"link_costs needs one positive number for each mesh axis, not {link_costs}.")
-        object.__setattr__(self, "shape", sizes)
         object.__setattr__(self, "axis_names", names)
         object.__setattr__(self, "link_costs", costs)
 
@@ -64,6 +74,17 @@ class ProcessMesh:
 
     def link_cost(self, axes: Iterable[int]) -> float:
         return max((self.link_costs[axis] for axis in axes), default=1.0)
+
+    def leaves_host(self, axis: int) -> bool:
+        per_host = self.hardware.devices_per_host if self.hardware else self.size
+        return self.shape[axis] > 1 and self.size > per_host and bool(per_host % math.prod(self.shape[axis:]))
+
+    def bandwidth(self, axes: Iterable[int]) -> float:
+        """Of the slowest link along these axes of a mesh with hardware."""
+        assert self.hardware
+        return (
+            self.hardware.network_bandwidth if any(map(self.leaves_host, axes)) else self.hardware.link_bandwidth
+        )
 
     def position(self, device: int, axes: Iterable[int]) -> int:
         """Where a device stands among those that differ from it only along `axes`."""

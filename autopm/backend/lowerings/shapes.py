@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -52,3 +53,8 @@ def copy(_: Op, block: Array) -> Array:
 @lowering(ops.Barrier)
 def barrier(_: Op, *operands: Array) -> list[Array]:
     return list(lax.optimization_barrier(operands))
+
+
+@lowering(ops.Offload)
+def offload(op: ops.Offload, block: Array) -> Array:
+    return jax.device_put(block, jax.memory.Space.Host if op.to_host else jax.memory.Space.Device)

@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
+
+import jax
 
 from autopm.frontend.builder import Builder
 from autopm.frontend.importer import bound, emit, primitive_of
@@ -61,6 +64,18 @@ def leading(builder: Builder, equation: Equation, rank: int | None = None) -> Se
 
 
 @rule("copy", "stop_gradient", "name", "stage", "random_clone", "nonbatchable", how="no op", always=True)
-@rule("device_put", how="no op: the plan places every array", always=True)
 def unchanged(_: Builder, equation: Equation) -> Sequence[Tensor]:
     return equation.inputs
+
+
+@rule("device_put", how="a move to the host's memory or back is kept; the plan chooses the devices", always=True)
+def device_put(builder: Builder, equation: Equation) -> Sequence[Tensor]:
+    def moved(x: Tensor, target: Any) -> Tensor:
+        kind = (
+            target.name.lower() if isinstance(target, jax.memory.Space) else getattr(target, "memory_kind", None)
+        )
+        to_host = kind in ("host", "pinned_host")
+        builder.offloads |= to_host
+        return builder.add(ops.Offload(to_host), [x], [x.type])[0] if kind and builder.offloads else x
+
+    return list(map(moved, equation.inputs, equation.params["devices"]))

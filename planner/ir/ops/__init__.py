@@ -26,7 +26,7 @@ from planner.ir.ops.primitives import (
     TopK,
     Unpool,
 )
-from planner.ir.ops.shapes import Annotation, Barrier, Broadcast, Copy, Move, Reshape, Transpose
+from planner.ir.ops.shapes import Annotation, Barrier, Broadcast, Copy, Move, Offload, Reshape, Transpose
 from planner.ir.ops.transforms import DelegatedFft, Fft
 from planner.ir.ops.values import (
     Constant,
@@ -79,6 +79,7 @@ __all__ = [
     "Loop",
     "Map",
     "Move",
+    "Offload",
     "Pool",
     "Put",
     "RandomBits",

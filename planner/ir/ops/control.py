@@ -40,13 +40,17 @@ class Scan(Loop):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class While(Loop):
-    """`*carries -> *carries`; its bodies are the test and the step."""
+    """`*carries -> *carries`; its bodies are the test and the step. It is expected to make so many `turns`."""
 
+    turns: int = WHILE_TRIPS
     kind = "while"
 
     @property
     def trips(self) -> int:
-        return WHILE_TRIPS
+        return self.turns
+
+    def __str__(self) -> str:
+        return f"while[carries={self.carries}]"
 
 
 @dataclass(frozen=True, eq=False, repr=False)

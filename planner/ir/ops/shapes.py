@@ -139,6 +139,18 @@ class Copy(RowOp):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
+class Offload(Op):
+    """Passes its input on in the host's memory or, unless it goes `to_host`, back in the device's."""
+
+    to_host: bool
+    kind = "offload"
+    is_passive = True
+
+    def dims(self) -> Einsum:
+        return pointwise([self.output.shape], self.output.shape)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
 class Annotation(Op):
     """Passes its input on in `layout`, but for further splits along the `open_dims`."""
 

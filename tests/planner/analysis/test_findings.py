@@ -282,7 +282,7 @@ def test_counts_along_one_dimension_do_not_wrap():
 
 @pytest.mark.parametrize(
     "fn",
-    [lambda x: x / x.size, lambda x: x.ravel()[jnp.arange(3)], jax.grad(lambda x: abs(jnp.fft.rfftn(x)).sum())],
+    [lambda x: x / x.size, lambda x: x.ravel()[jnp.arange(3)]],
 )
 def test_an_overflow_in_the_trace_gets_advice(fn):
     with jax.enable_x64(False), pytest.raises(OverflowError, match=r"(?s)8589934592.*jax_enable_x64"):

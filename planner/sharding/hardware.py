@@ -1,0 +1,49 @@
+"""What a device and its links can do."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+
+class Hardware(NamedTuple):
+    """Peak rates of one device: float32 operations, and bytes one way, a second. `latency` is a collective's."""
+
+    flops: float
+    memory_bandwidth: float
+    link_bandwidth: float
+    network_bandwidth: float
+    devices_per_host: int
+    latency: float = 2e-5
+
+
+# From NVIDIA's data sheets for the SXM boards, and for DGX hosts, which have a network port for each GPU.
+PRESETS = {
+    "a100": Hardware(19.5e12, 2.039e12, 300e9, 25e9, 8),
+    "h100": Hardware(67e12, 3.35e12, 450e9, 50e9, 8),
+    "h200": Hardware(67e12, 4.8e12, 450e9, 50e9, 8),
+}
+
+
+def checked_hardware(given: Any) -> Hardware:
+    """A preset's name, or a mapping of figures, of which those left out come from its "like"."""
+    if isinstance(given, Hardware):
+        return given
+    figures = dict(given) if isinstance(given, Mapping) else {"like": given}
+    advice = f"hardware is one of {', '.join(PRESETS)}, or a dict with {', '.join(Hardware._fields)}"
+    if "like" in figures:
+        if not isinstance(like := figures.pop("like"), str) or like.lower() not in PRESETS:
+            raise ValueError(f"{advice}, not {like!r:.80}.")
+        figures = PRESETS[like.lower()]._asdict() | figures
+    for name, value in figures.items():
+        if name not in Hardware._fields:
+            raise ValueError(f"{advice}. It has no {name!r:.80}.")
+        is_number = hasattr(value, "__index__" if name == "devices_per_host" else "__float__")
+        if isinstance(value, bool) or not is_number or not 0 < value < math.inf:
+            raise ValueError(f"The hardware's {name} is a positive number, not {value!r:.80}.")
+    if missing := [name for name in Hardware._fields if name not in figures | Hardware._field_defaults]:
+        raise ValueError(
+            f'The hardware lacks {", ".join(missing)}. Give them, or a preset to take them from: "like": "h100".'
+        )
+    return Hardware(**figures)
