@@ -97,7 +97,10 @@ def judge(program):
     if program.sizes is None:
         transform = functools.partial(jax.grad, argnums=[i for i, x in enumerate(args) if x.dtype.kind == "f"])
     single = transform(program.function(lambda x, _: x))
-    want = jax.jit(single)(*args)
+    try:
+        want = jax.jit(single)(*args)
+    except ZeroDivisionError:  # JAX's own gradient of a transform of no points
+        return Verdict(differentiated=True)
     distribute = functools.partial(
         autopm.parallelize, mesh=mesh_of(*program.mesh), halo=program.halo, kernels=program.kernels
     )

@@ -1,10 +1,11 @@
 """Seeds run in a child process, which is replaced when it crashes or hangs."""
 
+import gc
 import multiprocessing
 import time
 
 # A fresh child now and then returns the memory of its compiled programs.
-SEEDS_A_CHILD = 250
+SEEDS_A_CHILD = 1000
 # Seconds that a child may take to import JAX and write its first program.
 STARTING = 300
 
@@ -13,6 +14,8 @@ def work(seeds, pipe):
     import tests.conftest  # noqa: F401
     from tests.fuzz.programs import generate, judge
 
+    gc.freeze()
+    gc.set_threshold(50_000, 20, 100)
     for seed in seeds:
         began = time.process_time()
         program = generate(seed)
