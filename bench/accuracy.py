@@ -1,6 +1,6 @@
 """Compares what plans predict with the compiled programs. Nothing is run.
 
-python -m bench.accuracy [-n 128] [--mesh 4x2] [corpus.force peers.jaxpm_lpt ...]
+python -m bench.accuracy [-n 128] [--mesh 4x2] [--h100] [corpus.force peers.jaxpm_lpt ...]
 """
 
 from __future__ import annotations
@@ -20,11 +20,15 @@ import numpy as np
 from jax.sharding import Mesh
 
 import autopm
+from autopm.backend.strays import SCOPE
 from autopm.cli import values
+from bench import h100
+from bench.contenders import shapes_only
+from planner.analysis.memory import peak_of
 from planner.ir.ops import WHILE_TRIPS
 from planner.words import in_bytes
 
-MOVED_TOLERANCE, PEAK_FACTOR = 0.05, 1.5
+MOVED_TOLERANCE, PEAK_TOLERANCE = 0.05, 0.25
 COLLECTIVE = re.compile(
     r" = (.*?) (all-gather|all-reduce|all-to-all|collective-permute|reduce-scatter)(?:-done)?\("
 )
@@ -46,7 +50,7 @@ class Accuracy(NamedTuple):
 
     @property
     def holds(self) -> bool:
-        return abs(self.moved_ratio - 1) <= MOVED_TOLERANCE and 1 / PEAK_FACTOR <= self.peak_ratio <= PEAK_FACTOR
+        return abs(self.moved_ratio - 1) <= MOVED_TOLERANCE and abs(self.peak_ratio - 1) <= PEAK_TOLERANCE
 
 
 def collective_bytes(hlo: str) -> int:
@@ -62,10 +66,6 @@ def collective_bytes(hlo: str) -> int:
             entry = name if header[1] else entry
         else:
             bodies[name].append(line)
-
-    def routes_strays(body: str) -> bool:
-        found = filter(None, map(COLLECTIVE.search, bodies[body]))
-        return any(each[2] == "all-to-all" and "s32[" in each[1] for each in found)
 
     @functools.cache
     def calls_host(computation: str) -> bool:
@@ -85,7 +85,7 @@ def collective_bytes(hlo: str) -> int:
                 )
             elif " while(" in line:
                 known = re.search(r"known_trip_count\W+n\W+(\d+)", line)
-                trips = int(known[1]) if known else 0 if any(map(routes_strays, called)) else WHILE_TRIPS
+                trips = int(known[1]) if known else 0 if f"/{SCOPE}/while" in line else WHILE_TRIPS
                 count += trips * sum(map(total, called))
             elif " conditional(" in line:
                 branches = " ".join(re.findall(r"computations?=(\{.*?\}|%[\w.-]+)", line))
@@ -107,7 +107,10 @@ def accuracy(run: Any, *args: Any) -> Accuracy:
         + used.temp_size_in_bytes
         - used.alias_size_in_bytes
     )
-    return Accuracy(plan.moved_bytes, collective_bytes(compiled.as_text()), plan.peak_bytes, peak)
+    planned = plan.peak_bytes
+    if (program := run._prepare(args, {}).program).settings.platform == "cuda":  # XLA leaves cuFFT's room out
+        planned = peak_of(program.graph, program.donated, "cuda", with_fft_library=False).bytes
+    return Accuracy(plan.moved_bytes, collective_bytes(compiled.as_text()), planned, peak)
 
 
 def programs() -> list[str]:
@@ -128,13 +131,15 @@ def main() -> int:
     parser.add_argument("names", nargs="*", default=programs())
     parser.add_argument("-n", type=int, default=128)
     parser.add_argument("--mesh", type=values.mesh, default="4x2")
+    parser.add_argument("--h100", action="store_true", help="compile for H100s; it needs that extra")
     options = parser.parse_args()
     jax.config.update("jax_num_cpu_devices", options.mesh.size)
     mesh = Mesh(np.array(jax.devices("cpu")).reshape(options.mesh.shape), options.mesh.axis_names)
+    mesh = h100.mesh_of(options.mesh.shape) if options.h100 else mesh
     print(f"{'program':26}{'moved':>10}{'/compiled':>11}{'peak':>11}{'/compiled':>11}")
     failures = 0
     for name in options.names:
-        fn, args = built(name, options.n)
+        fn, args = shapes_only(name, options.n)
         found = accuracy(autopm.parallelize(fn, mesh), *args)
         failures += not found.holds
         verdict = "" if found.holds else "  out of bounds"

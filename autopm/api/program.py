@@ -83,6 +83,7 @@ class Program:
         self._agreed = False
         self._attempts: dict[Thrift, Attempt] = {}
         self._compiled: Program | None = None
+        self.in_slabs: Program | None = None  # what stands for it inside a sampler's `jit`
         self.variant: Any = None  # what stands for it under JAX's transformations
 
     def with_settings(self, settings: Settings) -> Program:

@@ -24,6 +24,7 @@ from jax.interpreters import ad, mlir
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 from autopm import compat
+from autopm.api import staging
 from autopm.api.overflow import advice_on_overflow
 from autopm.api.program import Program
 from autopm.frontend.builder import Builder
@@ -138,7 +139,7 @@ def _types(*_: Any, variant: Variant) -> tuple[list[Any], set[Any]]:
 
 
 def _lower(context: Any, *operands: Any, variant: Variant) -> Any:
-    program = variant.program
+    program = staging.inside_a_jit(variant.program, variant.root)
     if compat.is_export(context):
         program = _exported(program, context.module_context.platforms)
     return mlir.lower_fun(functools.partial(_inlined, program), multiple_results=True)(context, *operands)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+import jax
 from jax import Array
 
 from autopm.backend.kernels import searching
@@ -16,6 +17,9 @@ from planner.kernel.scattered import Delivery
 from planner.kernel.strays import ROUTE, StrayExchange, StrayRoute
 from planner.kernel.travel import ARRIVED, Trip
 
+# Their name in XLA's profiles.
+SCOPE = "strays"
+
 
 def run_route(op: StrayRoute, destinations: Array, settings: Settings) -> list[Array]:
     lister, _ = searching.methods(op.is_native and settings.platform == "cpu")
@@ -25,7 +29,7 @@ def run_route(op: StrayRoute, destinations: Array, settings: Settings) -> list[A
 def run_exchange(op: StrayExchange, blocks: Sequence[Array], settings: Settings) -> list[Array]:
     exchange = _Exchange(op, blocks, settings)
     route, results = exchange.route, exchange.results({})
-    with with_types_of(op.region):
+    with with_types_of(op.region), jax.named_scope(SCOPE):
         if trip := op.trip:
             results = strays.in_rounds(route, op.rounds, lambda *state: exchange.travel(trip, *state), results)
         if op.stages:

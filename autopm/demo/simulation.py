@@ -122,14 +122,22 @@ def read(field: Array, position: Array) -> Array:
 
 def linear_modes(key: Array, universe: Universe, n: int) -> Array:
     """A Gaussian density contrast in Fourier space, as linear theory would have it today."""
-    cell = universe.box / n
-    power = linear_power(universe, jnp.sqrt(k_squared(n)) / cell)
-    return jnp.fft.rfftn(jax.random.normal(key, (n, n, n))) * jnp.sqrt(power / cell**3)
+    return coloured(jax.random.normal(key, (n, n, n)), universe)
+
+
+def coloured(white_noise: Array, universe: Universe) -> Array:
+    cell = universe.box / len(white_noise)
+    power = linear_power(universe, jnp.sqrt(k_squared(len(white_noise))) / cell)
+    return jnp.fft.rfftn(white_noise) * jnp.sqrt(power / cell**3)
 
 
 def initial_conditions(key: Array, universe: Universe, n: int) -> Particles:
+    return displaced(linear_modes(key, universe, n), universe)
+
+
+def displaced(today: Array, universe: Universe) -> Particles:
     """A lattice, displaced by second-order Lagrangian perturbation theory to the time `START`."""
-    modes = linear_modes(key, universe, n) * growth(universe, START) / growth(universe, 1.0)
+    n, modes = len(today), today * growth(universe, START) / growth(universe, 1.0)
     k = wavevectors(n)
 
     def tide(i: int, j: int) -> Array:

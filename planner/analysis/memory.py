@@ -32,7 +32,9 @@ class Peak(NamedTuple):
         return Peak(self.bytes + size, tuple(sorted([*self.alive, *more], key=lambda line: -line.bytes)))
 
 
-def peak_of(graph: Graph, donated: Sequence[int] = (), platform: str = "cpu") -> Peak:
+def peak_of(
+    graph: Graph, donated: Sequence[int] = (), platform: str = "cpu", with_fft_library: bool = True
+) -> Peak:
     spare, ends = [graph.inputs[i].local_bytes for i in donated], []
     makers = {tensor: op for op in graph.ops for tensor in op.outputs}
     for tensor in graph.outputs:
@@ -45,7 +47,11 @@ def peak_of(graph: Graph, donated: Sequence[int] = (), platform: str = "cpu") ->
                 )
             )
     arguments = [Alive(Source(), tensor.local_bytes, f"argument {tensor}") for tensor in graph.inputs]
-    parts = [*arguments, *ends, *_Estimate(on_host(graph), platform).peak(graph, set(graph.outputs))]
+    parts = [
+        *arguments,
+        *ends,
+        *_Estimate(on_host(graph), platform, with_fft_library).peak(graph, set(graph.outputs)),
+    ]
     by_line: dict[Source, list[Alive]] = defaultdict(list)
     for part in sorted((part for part in parts if part.bytes), key=lambda part: -part.bytes):
         by_line[part.source].append(part)
@@ -74,7 +80,7 @@ def _is_fused(op: Op) -> bool:
 def _shifted(graph: Graph) -> set[Tensor]:
     """What is read at several places for one result. XLA stores that rather than work it out for each."""
     counts = Counter(tensor for op in graph.ops for tensor in op.reads)
-    moves = (op for op in graph.ops if isinstance(op, ops.Move) and op.output.shape[op.axis] > SHORT)
+    moves = {op for op in graph.ops if isinstance(op, ops.Move) and op.output.shape[op.axis] > SHORT}
     return {x for op in moves for x in op.sources if counts[x] > 1 or len(op.segments) > len(op.sources)}
 
 
@@ -116,6 +122,7 @@ def stored(graph: Graph) -> list[tuple[Op, list[Tensor]]]:
 class _Estimate(NamedTuple):
     offloaded: Collection[Tensor]
     platform: str
+    with_fft_library: bool
 
     def peak(self, graph: Graph, placed: Collection[Tensor]) -> list[Alive]:
         """The most that the graph's own ops hold at once. The `placed` tensors have a home outside it."""
@@ -148,7 +155,7 @@ class _Estimate(NamedTuple):
             carries = op.carries if isinstance(op, ops.Scan) else None
             return max((self.peak(body, _in_place(body, carries)) for body in op.bodies), key=_total)
         size = op.scratch_bytes()
-        if isinstance(op, ops.Fft) and self.platform == "cuda":
+        if isinstance(op, ops.Fft) and self.platform == "cuda" and self.with_fft_library:
             # cuFFT works in a buffer as large as the spectrum, and an inverse real transform spoils a copy of it.
             size += max(op.inputs[0].local_bytes, op.output.local_bytes) * (1 + (op.transform == "irfft"))
         return [Alive(op.source, size, f"work space of {op.name}")]

@@ -7,6 +7,7 @@ from planner.ir.dims import Einsum
 from planner.ir.graph import Graph, Op
 from planner.ir.tensor import Tensor
 from planner.kernel.region import Region
+from planner.kernel.strays import StrayExchange
 from planner.sharding.layout import Layout, digits_fit
 from planner.solver import strategies
 
@@ -38,7 +39,7 @@ def _tensor_faults(op: Op, known: set[Tensor]) -> Iterator[str]:
     for tensor in op.reads:
         if tensor not in known:
             yield f"it reads {tensor} before that is made"
-        if tensor.layout.partial and not isinstance(op, ops.Reshard):
+        if tensor.layout.partial and not isinstance(op, ops.Reshard | StrayExchange):
             yield f"it reads {tensor} before that is reduced"
     for tensor in op.outputs:
         layout = tensor.layout

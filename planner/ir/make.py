@@ -132,3 +132,22 @@ def padded(builder: Builder, x: Tensor, fill: Tensor, dim: int, low: int, size: 
     """`x` from index `low` on, which may be negative, in a dimension of `size`."""
     segment = Segment(0, 0, int(low), x.shape[dim], 1, int(spacing)).landing_in(0, size)
     return move(builder, [x], dim, size, [segment], fill)
+
+
+def _starts(builder: Builder, stack: Tensor, index: Tensor, dim: int) -> list[Tensor]:
+    return [index if each == dim else scalar(builder, 0, index.dtype) for each in range(stack.ndim)]
+
+
+def element(builder: Builder, stack: Tensor, index: Tensor, dim: int = 0) -> Tensor:
+    """The slice at a computed index along a dimension, which stays whole."""
+    before, after = stack.shape[:dim], stack.shape[dim + 1 :]
+    window = Type((*before, 1, *after), stack.dtype)
+    (found,) = builder.add(ops.DynamicSlice(), [stack, *_starts(builder, stack, index, dim)], [window])
+    return reshape(builder, found, (*before, *after))
+
+
+def with_element(builder: Builder, stack: Tensor, x: Tensor, index: Tensor, dim: int = 0) -> Tensor:
+    window = reshape(builder, x, (*x.shape[:dim], 1, *x.shape[dim:]))
+    return builder.add(
+        ops.DynamicUpdateSlice(), [stack, window, *_starts(builder, stack, index, dim)], [stack.type]
+    )[0]

@@ -169,15 +169,15 @@ class _Pair:
         places = _table(builder, [length - 1 - turn if self.forward.reverse else turn for turn in turns])
 
         def step(entry: Tensor, *carried: Tensor) -> list[Tensor]:
-            place = _element(builder, places, entry)
-            known = {port: _element(builder, x, place) for port, x in self.xs.items()}
+            place = make.element(builder, places, entry)
+            known = {port: make.element(builder, x, place) for port, x in self.xs.items()}
             state = self._turn(builder, known | dict(zip(self.state, carried)), [self.ends[t] for t in self.state])
             return [
                 *state,
-                *_store(builder, carried[count:], state, _element(builder, _table(builder, slots), entry)),
+                *_store(builder, carried[count:], state, make.element(builder, _table(builder, slots), entry)),
             ]
 
-        start = [_element(builder, each, depth) for each in held]
+        start = [make.element(builder, each, depth) for each in held]
         made = _counting(builder, *span, step, [*start, *held], turns=-(-len(turns) // length))
         return made[:count], made[count:]
 
@@ -206,25 +206,11 @@ def _stack(builder: Builder, x: Tensor, count: int) -> Tensor:
     return make.broadcast(builder, x, (count, *x.shape), range(1, x.ndim + 1))
 
 
-def _starts(builder: Builder, stack: Tensor, index: Tensor) -> list[Tensor]:
-    return [index, *[make.scalar(builder, 0, INDEX)] * (stack.ndim - 1)]
-
-
-def _element(builder: Builder, stack: Tensor, index: Tensor) -> Tensor:
-    window = Type((1, *stack.shape[1:]), stack.dtype)
-    (found,) = builder.add(ops.DynamicSlice(), [stack, *_starts(builder, stack, index)], [window])
-    return make.reshape(builder, found, stack.shape[1:])
-
-
 def _store(builder: Builder, held: Sequence[Tensor], state: Sequence[Tensor], slot: Tensor) -> Sequence[Tensor]:
     """Unless the slot is -1. XLA would copy the slots for a branch, but not for a loop of one turn or none."""
 
     def write(_: Tensor, *stacks: Tensor) -> list[Tensor]:
-        windows = (make.reshape(builder, x, (1, *x.shape)) for x in state)
-        return [
-            builder.add(ops.DynamicUpdateSlice(), [stack, x, *_starts(builder, stack, slot)], [stack.type])[0]
-            for stack, x in zip(stacks, windows)
-        ]
+        return [make.with_element(builder, stack, x, slot) for stack, x in zip(stacks, state)]
 
     last = make.apply(builder, "min", slot, make.scalar(builder, 0, INDEX))
     return _counting(builder, make.scalar(builder, -1, INDEX), last, write, held, turns=1)

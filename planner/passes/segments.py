@@ -52,7 +52,7 @@ def _tidied(graph: Graph, context: Context) -> Graph:
 
 
 class _Segments:
-    """The ops before the `peak` are cut into segments. `made` says where each tensor arises that can be dropped."""
+    """The ops before the `peak` are cut into segments. `made` says where each droppable tensor arises."""
 
     def __init__(self, graph: Graph, context: Context) -> None:
         self.graph, self.scale, self.slots = graph, context.scale, context.thrift.slots

@@ -25,7 +25,8 @@ def unchunk(builder: Builder, op: ops.Scan) -> Sequence[Tensor] | None:
     """`lax.map(f, x.reshape(-1, 1000, 3))` becomes `f(x)`, and a scan that paints chunks becomes one paint.
 
     Exact, up to the order of terms, if the body works row by row and each carry is combined in one way only.
-    A sum of the chunks' own sums is taken in double precision, and a body whose rows are too wide stays a loop.
+    A sum of the chunks' own sums is taken in double precision. A body whose rows are too wide stays a loop,
+    over chunks that are drawn from all devices.
     """
     return all_chunks_at_once(builder, op)
 
@@ -40,7 +41,29 @@ def all_chunks_at_once(builder: Builder, op: ops.Scan) -> Sequence[Tensor] | Non
         ys = list(map(loop.stacked, body.outputs[len(carries) :]))
     except NotByRows:
         return None
-    return [*totals, *ys] if loop.widen.is_affordable else None
+    if loop.widen.is_affordable:
+        return [*totals, *ys]
+    is_by_rows = all(x.shape[1:2] == (loop.size,) for x in xs) and loop.stacks_rows
+    is_by_rows &= all(category(y.dtype) != "key" for y in ys)
+    return _dealt(builder, op, loop.size) if is_by_rows else None
+
+
+def _dealt(builder: Builder, op: ops.Scan, size: int) -> Sequence[Tensor]:
+    """The same loop, with the rows dealt to the chunks in turn. Each then has some of every device's own."""
+
+    (body,), length, count = op.bodies, op.length, op.carries
+    xs = [make.reshape(builder, x, (size, length, *x.shape[2:])) for x in op.inputs[count:]]
+    stacks = [make.full(builder, 0, Type((size, length, *y.shape[1:]), y.dtype)) for y in body.outputs[count:]]
+    carries = [*op.inputs[:count], *stacks]
+    # Slices are taken and put in place, since stacks would be copies in another order.
+    with builder.scope() as scope:
+        ports, turn = [Tensor(*each.type) for each in carries], Tensor((), np.dtype(np.int32))
+        made = builder.inline(body, [*ports[:count], *(make.element(builder, x, turn, 1) for x in xs)])
+        filled = (make.with_element(builder, stack, y, turn, 1) for stack, y in zip(ports[count:], made[count:]))
+        body = scope.graph([*ports, turn], [*made[:count], *filled])
+    loop, turns = op.but(bodies=(body,), carries=len(carries)), make.iota(builder, turn.dtype, (length,), 0)
+    results = builder.add(loop, [*carries, turns], [each.type for each in carries])
+    return [*results[:count], *(make.reshape(builder, y, (length, size, *y.shape[2:])) for y in results[count:])]
 
 
 class _Loop:
@@ -58,6 +81,7 @@ class _Loop:
         }
         self.widen = Widening(builder, self.length * self.size, self._leaf)
         self._patience = MAX_DEPTH
+        self.stacks_rows = True  # whether each stack so far has a turn's rows first
 
     def _leaf(self, tensor: Tensor, dim: int | None) -> Tensor | None:
         if tensor not in self.elements:
@@ -149,7 +173,9 @@ class _Loop:
         for dim in self._rows_in(y):
             with contextlib.suppress(NotByRows):
                 apart = make.reshape(builder, self.widen(y, dim), (*y.shape[:dim], self.length, *y.shape[dim:]))
+                self.stacks_rows &= dim == 0
                 return make.transpose(builder, apart, [dim, *(d for d in range(apart.ndim) if d != dim)])
+        self.stacks_rows = False
         if not y.ndim:
             with contextlib.suppress(NotByRows):
                 return make.broadcast(builder, self.widen(y, None), shape, ())
