@@ -2,6 +2,7 @@
 
 from autopm.api import pickles  # noqa: F401
 from autopm.api.annotations import shard_op, shard_tensor
+from autopm.api.jobs import cluster_mesh
 from autopm.api.layouts import Layout
 from autopm.api.operators import Operator
 from autopm.api.parallel import parallelize
@@ -9,6 +10,7 @@ from autopm.api.plans import Plan, load_plan
 from autopm.api.profiling import Profile
 from autopm.api.ranking import rank_meshes
 from autopm.api.review import AnnotationError, MemoryLimitError, PlanWarning, ReplicationError, ReplicationWarning
+from autopm.api.storing import store
 from autopm.api.validation import validate
 from autopm.runtime.operators import Block
 from planner.ir.findings import Finding
@@ -27,10 +29,12 @@ __all__ = [
     "Profile",
     "ReplicationError",
     "ReplicationWarning",
+    "cluster_mesh",
     "load_plan",
     "parallelize",
     "rank_meshes",
     "shard_op",
     "shard_tensor",
+    "store",
     "validate",
 ]

@@ -309,10 +309,13 @@ def without_partitioner_addresses(wanted: bool) -> contextlib.AbstractContextMan
     return _config.remove_custom_partitioning_ptr_from_cache_key(True) if wanted else contextlib.nullcontext()
 
 
-def donation_of(fn: Any) -> tuple[Sequence[int], Sequence[str]]:
-    """The positions and names of the arguments that a jitted function donates; none for another function."""
-    info = getattr(fn, "_jit_info", None)
-    return (info.donate_argnums, info.donate_argnames) if info else ((), ())
+def options_of(fn: Any) -> dict[str, Any]:
+    """Which arguments a jitted function donates, and which are static; nothing for another function."""
+    info, names = (
+        getattr(fn, "_jit_info", None),
+        ("donate_argnums", "donate_argnames", "static_argnums", "static_argnames"),
+    )
+    return {name: getattr(info, name) for name in names} if info else {}
 
 
 def cuda_root() -> str | None:
@@ -328,3 +331,8 @@ def is_local(device: Any) -> bool:
 def embeds(size: int, nbytes: int) -> bool:
     """Whether XLA works out beforehand what follows from an array that a jitted function closes over."""
     return size <= 2**16 if VERSION < (0, 12, 1) else nbytes <= jax.config.jax_embedded_constants_max_bytes  # type: ignore[attr-defined]
+
+
+def has_started() -> bool:
+    """Whether JAX has looked for its devices, after which a process can no longer join a job."""
+    return _bridge.backends_are_initialized()

@@ -29,10 +29,10 @@ def resolve(mesh: AnyMesh, halo: HaloWidths) -> tuple[Target, Mesh | AbstractMes
     if not isinstance(mesh, Mesh | AbstractMesh):
         raise TypeError(
             "mesh must be a jax.sharding.Mesh, AbstractMesh or NamedSharding, or an autopm.ProcessMesh, "
-            f"not {mesh!r:.80}. For example: jax.make_mesh((2, 2), ('x', 'y'))."
+            f"not {mesh!r:.80}. For example: autopm.cluster_mesh()."
         )
     if not mesh.axis_names:
-        raise ValueError("The mesh has no axes. Make one with jax.make_mesh((2, 2), ('x', 'y')), for example.")
+        raise ValueError("The mesh has no axes. Make one with autopm.cluster_mesh(), for example.")
     if isinstance(mesh, AbstractMesh):
         return resolve(ProcessMesh(mesh.axis_sizes, mesh.axis_names), halo)
     if len(set(mesh.devices.flat)) != mesh.size:
@@ -98,6 +98,11 @@ def spec_axes(spec: PartitionSpec, mesh: ProcessMesh) -> tuple[Axes, ...]:
     return tuple(
         tuple(mesh.axis_names.index(name) for name in names if name in mesh.axis_names) for names in entries
     )
+
+
+def outside_spec(layout: Layout) -> PartitionSpec:
+    """For the tensor as a `jax.Array`, which cannot be in uneven blocks."""
+    return partition_spec(layout) if layout.is_even else PartitionSpec()
 
 
 def partition_spec(layout: Layout) -> PartitionSpec:

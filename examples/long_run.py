@@ -1,78 +1,118 @@
-"""A long simulation that survives a fault: run it again, on any mesh, and it goes on from its last checkpoint.
+"""A long simulation from a file of initial conditions, with snapshots and a light cone.
 
-    python examples/long_run.py checkpoints --mesh 2 2
-    srun python examples/long_run.py checkpoints --mesh 8 4 -n 1024 --launcher slurm
+    python examples/long_run.py run
+    srun python examples/long_run.py "$SCRATCH/run" --initial noise.npy
 
-It needs Orbax: pip install "autopm[checkpoint]".
+Run it again after a fault, on any mesh, and it goes on from its last snapshot. No process holds a whole array.
 """
 
 import argparse
+import json
 from pathlib import Path
 
 import jax
+import jax.numpy as jnp
 import numpy as np
-import orbax.checkpoint as ocp
 from rich.progress import track
 
 import autopm
 from autopm.demo import simulation
 
+PARTS = ("position", "momentum", "light_cone")
+HUBBLE_DISTANCE = 2997.92458  # Mpc/h
+
 
 def parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("folder", type=Path, help="for the checkpoints; all processes must see it")
-    parser.add_argument("--mesh", type=int, nargs=2, help="devices along x and y (all along x)")
-    parser.add_argument("-n", type=int, default=64, help="cells and particles a side")
+    parser.add_argument("folder", type=Path, help="for the snapshots; all processes must see it")
+    parser.add_argument("--initial", type=Path, help="a cube of white noise in a .npy file (one is made)")
+    parser.add_argument("-n", type=int, default=64, help="cells and particles a side, if the noise is made")
+    parser.add_argument("--box", type=float, default=1000.0, help="its side in Mpc/h")
     parser.add_argument("--steps", type=int, default=40)
-    parser.add_argument("--every", type=int, default=10, help="steps between checkpoints")
-    parser.add_argument("--launcher", choices=("slurm", "ompi"), help="what started the processes, if several")
-    parser.add_argument("--heartbeat", type=int, default=100, help="seconds until a silent process counts as dead")
+    parser.add_argument("--every", type=int, default=10, help="steps between snapshots")
+    parser.add_argument("--mesh", type=int, nargs=2, help="devices along x and y (hosts, and devices a host)")
     options = parser.parse_args()
-    if min(options.n, options.steps, options.every, options.heartbeat) < 1:
-        parser.error("-n, --steps, --every and --heartbeat must be positive")
+    if not min(options.n, options.box, options.steps, options.every) > 0:
+        parser.error("-n, --box, --steps and --every must be positive")
     return options
 
 
+def begin(noise: jax.Array, universe: simulation.Universe) -> dict[str, jax.Array]:
+    particles = simulation.displaced(simulation.coloured(noise, universe), universe)
+    return dict(zip(PARTS, (*particles, jnp.zeros_like(noise))))
+
+
+def distance(universe: simulation.Universe, a: float) -> jax.Array:
+    """How far light has come since then, in Mpc/h."""
+    later = a + (1 - a) * (jnp.arange(64) + 0.5) / 64
+    return HUBBLE_DISTANCE * (1 - a) * jnp.mean(1 / (later**2 * simulation.expansion_rate(universe, later)))
+
+
+def advance(
+    state: dict[str, jax.Array], universe: simulation.Universe, a0: float, a1: float
+) -> dict[str, jax.Array]:
+    """An observer at the corner sees each cell as it was when its light set out."""
+    particles = simulation.step(simulation.Particles(state["position"], state["momentum"]), universe, a0, a1)
+    n = len(particles.position)
+    radius = universe.box / n * jnp.sqrt(sum(each**2 for each in jnp.indices((n, n, n), float, sparse=True)))
+    is_due = radius < distance(universe, a0)  # nearer cells are written again later
+    return dict(
+        zip(PARTS, (*particles, jnp.where(is_due, simulation.paint(particles.position), state["light_cone"])))
+    )
+
+
+def snapshot(folder: Path, step: int) -> dict[str, Path]:
+    return {part: folder / f"{part}-{step:05}.npy" for part in PARTS}
+
+
+def initial_noise(options: argparse.Namespace, mesh: jax.sharding.Mesh) -> np.ndarray:
+    path = options.initial or options.folder / "noise.npy"
+    if not options.initial and not path.exists():
+        draw = autopm.parallelize(lambda key: jax.random.normal(key, (options.n,) * 3), mesh)
+        autopm.store(draw(jax.random.key(0)), path)
+    try:
+        noise = np.load(path, mmap_mode="r")
+    except (OSError, ValueError, EOFError) as error:
+        raise SystemExit(f"Cannot read {path} as a .npy file: {error}") from None
+    if noise.ndim != 3 or len(set(noise.shape)) > 1 or noise.dtype.kind != "f":
+        raise SystemExit(f"{path} must hold a cube of floats, not {noise.dtype}{list(noise.shape)}.")
+    return noise
+
+
 def main(options: argparse.Namespace) -> None:
-    if options.launcher:
-        jax.distributed.initialize(
-            cluster_detection_method=options.launcher,
-            heartbeat_timeout_seconds=options.heartbeat,
-            shutdown_timeout_seconds=options.heartbeat,
-        )
-    mesh = jax.make_mesh(tuple(options.mesh or (jax.device_count(), 1)), ("x", "y"))
-    key, universe, first = jax.random.key(0), simulation.Universe(), jax.process_index() == 0
+    mesh, folder = autopm.cluster_mesh(options.mesh), options.folder
+    first, universe = jax.process_index() == 0, simulation.Universe(box=options.box)
     times = np.linspace(simulation.START, 1.0, options.steps + 1).tolist()
+    about = {
+        "initial": str(options.initial and options.initial.resolve()),
+        "n": options.n,
+        "box": options.box,
+        "steps": options.steps,
+    }
+    folder.mkdir(parents=True, exist_ok=True)
+    done = max(
+        (i for i in range(options.steps + 1) if all(map(Path.exists, snapshot(folder, i).values()))), default=0
+    )
+    if any(folder.glob("*.npy")) and (folder / "run.json").exists():
+        if (saved := json.loads((folder / "run.json").read_text())) != about:
+            raise SystemExit(f"{folder} holds a run with {saved}, not {about}. Choose another folder.")
+    elif first:
+        (folder / "run.json").write_text(json.dumps(about))
 
-    def initial(key: jax.Array) -> simulation.Particles:
-        return simulation.initial_conditions(key, universe, options.n)
+    if done:
+        state = {part: np.load(path, mmap_mode="r") for part, path in snapshot(folder, done).items()}
+        if first:
+            print(f"Resuming after step {done} of {options.steps}.")
+    else:
+        state = autopm.parallelize(begin, mesh)(initial_noise(options, mesh), universe)
 
-    # The new particles take the memory of the old.
-    step = autopm.parallelize(simulation.step, mesh, donate_argnums=0)
-
-    about = {"n": options.n, "steps": options.steps}
-    keep = ocp.CheckpointManagerOptions(max_to_keep=2, cleanup_tmp_directories=True)
-    with ocp.CheckpointManager(options.folder.resolve(), options=keep, metadata=about) as checkpoints:
-        if (done := checkpoints.latest_step() or 0) == 0:
-            particles = autopm.parallelize(initial, mesh)(key)
-        elif (saved := checkpoints.metadata().custom_metadata) != about:
-            raise SystemExit(f"{options.folder} holds a run with {saved}, not {about}. Choose another folder.")
-        else:
-            # Each process reads only the blocks that this mesh's plan gives it.
-            shapes = jax.eval_shape(initial, key)
-            shardings = step.plan(shapes, universe, times[0], times[1]).in_shardings[0]
-            wanted = jax.tree.map(
-                lambda x, s: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=s), shapes, shardings
-            )
-            particles = checkpoints.restore(done, args=ocp.args.StandardRestore(wanted))
-            if first:
-                print(f"Resuming after step {done} of {options.steps}.")
-
-        for i in track(range(done, options.steps), "Stepping", disable=not first):
-            # Without waiting, the bar would count the steps that are queued.
-            particles = jax.block_until_ready(step(particles, universe, times[i], times[i + 1]))
-            if (i + 1) % options.every == 0 or i + 1 == options.steps:
-                checkpoints.save(i + 1, args=ocp.args.StandardSave(particles))
+    # The new state takes the memory of the old.
+    step = autopm.parallelize(advance, mesh, donate_argnums=0)
+    for i in track(range(done, options.steps), "Stepping", disable=not first):
+        # Without waiting, the bar would count the steps that are queued.
+        state = jax.block_until_ready(step(state, universe, times[i], times[i + 1]))
+        if (i + 1) % options.every == 0 or i + 1 == options.steps:
+            autopm.store(state, snapshot(folder, i + 1))
 
 
 if __name__ == "__main__":

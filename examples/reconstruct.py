@@ -70,7 +70,9 @@ def main(options: argparse.Namespace) -> None:
     @parallel
     def compare(truth: jax.Array, guess: jax.Array, survey: jax.Array) -> tuple:
         true, found = (simulation.to_real(simulation.coloured(each, universe)) for each in (truth, guess))
-        return [each[..., 0] for each in (survey - 1, true, found)], (true * found).mean() / true.std() / found.std()
+        return [each[..., 0] for each in (survey - 1, true, found)], (
+            true * found
+        ).mean() / true.std() / found.std()
 
     truth, survey, guess, state = mock(jax.random.key(0))
     with Progress(disable=not first) as progress:

@@ -22,8 +22,9 @@ def test_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     script = tmp_path / "example.py"
     script.write_text("\n".join(blocks(page)))
-    if "jaxpm" in script.read_text():
-        pytest.importorskip("jaxpm")
+    for name in ("jaxpm", "h5py"):
+        if name in script.read_text():
+            pytest.importorskip(name)
     namespace = {"__name__": "example"}
     with jax.enable_x64(False):
         exec(compile(script.read_text(), str(script), "exec"), namespace)

@@ -11,7 +11,7 @@ import jax
 from jax.sharding import AbstractMesh
 
 from autopm import compat
-from autopm.api import trees
+from autopm.api import reading, trees
 from autopm.api.overflow import advice_on_overflow
 
 
@@ -120,7 +120,7 @@ def flatten_like(call: Call, fn: Callable[..., Any], args: Sequence[Any], kwargs
 
 
 def _type(leaf: Any) -> tuple[tuple[int, ...], Any, bool]:
-    aval = jax.typeof(leaf)
+    aval = jax.typeof(reading.struct_of(leaf) if reading.is_stored(leaf) else leaf)
     return aval.shape, aval.dtype, aval.weak_type
 
 

@@ -13,7 +13,7 @@ import math
 import os
 import time
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -25,8 +25,9 @@ from autopm.settings import Settings
 from planner.ir.graph import Graph
 
 WAIT_VARIABLE = "AUTOPM_AGREE_SECONDS"
-DEFAULT_WAIT = 600.0
-# How many programs each group of processes has compared.
+DEFAULT_WAIT, LONGEST_WAIT = 600.0, 1e6
+GAVE_UP = "gave up"
+# How often each group of processes has met.
 _turns: defaultdict[tuple[int, ...], Iterator[int]] = defaultdict(itertools.count)
 
 
@@ -37,15 +38,34 @@ def agree(
     if not isinstance(settings.devices, Mesh) or not settings.devices.is_multi_process:
         return
     group = tuple(sorted({device.process_index for device in settings.devices.devices.flat}))
-    store, seconds = compat.job_store(), _patience()
-    if store is None or not seconds or jax.process_index() not in group:
+    compare(name, group, lambda: fingerprint(settings, graph, constants, arguments))
+
+
+def compare(name: str, group: tuple[int, ...], parts: Callable[[], list[Part]]) -> None:
+    if len(group) < 2 or compat.job_store() is None or jax.process_index() not in group or not _patience():
         return
-    meeting = _Meeting(store, f"autopm/{digest(group)}/{next(_turns[group])}", seconds)
-    parts = fingerprint(settings, graph, constants, arguments)
-    leader, *others = group
-    problem = meeting.lead(parts, others) if jax.process_index() == leader else meeting.attend(parts, leader)
+    meeting, (leader, *others) = _Meeting(group, _patience()), group
+    problem = meeting.lead(parts(), others) if jax.process_index() == leader else meeting.attend(parts(), leader)
     if problem:
         raise RuntimeError(f"{name} cannot run: {problem}")
+
+
+def on_all(group: tuple[int, ...], action: Callable[[], object], in_turn: bool = False) -> None:
+    """Each process acts, all at once or in turn, and returns when all have. If one fails, all raise."""
+    if len(group) < 2:
+        action()
+        return
+    meeting, place, failure = _Meeting(group, LONGEST_WAIT), group.index(jax.process_index()), None
+    problem = meeting.after(place - 1) if in_turn else ""
+    if not problem:
+        try:
+            action()
+        except Exception as error:
+            failure, problem = error, f"Process {group[place]} failed: {error}"
+    meeting.done(place, meeting.after(place - 1) or problem)
+    problem = meeting.after(len(group) - 1)
+    if failure or problem:
+        raise failure or OSError(problem)
 
 
 def _patience() -> float:
@@ -54,7 +74,7 @@ def _patience() -> float:
         seconds = float(given)
     except ValueError:
         seconds = math.nan
-    if not 0 <= seconds <= 1e6:
+    if not 0 <= seconds <= LONGEST_WAIT:
         raise ValueError(f"{WAIT_VARIABLE} is up to a million seconds, or 0 for no check, not {given!r}.")
     return seconds
 
@@ -62,9 +82,17 @@ def _patience() -> float:
 class _Meeting:
     """Each side returns what is wrong, or nothing. Only a process that differs sends more than a digest."""
 
-    def __init__(self, store: Any, prefix: str, seconds: float) -> None:
-        self._store, self._prefix, self._seconds = store, prefix, seconds
-        self._me = jax.process_index()
+    def __init__(self, group: tuple[int, ...], seconds: float) -> None:
+        self._store, self._prefix = compat.job_store(), f"autopm/{digest(group)}/{next(_turns[group])}"
+        self._me, self._seconds = jax.process_index(), seconds
+
+    def done(self, place: int, problem: str) -> None:
+        self._put(f"done/{place}", problem)
+
+    def after(self, place: int) -> str:
+        """The first problem of the processes up to this place. JAX ends the job if one of them dies."""
+        problem = "" if place < 0 else self._get(f"done/{place}", self._seconds)
+        return "A process never finished." if problem is None else problem
 
     def lead(self, parts: list[Part], others: Sequence[int]) -> str:
         own, deadline, problem = _summary(parts), time.monotonic() + self._seconds, ""
@@ -72,13 +100,15 @@ class _Meeting:
         for other in others:
             answer = self._get(f"answer/{other}", deadline - time.monotonic())
             if answer != own:
-                problem = self._absent(other) if answer is None else self._difference(parts, other, answer)
+                late = other if answer is None else self._me if answer == GAVE_UP else None
+                problem = self._difference(parts, other, answer) if late is None else self._absent(late)
                 break
         self._put("verdict", problem)
         return problem
 
     def attend(self, parts: list[Part], leader: int) -> str:
         if (expected := self._get("expected", self._seconds)) is None:
+            self._put(f"answer/{self._me}", GAVE_UP)
             return self._absent(leader)
         self._put(f"answer/{self._me}", expected if expected == _summary(parts) else parts)
         verdict = self._get("verdict", 2 * self._seconds)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import enum
 import hashlib
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -15,6 +16,7 @@ from jax.sharding import Mesh
 
 import planner
 from autopm import compat
+from autopm.api import reading
 from autopm.runtime.blocks import is_key
 from autopm.settings import Settings
 from planner.ir import ops
@@ -56,9 +58,12 @@ def fingerprint(
     parts += [Part(f"the option {name}={value!r}", digest(value)) for name, value in options.items()]
     parts += [Part(f"an input {tensor}", digest(str(tensor))) for tensor in graph.inputs]
     parts += [
-        Part(f"the value of argument leaf {i}", digest(argument))
+        Part(
+            f"the value of argument leaf {i}",
+            digest(reading.whole(argument) if reading.is_stored(argument) else argument),
+        )
         for i, argument in enumerate(arguments)
-        if np.size(argument) <= SMALL_ARGUMENT
+        if math.prod(np.shape(argument)) <= SMALL_ARGUMENT
     ]
     parts += [Part(f"the values of a constant of shape {np.shape(each)}", digest(each)) for each in constants]
     return [*parts, *_steps(graph, {})]

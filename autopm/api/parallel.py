@@ -10,11 +10,11 @@ from dataclasses import replace
 from typing import Any
 
 import jax
-from jax.sharding import Mesh
+from jax.sharding import Mesh, NamedSharding
 
 from autopm import compat, meshes
 from autopm.api import annotations as annotating
-from autopm.api import calls, plans, transforms, trees
+from autopm.api import calls, plans, reading, transforms, trees
 from autopm.api.calls import Selection
 from autopm.api.profiling import Profile, profile_of
 from autopm.api.program import Prepared, Program
@@ -158,7 +158,7 @@ class Parallel:
             return False
         given: list[tuple[int | str, Any]] = [*enumerate(args), *kwargs.items()]
         traced = [value for key, value in given if not self._static.has(key, len(args))]
-        return all(map(trees.is_array, jax.tree.leaves(traced)))
+        return all(trees.is_array(leaf) and not reading.is_stored(leaf) for leaf in jax.tree.leaves(traced))
 
     def _prepare(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Prepared:
         settings = self._settings
@@ -212,7 +212,8 @@ class Parallel:
         if self._is_plain(args, kwargs):
             return self._plain.trace(*args, **kwargs)
         program, _, call, _ = self._prepare(args, kwargs)
-        shardings = program.in_shardings[len(program.in_types) - len(call.types) :]
+        inputs = program.graph.inputs[len(program.in_types) - len(call.types) :]
+        shardings = [NamedSharding(program.settings.devices, meshes.outside_spec(each.layout)) for each in inputs]
         has_devices = isinstance(program.settings.devices, Mesh)
         structs = [
             jax.ShapeDtypeStruct(shape, dtype, sharding=sharding if has_devices else None, weak_type=weak)
@@ -256,11 +257,8 @@ def on_mesh(
     donate_argnames: str | Iterable[str] | None = None,
     **changes: Any,
 ) -> Parallel:
-    """`fn` for planning on another mesh. A parallel one keeps its options, and a jitted one its donation."""
-    numbers, names = compat.donation_of(fn)
-    given: Parallel = (
-        fn if isinstance(fn, Parallel) else parallelize(fn, mesh, donate_argnums=numbers, donate_argnames=names)
-    )
+    """`fn` for planning on another mesh. A parallel one keeps its options, and a jitted one its own."""
+    given: Parallel = fn if isinstance(fn, Parallel) else parallelize(fn, mesh, **compat.options_of(fn))
     if mesh is None:
         return given
     settings = given._settings if isinstance(given._settings, Settings) else given._settings(mesh)

@@ -7,18 +7,45 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.sharding import NamedSharding
+from jax.sharding import NamedSharding, PartitionSpec
 
 from autopm import compat, meshes
+from autopm.api import reading
 from autopm.runtime.blocks import on_key_data
 from autopm.runtime.reshard import take_step
 from planner.comm.reshard import steps_between
 from planner.sharding.layout import Layout, Shape
 
 
-def placed(value: Any, sharding: NamedSharding) -> Array:
+def padded_shape(layout: Layout) -> Shape:
+    """Of the array that the blocks form side by side."""
+    return tuple(size * layout.mesh.parts(layout.axes_of(dim)) for dim, size in enumerate(layout.local_shape))
+
+
+def padded(array: Array, shape: Shape) -> Array:
+    def pad(data: Array) -> Array:
+        widths = [(0, new - old) for old, new in zip(array.shape, shape)]
+        return jnp.pad(data, [*widths, *[(0, 0)] * (data.ndim - len(shape))])
+
+    return array if array.shape == shape else on_key_data(pad, [array])
+
+
+@functools.lru_cache(64)
+def _padder(shape: Shape, sharding: NamedSharding) -> Callable[[Array], Array]:
+    return jax.jit(functools.partial(padded, shape=shape), out_shardings=sharding)
+
+
+def placed(value: Any, sharding: NamedSharding, shape: Shape) -> Array:
+    """A catalogue that the mesh does not divide is filled up to `shape`."""
+    is_short = np.shape(value) != shape
+    if reading.is_stored(value) or (is_short and not isinstance(value, Array)):
+        return reading.in_blocks(value, sharding, shape)
+    if is_short and value.sharding.device_set == sharding.device_set:
+        return _padder(shape, sharding)(placed(value, NamedSharding(sharding.mesh, PartitionSpec()), value.shape))
+    value = padded(value, shape) if is_short else value
     if isinstance(value, Array) and value.sharding == sharding:
         return value
     if sharding.is_fully_addressable:

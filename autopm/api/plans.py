@@ -121,7 +121,7 @@ class Plan(PlanRecord):
         }
 
     def _shardings(self, ports: Sequence[Port]) -> list[NamedSharding]:
-        return [NamedSharding(self._devices, meshes.partition_spec(port.tensor.layout)) for port in ports]
+        return [NamedSharding(self._devices, meshes.outside_spec(port.tensor.layout)) for port in ports]
 
     @cached_property
     def _devices(self) -> Mesh | AbstractMesh:

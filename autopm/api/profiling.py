@@ -15,7 +15,6 @@ import numpy as np
 from jax import Array, lax
 from jax.experimental import io_callback
 
-from autopm.api.placement import placed
 from autopm.api.program import Program
 from autopm.backend.emitter import Emitter
 from autopm.backend.regions import run_kernel
@@ -163,7 +162,7 @@ def profile_of(program: Program, args: Sequence[Any]) -> Profile:
     devices = program.devices.devices.ravel()
     tally = _Tally(next(i for i, device in enumerate(devices) if device.process_index == jax.process_index()))
     with program.context():
-        args = list(map(placed, args, program.in_shardings))
+        args = program.placed(args)
         plain = program.sparing.lower(*args, *program.constants).compile()  # type: ignore[attr-defined]
     jax.block_until_ready(program(*args, executable=program.jitted((), functools.partial(_Counting, tally))))
     jax.effects_barrier()

@@ -14,9 +14,9 @@ from jax import Array
 from jax.sharding import Mesh, NamedSharding
 
 from autopm import compat
-from autopm.api import cluster, collector, debugging, review
+from autopm.api import cluster, collector, debugging, reading, review
 from autopm.api.calls import Call
-from autopm.api.placement import placed
+from autopm.api.placement import padded, padded_shape, placed
 from autopm.backend import jaxdecomp
 from autopm.backend.emitter import Emitter
 from autopm.backend.kernels import native
@@ -27,6 +27,7 @@ from autopm.frontend.rules import families  # noqa: F401
 from autopm.meshes import partition_spec, resolve
 from autopm.settings import Settings
 from planner import budget
+from planner.analysis.constants import host_constants
 from planner.analysis.memory import Peak, peak_of
 from planner.ir import ops
 from planner.ir.findings import Finding
@@ -38,7 +39,7 @@ from planner.passes import order
 from planner.passes.rewriting import Context, Thrift
 from planner.passes.segments import MAX_SEGMENTS
 from planner.pipeline import Optimised, Partition, optimise, partition
-from planner.sharding.layout import Layout
+from planner.sharding.layout import Layout, Shape
 from planner.sharding.mesh import ProcessMesh
 from planner.sharding.scale import Scale
 
@@ -90,7 +91,9 @@ class Program:
         return Program(self._trace, settings, self.name, self.donated, self.root)
 
     def on_one_device(self, *args: Array) -> list[Array]:
-        return compat.evaluate(self._trace.as_written, *args)
+        return compat.evaluate(
+            self._trace.as_written, *(reading.whole(x) if reading.is_stored(x) else x for x in args)
+        )
 
     @cached_property
     @collector.paused()
@@ -192,6 +195,12 @@ class Program:
             self.settings,
             lambda other: self._partition(other, self.optimised.context, *ends).graph,
         )
+        on_host = [
+            x
+            for x, value in zip(self.optimised.graph.inputs[len(self.in_types) :], self.optimised.constants)
+            if _is_whole(value)
+        ]
+        found += host_constants(self.optimised.graph, on_host, self.scale) if self.settings.mesh.size > 1 else []
         found += review.excess(self.planned.peak, self.settings, self._least_on)
         return list(dict.fromkeys([*self.imported.findings, *found]))
 
@@ -213,10 +222,18 @@ class Program:
     def in_shardings(self) -> list[NamedSharding]:
         return self.shardings(self.graph.inputs)
 
+    @cached_property
+    def in_shapes(self) -> list[Shape]:
+        return [padded_shape(tensor.layout) for tensor in self.graph.inputs]
+
+    def placed(self, args: Sequence[Any], first: int = 0) -> list[Array]:
+        """As the executable takes them, from its input number `first` on."""
+        return list(map(placed, args, self.in_shardings[first:], self.in_shapes[first:]))
+
     @collector.paused()
     def distributed(self, *arrays: Array, emitter: Callable[[Settings], Emitter] = Emitter) -> list[Array]:
         """The program on whole sharded arrays, constants included, for use under `jit`."""
-        results = launch(self.graph, self.settings, arrays, emitter)
+        results = launch(self.graph, self.settings, list(map(padded, arrays, self.in_shapes)), emitter)
         return [compat.with_weak_type(result, aval.weak_type) for result, aval in zip(results, self.out_types)]
 
     @cached_property
@@ -247,7 +264,7 @@ class Program:
     @cached_property
     def constants(self) -> list[Array]:
         with jax.ensure_compile_time_eval():
-            return list(map(placed, self.optimised.constants, self.in_shardings[len(self.in_types) :]))
+            return self.placed(self.optimised.constants, len(self.in_types))
 
     @contextlib.contextmanager
     def context(self) -> Iterator[None]:
@@ -269,8 +286,10 @@ class Program:
     def lower(self, **options: Any) -> jax.stages.Lowered:
         weak = [aval.weak_type for aval in self.in_types] + [False] * len(self.optimised.constants)
         types = [
-            jax.ShapeDtypeStruct(tensor.shape, tensor.dtype, sharding=sharding, weak_type=is_weak)
-            for tensor, sharding, is_weak in zip(self.graph.inputs, self.in_shardings, weak)
+            jax.ShapeDtypeStruct(
+                shape, tensor.dtype, sharding=sharding, weak_type=is_weak and shape == tensor.shape
+            )
+            for tensor, shape, sharding, is_weak in zip(self.graph.inputs, self.in_shapes, self.in_shardings, weak)
         ]
         with self.context():
             return self.executable.trace(*types).lower(**options)  # type: ignore[attr-defined]
@@ -302,10 +321,14 @@ class Program:
         with self.context():
             executable, constants = executable or self.executable, self.constants
             with _dispatch:
-                results = executable(*map(placed, args, self.in_shardings), *constants)
+                results = executable(*self.placed(args), *constants)
                 if compat.CPU_QUEUE_CAN_DEADLOCK and platform == "cpu":
                     jax.block_until_ready(results)
         return results
+
+
+def _is_whole(constant: Any) -> bool:
+    return isinstance(constant, jax.core.Tracer) or not isinstance(constant, Array) or constant.is_fully_replicated
 
 
 def _dictated(graph: Graph) -> dict[Tensor, Layout]:

@@ -23,15 +23,17 @@ def inside_a_jit(program: Program, root: Program) -> Program:
         if mesh.size > 1 and program.scale.is_large(constant.size):
             source = next((op.source for op, _ in program.graph.walk() if constant in op.inputs), Source())
             message = (
-                f"{source}: {program.name} closes over {constant}, and inside an outer jit or scan each device may "
-                f"hold all {in_bytes(constant.nbytes)} of it. Pass it as an argument, of the outer function too."
+                f"{source}: {program.name} closes over {constant}, and inside an outer jit or scan each device "
+                f"may hold all {in_bytes(constant.nbytes)} of it. Pass it as an argument, to the outer one too."
             )
             warnings.warn_explicit(message, PlanWarning, *source)
     return program
 
 
 def _fields(program: Program) -> list[Tensor]:
-    return [tensor for tensor in program.graph.inputs[: len(program.in_types)] if program.scale.is_large(tensor.size)]
+    return [
+        tensor for tensor in program.graph.inputs[: len(program.in_types)] if program.scale.is_large(tensor.size)
+    ]
 
 
 def _flattens(tensor: Tensor) -> bool:

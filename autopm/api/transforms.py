@@ -24,7 +24,7 @@ from jax.interpreters import ad, mlir
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 from autopm import compat
-from autopm.api import staging
+from autopm.api import reading, staging
 from autopm.api.overflow import advice_on_overflow
 from autopm.api.program import Program
 from autopm.frontend.builder import Builder
@@ -96,6 +96,7 @@ def call(program: Program, args: Sequence[Any]) -> list[Array]:
     with _lock:
         program.variant = program.variant or Variant(program, None, program.in_types, program.out_types)
     variant, devices = program.variant, program.settings.devices
+    args = [_read(program, at, arg) if reading.is_stored(arg) else arg for at, arg in enumerate(args)]
     ambient = jax.sharding.get_abstract_mesh()
     if ambient.manual_axes:
         raise ValueError(
@@ -115,6 +116,14 @@ def call(program: Program, args: Sequence[Any]) -> list[Array]:
     specs = [sharding.spec for sharding in program.shardings(program.graph.outputs)]
     with jax.sharding.use_abstract_mesh(typed[0]):
         return jax.sharding.auto_axes(staged, out_sharding=specs)(*map(jnp.asarray, args))
+
+
+def _read(program: Program, at: int, stored: Any) -> Any:
+    """A transformation needs a `jax.Array`, which is in blocks if the mesh divides it."""
+    if not program.graph.inputs[at].layout.is_even or not isinstance(program.settings.devices, Mesh):
+        return reading.whole(stored)
+    with jax.ensure_compile_time_eval():
+        return program.placed([stored], at)[0]
 
 
 def _on_ambient_mesh(results: list[Array], program: Program) -> list[Array]:

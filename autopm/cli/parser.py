@@ -7,6 +7,7 @@ import importlib
 import importlib.metadata
 import io
 import os
+import re
 import sys
 from collections.abc import Sequence
 from typing import NoReturn
@@ -19,6 +20,17 @@ from planner.words import printable
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise UsageError(message.removeprefix("argument "))
+
+
+def _joined(words: Sequence[str]) -> list[str]:
+    """argparse takes -1e-3 for an option, unless it follows an equals sign."""
+    joined: list[str] = []
+    for word in words:
+        if joined[-1:] == ["--arg"] and re.match(r"-[\d.]", word):
+            joined[-1] += f"={word}"
+        else:
+            joined.append(word)
+    return joined
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -35,7 +47,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        options = parser.parse_args(words)
+        options = parser.parse_args(_joined(words))
         if not hasattr(options, "run"):
             parser.print_help()
             return 0

@@ -8,7 +8,9 @@ import importlib
 import importlib.util
 import inspect
 import os
+import re
 import sys
+import traceback
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from types import ModuleType
@@ -17,6 +19,7 @@ from typing import Any, NamedTuple, TypeVar
 import jax
 
 from autopm.cli.values import UsageError
+from planner.ir.tensor import Source
 
 T = TypeVar("T")
 NEEDS_VALUES = (
@@ -97,6 +100,40 @@ def with_job(
     target: str, size: int | None, arguments: Sequence[tuple[str | None, Any]], use: Callable[[Job], T]
 ) -> T:
     """Calls `use` while the arrays that a builder makes are abstract, so that none is allocated."""
+    own, sys.argv = sys.argv, [target.rpartition(":")[0]]  # the script's own argparse is to see no arguments
+    try:
+        return _with_job(target, size, arguments, functools.partial(_explaining, target, use))
+    except SystemExit as stop:
+        raise UsageError(
+            f"{target} exited with {stop.code!r} while it was loaded. Give its options defaults, or put what runs "
+            'it under if __name__ == "__main__".'
+        ) from None
+    finally:
+        sys.argv = own
+
+
+def _explaining(target: str, use: Callable[[Job], T], job: Job) -> T:
+    _check_call(target, job.fn, job.args, job.kwargs, "Give it each of its arguments, the static ones too.")
+    try:
+        return use(job)
+    except TypeError as error:
+        if not (found := re.search(r"depends on the values? of the arguments? (.+?)\.(?:\s|$)", str(error))):
+            raise
+        raise UsageError(
+            f"{_users_line(error)}: {target} needs the value of {found[1]} while it is traced. Make that static, "
+            "with static_argnames of jax.jit or autopm.parallelize, or close over it in a builder."
+        ) from None
+
+
+def _users_line(error: Exception) -> Source:
+    ours = tuple(os.path.dirname(sys.modules[name].__file__ or "") + os.sep for name in ("jax", "autopm"))
+    frames = (each for each in traceback.extract_tb(error.__traceback__) if not each.filename.startswith(ours))
+    return [Source(), *(Source(each.filename, each.lineno or 0) for each in frames)][-1]
+
+
+def _with_job(
+    target: str, size: int | None, arguments: Sequence[tuple[str | None, Any]], use: Callable[[Job], T]
+) -> T:
     fn = find(target)
     if arguments:
         args = [value for keyword, value in arguments if keyword is None]
@@ -139,6 +176,11 @@ def _job(target: str, builder: Callable[..., Any], sizes: Sequence[int]) -> Job:
             return Job(fn, args, {})
         case (fn, [*args], dict(kwargs)) if callable(fn):
             return Job(fn, args, kwargs)
+        case (fn, other, *_) if callable(fn):
+            raise UsageError(
+                f"{target} must return (function, arguments), with the arguments in a tuple, but the function is "
+                f"followed by {'an array' if hasattr(other, 'shape') else type(other).__name__}. Write (fn, (x,))."
+            )
     if not sizes and not callable(built):
         return Job(builder, (), {})
     raise UsageError(

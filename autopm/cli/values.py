@@ -113,5 +113,6 @@ def argument(text: str) -> tuple[str | None, Any]:
     return keyword, jax.ShapeDtypeStruct(sizes, jnp.dtype(name))
 
 
+@_option
 def reach(text: str) -> float | None:
     return meshes.checked_reach(float(text))

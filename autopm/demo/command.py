@@ -16,8 +16,9 @@ from jax.experimental import multihost_utils
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
 
+from autopm.api import jobs
 from autopm.api.parallel import parallelize
-from autopm.demo import job, simulation
+from autopm.demo import simulation
 
 # Past this the run on one device is left out: it would take long, or not fit.
 LARGEST_COMPARED = 256
@@ -49,7 +50,7 @@ def _between(low: int, high: int) -> Callable[[str], int]:
 def run(options: argparse.Namespace) -> int:
     try:
         _check_output(options.output)
-        job.join(options.coordinator, options.processes, options.process_id)
+        jobs.join(options.coordinator, options.processes, options.process_id)
     except ValueError as error:
         print(f"autopm demo: {error}", file=sys.stderr)
         return 2
@@ -92,7 +93,7 @@ def _demonstrate(n: int, steps: int, seed: int, output: Path) -> None:
     label = f"{devices} {jax.default_backend().upper()} device{'s' * (devices > 1)}"
     hosts = f" in {jax.process_count()} processes" if jax.process_count() > 1 else ""
     console.print(f"{n}³ particles in a box of {universe.box:g} Mpc/h, {steps} steps, on {label}{hosts}.\n")
-    parallel = parallelize(simulate, job.pencils())
+    parallel = parallelize(simulate, jax.NamedSharding(jobs.cluster_mesh(), jax.P("x", "y")))
     if first:
         console.print(f"{parallel.plan(*args)}\n")
     with progress:

@@ -19,8 +19,9 @@ class InvalidPlan(RuntimeError):
 def validate(graph: Graph) -> None:
     if graph.captures:
         raise InvalidPlan(f"The plan reads {graph.captures[0]}, which nothing makes.")
-    if not all(tensor.layout.is_even for tensor in (*graph.inputs, *graph.outputs)):
-        raise InvalidPlan("An argument or result of the plan is not in even blocks.")
+    in_blocks = all(tensor.layout.is_blocked(dim) for tensor in graph.inputs for dim in range(tensor.ndim))
+    if not in_blocks or not all(tensor.layout.is_even for tensor in graph.outputs):
+        raise InvalidPlan("An argument of the plan is not in blocks, or a result not in even ones.")
     _check(graph, set(), in_region=False)
 
 

@@ -37,7 +37,7 @@ def record(
     """The graph's inputs beyond the named `arguments` are constants. Layouts pass through `as_layout`."""
     inputs = [*arguments, *(f"constant {i}" for i in range(len(graph.inputs) - len(arguments)))]
     recorder = _Recorder(graph, mesh, scale, reasons(graph, scale, inputs, results), as_layout)
-    ports = tuple(map(Port, inputs, recorder.define(graph.inputs)))
+    ports = tuple(map(Port, inputs, recorder.define(graph.inputs), map(recorder.is_replicated, graph.inputs)))
     records = recorder.visit(graph, None, 0, 1)
     return PlanRecord(
         name,
@@ -46,7 +46,7 @@ def record(
         moved_bytes(graph),
         ports[: len(arguments)],
         ports[len(arguments) :],
-        tuple(map(Port, results, recorder.known(graph.outputs))),
+        tuple(map(Port, results, recorder.known(graph.outputs), map(recorder.is_replicated, graph.outputs))),
         tuple(records),
         tuple(dataclasses.replace(finding, source=_portable(finding.source)) for finding in findings),
         cost=cost,

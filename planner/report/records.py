@@ -128,10 +128,14 @@ class OpRecord:
 
 @dataclass(frozen=True, slots=True)
 class Port:
-    """An argument, a large constant or a result, and how it lies outside the program."""
+    """An argument, a large constant or a result, and how it lies outside the program.
+
+    It `replicates` if it is large and several devices hold the same part.
+    """
 
     name: str
     tensor: TensorRecord
+    replicates: bool = False
 
 
 class Seconds(float):

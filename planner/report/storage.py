@@ -91,9 +91,10 @@ class _Op(msgspec.Struct, omit_defaults=True):
     stray_bytes: Count = 0
 
 
-class _Port(msgspec.Struct):
+class _Port(msgspec.Struct, omit_defaults=True):
     name: str
     tensor: Count
+    replicates: bool = False
 
 
 class _Finding(msgspec.Struct):
@@ -147,7 +148,9 @@ def to_json(plan: PlanRecord) -> str:
     by_id = {tensor.id: tensor for tensor in (*(port.tensor for side in ports for port in side), *made)}
     tensors = [by_id[number] for number in range(len(by_id))]
     layouts = {layout: i for i, layout in enumerate(dict.fromkeys(tensor.layout for tensor in tensors))}
-    arguments, constants, results = ([_Port(port.name, port.tensor.id) for port in side] for side in ports)
+    arguments, constants, results = (
+        [_Port(port.name, port.tensor.id, port.replicates) for port in side] for side in ports
+    )
     document = _File(
         FORMAT,
         VERSION,
@@ -293,7 +296,7 @@ def _restored(file: _File, as_layout: Callable[[Layout], Layout]) -> PlanRecord:
         made += [*op.outputs, *(t for body in op.bodies if op.kind != "region" for t in body.inputs)]
     _require(sorted(made) == list(range(len(tensors))), "not every tensor is made exactly once")
     arguments, constants, results = (
-        tuple(Port(port.name, _at(tensors, port.tensor, "tensor")) for port in side)
+        tuple(Port(port.name, _at(tensors, port.tensor, "tensor"), port.replicates) for port in side)
         for side in (file.arguments, file.constants, file.results)
     )
     findings = (Finding(f.severity, f.code, Source(f.file, f.line), f.message, f.remedy) for f in file.findings)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import textwrap
 from collections import Counter, defaultdict
 from collections.abc import Sequence
@@ -91,6 +92,9 @@ def steps_of(plan: PlanRecord) -> list[Step]:
 
 def replication(plan: PlanRecord) -> str:
     copies = [tensor.local_bytes for op in plan.ops if op.replicates for tensor in op.outputs]
+    copies += [
+        port.tensor.local_bytes for port in (*plan.arguments, *plan.constants, *plan.results) if port.replicates
+    ]
     return f"arrays of up to {in_bytes(max(copies))} REPLICATED" if copies else "nothing replicated"
 
 
@@ -118,6 +122,8 @@ def remarks(plan: PlanRecord) -> list[str]:
         "The total has the dearest branch of each cond.": "cond" in kinds,
         "The total has no strays.": any(op.stray_bytes for op in plan.ops),
     }
+    if size := sum(math.prod(port.tensor.shape) * port.tensor.itemsize for port in plan.constants):
+        said[f"It closes over {in_bytes(size)} of constants."] = True
     notes = dict.fromkeys(printable(f"{op.source}: {op.note}.") for op in plan.ops if op.note)
     return [*(text for text, applies in said.items() if applies), *list(notes)[:MAX_FINDINGS]]
 

@@ -110,6 +110,15 @@ class Candidates:
         axes = dict(zip(dims, self._real_space))
         return Layout.blocks(self.mesh, shape, [axes.get(dim, ()) for dim in range(len(shape))])
 
+    def for_catalogue(self, shape: Shape) -> tuple[Layout, ...]:
+        """Uneven blocks, for an argument with one long dimension that the mesh does not divide."""
+        long = slots([Split(dim, 1, size, ()) for dim, size in enumerate(shape)])
+        return (
+            tuple(self.dealt(shape, long)[:1])
+            if len(long) == 1 and self.at_boundary(shape)[0].replicas > 1
+            else ()
+        )
+
     def at_boundary(self, shape: Shape) -> tuple[Layout, ...]:
         """Layouts that an argument or result can have: even blocks, over as many devices as divide it."""
         if (given := self.real_space(shape)) and given.is_even:

@@ -98,6 +98,8 @@ class _Solver:
 
     def run(self, graph: Graph, arguments: Sequence[Layout | None], results: Sequence[Layout | None]) -> Solution:
         for tensor, given in zip(graph.inputs, arguments):
+            if not given and self.scale.is_large(tensor.size):
+                given = next(iter(self.candidates.for_catalogue(tensor.shape)), None)
             outside = self.ports[tensor] = self.boundary(tensor, given)
             if given or not self.scale.is_small(tensor.size):
                 self.define(tensor, self.open_choice(tensor, 1, outside.options.layouts), 1)

@@ -6,6 +6,7 @@ import itertools
 import json
 import os
 import re
+import runpy
 import shutil
 import subprocess
 import sys
@@ -178,15 +179,39 @@ def test_demo_under_mpirun(tmp_path):
     assert_demo_ran(done.stdout, tmp_path, 2)
 
 
+@pytest.mark.parametrize("count", [20_003, pytest.param(20_000_003, marks=pytest.mark.slow)])
+def test_two_processes_paint_a_catalogue_from_files_and_store_the_grid(count, tmp_path, monkeypatch):
+    h5py, zarr = map(pytest.importorskip, ("h5py", "zarr"))
+    from tests.file_script import SHAPE, paint
+
+    monkeypatch.chdir(tmp_path)
+    points = 64 * np.random.default_rng(0).random((count, 3), np.float32)
+    np.save("points.npy", points.astype(">f4"))
+    with h5py.File("points.h5", "w") as file:
+        file["points"] = points
+    zarr.create_array("points.zarr", data=points, chunks=(count // 30, 3))
+    zarr.create_array("grid.zarr", shape=SHAPE, dtype=float, chunks=SHAPE)  # both write its one chunk
+    jobs.finish(tmp_path, [["-m", "tests.file_script"]] * 2, jobs.slurm_tasks(2, devices=2))
+    with h5py.File("grid.h5") as file:
+        grids = [np.load("grid.npy"), file["grid"][...], zarr.open_array("grid.zarr")[...]]
+    assert_close(grids, [jax.jit(paint)(points)] * 3)
+    for i in range(2):
+        seen = json.loads((tmp_path / f"seen-{i}.json").read_text())
+        assert seen["shares"] == [pytest.approx(0.5, abs=0.001)] * 3
+        assert seen["rows"] == [[0, 0], [1, 1]]
+        assert "would corrupt the HDF5 file" in seen["open"]
+        assert "its target has (64, 64)" in seen["shape"]
+        assert "process 0 did not call it within 1 s" in seen["late"]
+
+
 @pytest.mark.slow
 def test_a_killed_run_ends_and_resumes_on_another_mesh(tmp_path):
-    ocp = pytest.importorskip("orbax.checkpoint")
-    steps, folder = 100, tmp_path / "checkpoints"
-    example = [jobs.ROOT / "examples" / "long_run.py", folder, "-n", 16, "--steps", steps]
-    words = [*example, "--mesh", 2, 2, "--every", 1, "--launcher", "slurm", "--heartbeat", 20]
-    with jobs.Job(tmp_path, [words] * 2, jobs.slurm_tasks(2, devices=2)) as job:
+    steps, folder = 100, tmp_path / "run"
+    np.save(tmp_path / "noise.npy", noise := np.random.default_rng(0).normal(size=(16, 16, 16)))
+    example = [jobs.ROOT / "examples" / "long_run.py", folder, "--initial", "noise.npy", "--steps", steps]
+    with jobs.Job(tmp_path, [[*example, "--every", 1]] * 2, jobs.slurm_tasks(2, devices=2)) as job:
         deadline = time.monotonic() + jobs.PATIENCE
-        while not any(path.name.isdecimal() and int(path.name) > 1 for path in folder.glob("*")):
+        while not (folder / "position-00003.npy").exists():
             assert time.monotonic() < deadline and all(p.poll() is None for p in job.processes), job.said()
             time.sleep(0.02)
         job.processes[1].kill()
@@ -194,13 +219,22 @@ def test_a_killed_run_ends_and_resumes_on_another_mesh(tmp_path):
 
     (said,) = jobs.finish(tmp_path, [[*example, "--mesh", 1, 3, "--every", steps]], [jobs.environment(3)])
     assert 1 < int(re.search(r"Resuming after step (\d+)", said)[1]) < steps
-    universe, times = simulation.Universe(), np.linspace(simulation.START, 1.0, steps + 1)
-    expected = jax.jit(simulation.initial_conditions, static_argnums=2)(jax.random.key(0), universe, 16)
+    own = runpy.run_path(str(example[0]))
+    universe, times = simulation.Universe(box=1000.0), np.linspace(simulation.START, 1.0, steps + 1)
+    expected = jax.jit(own["begin"])(noise, universe)
     for a0, a1 in itertools.pairwise(times):
-        expected = jax.jit(simulation.step)(expected, universe, a0, a1)
-    with ocp.CheckpointManager(folder) as checkpoints:
-        assert_close(checkpoints.restore(steps, args=ocp.args.StandardRestore(expected)), expected)
+        expected = jax.jit(own["advance"])(expected, universe, a0, a1)
+    assert_close({part: np.load(path) for part, path in own["snapshot"](folder, steps).items()}, expected)
+    assert expected["light_cone"].mean() == pytest.approx(1, abs=0.02)
 
-    with jobs.Job(tmp_path, [[*example, "-n", 8]], [jobs.environment()]) as job:
+    with jobs.Job(tmp_path, [[*example, "--box", 8]], [jobs.environment()]) as job:
         assert job.wait() == [1] and "Choose another folder" in job.said()[0]
-    assert (folder / str(steps)).is_dir()
+
+
+@pytest.mark.slow
+def test_the_reconstruction_finds_the_initial_conditions(tmp_path):
+    pytest.importorskip("optax")
+    words = [jobs.ROOT / "examples" / "reconstruct.py", "-n", 16, "--steps", 2, "--iterations", 60]
+    (said,) = jobs.finish(tmp_path, [words], [jobs.environment(2)])
+    assert float(re.search(r"correlate by (\d\.\d+)", said)[1]) > 0.6
+    assert (tmp_path / "reconstruction.png").read_bytes().startswith(b"\x89PNG")

@@ -143,3 +143,21 @@ def test_a_batch_of_diffrax_solves_is_not_gathered():
     batch = noise(2, 16, 16, 8)
     run = autopm.parallelize(solve, mesh_of(2, 2), strict=True)
     assert_close(jax.vmap(run)(batch), jax.jit(jax.vmap(solve))(batch))
+
+
+def test_a_density_inside_a_sampler_gathers_nothing_when_its_argument_is_flattened():
+    def density(field):
+        return (jnp.roll(field, (1, 1), (0, 1)) * field).sum()
+
+    run = autopm.parallelize(density, mesh_of(4, 2))
+    flat = jax.jit(jax.value_and_grad(lambda vector: run(vector.reshape(16, 64, 64))))
+    vector = noise(16 * 64 * 64)
+    assert run.plan(vector.reshape(16, 64, 64)).in_shardings[0].spec[1:]
+    assert "all-gather" not in flat.lower(vector).compile().as_text()
+    assert_close(flat(vector), jax.value_and_grad(lambda vector: density(vector.reshape(16, 64, 64)))(vector))
+
+
+def test_a_large_constant_inside_an_outer_jit_is_warned_of():
+    data = noise(16, 16, 16)
+    with pytest.warns(autopm.PlanWarning, match=r"test_transforms.py:\d+: .* closes over f64\[16,16,16\]"):
+        jax.jit(autopm.parallelize(lambda x: x * data, mesh_of(2))).lower(data)

@@ -10,6 +10,7 @@ import autopm
 from autopm.backend.kernels.llvm import ptx
 from bench import h100, hlo
 from bench.contenders import shapes_only
+from tests.helpers import planned_ops
 from tests.test_corpus import CORPUS
 
 pytestmark = [pytest.mark.h100, pytest.mark.skipif(not h100.is_installed(), reason="needs JAX's CUDA plugin")]
@@ -62,3 +63,13 @@ def test_every_way_to_paint_assembles(dtype):
 def test_bad_ptx_is_noticed():
     with pytest.raises(subprocess.CalledProcessError):
         h100.assemble(".version 7.0\n.target sm_70\n.entry broken() { no_such_instruction; }")
+
+
+def test_four_hosts_get_a_mesh_whose_busier_axis_is_inside_each():
+    described = list(h100.mesh_of((4, 8)).devices.flat)
+    mesh = autopm.cluster_mesh(devices=described)
+    assert [{device.slice_index for device in row} for row in mesh.devices] == [{0}, {1}, {2}, {3}]
+    run = autopm.parallelize(lambda x: abs(jax.numpy.fft.rfftn(x)).max(), mesh)
+    ops = planned_ops(run, jax.ShapeDtypeStruct((16, 16, 16), "float32"))
+    between, inside = (sum(size for op in ops for size, _, axes in op.traffic if axis in axes) for axis in (0, 1))
+    assert between < inside

@@ -28,6 +28,16 @@ def concrete(n):
 def broken(x):
     return x @ jnp.ones(3)
 SIZE = 3
+def bare(n=8):
+    return spectrum, jnp.ones((n, n))
+def cube(x, n):
+    return jnp.zeros((n, n)) + x
+fixed = jax.jit(cube, static_argnames="n")
+def forgetful(n):
+    return fixed, (1.0,)
+def gradient(n):
+    steps = lambda x: jax.lax.fori_loop(0, 20, lambda _, x: jnp.sin(x) * x, x).sum()
+    return jax.grad(steps), (jnp.ones((n, n)),)
 """
 
 
@@ -120,6 +130,27 @@ def test_devices_ranks_the_shapes(run):
     assert "yes" not in printed and "does not fit in 1.0 KiB" in printed
 
 
+def test_a_memory_limit_is_planned_for_and_checked(run):
+    line = "sim.py:gradient -n 1024 --mesh 2x2 --memory-limit"
+    printed = run(f"plan {line} 16MiB --hardware h100").out
+    assert "does steps again" in printed and "It fits" in printed and "Estimated time" in printed
+    assert "does not fit" in run(f"plan {line} 2MiB").out
+    assert "[memory-limit]" in run(f"check {line} 2MiB", 1).out
+    assert "0 errors" in run(f"check {line} 16MiB").out
+
+
+def test_x64_says_when_it_doubles_the_memory(run):
+    assert "so a device needs" in run("plan sim.py:build -n 64 --mesh 2 --x64").out
+    assert "--x64" not in run("plan sim.py:spectrum --arg 64x64 --mesh 2 --x64").out
+
+
+def test_a_script_keeps_its_own_options_and_static_arguments(run):
+    Path("script.py").write_text("import argparse; argparse.ArgumentParser().parse_args(); from sim import fixed")
+    assert "cube on mesh" in run("plan script.py:fixed --mesh 2 --arg -1e-3 --arg n=8").out
+    Path("strict.py").write_text("import sys; sys.exit(2)")
+    assert "exited with 2" in run("plan strict.py:main --mesh 2", 2).err
+
+
 def test_halo_reaches_the_plan(run):
     force = ROOT / "bench" / "corpus" / "force.py"
     assert "halo 3, 12 B a stray" in run(f"plan {force}:build --mesh 2x2 -n 32 --halo 3").out
@@ -173,6 +204,11 @@ def test_an_error_in_the_function_keeps_its_traceback(run):
         ("sim.py:build -n 8 --mesh 2 --memory-limit big", "80GiB"),
         ("sim.py:build -n 8 --mesh 2 --json sim.py", "Will not write over"),
         ("sim.py:build -n 8 --mesh 2 --html no/plan.html", "folder that exists"),
+        ("sim.py:bare --mesh 2", "followed by an array"),
+        ("sim.py:bare -n 8 --mesh 2", "followed by an array"),
+        ("sim.py:forgetful -n 8 --mesh 2", "the static ones too"),
+        ("sim.py:cube --mesh 2 --arg -1e-3 --arg 8", "sim.py:22: sim.py:cube needs the value of n"),
+        ("sim.py:build -n 8 --mesh 2 --reach -1", "rms displacement"),
         ("gone.json", "no plan file"),
         (".", "Cannot read"),
         ("cut.json", "damaged"),

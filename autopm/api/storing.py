@@ -1,0 +1,150 @@
+"""`store`: from sharded arrays into files, block by block."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+
+from autopm.api import cluster
+from autopm.api.fingerprint import Part, digest
+from autopm.api.npy import NpyFile
+
+# Libraries that keep a picture of their file in each process, which another's writes make wrong.
+ONE_WRITER = ("h5py", "h5netcdf", "netCDF4", "tables")
+
+
+def store(arrays: Any, targets: Any) -> None:
+    """Writes each block of each array once, from a process that holds it: `store(density, "density.npy")`.
+
+    `targets` is a pytree like `arrays`. A target is a path that ends in `.npy`, anything that has the array's
+    shape and takes slice assignment, or a function that gives a context manager for such a thing. Each process
+    opens that in its turn, which is the way to share an HDF5 file. All processes that hold blocks must call this.
+
+    A path gets its file only when all the arrays are whole. Whatever fails in one process raises in all.
+    """
+    leaves, tree = jax.tree.flatten_with_path(arrays)
+    try:
+        given = tree.flatten_up_to(targets)
+    except ValueError:
+        raise ValueError(
+            f"store needs a target for each array, in their structure {tree}, not {targets!r:.80}."
+        ) from None
+    names = [f"array{jax.tree_util.keystr(path)}" for path, _ in leaves]
+    values = [_checked(name, leaf) for name, (_, leaf) in zip(names, leaves)]
+    holders = {
+        device.process_index for each in values if isinstance(each, Array) for device in each.sharding.device_set
+    }
+    group = tuple(sorted(holders | {jax.process_index()}))
+    described = [
+        f"{name} {x.dtype}{list(x.shape)} for {_label(target)}" for name, x, target in zip(names, values, given)
+    ]
+    cluster.compare("store", group, lambda: [Part(text, digest(text)) for text in described])
+    jobs: list[_Job] = []
+    cluster.on_all(group, lambda: jobs.extend(_Job(*each, group) for each in zip(names, values, given)))
+    files = [job.target for job in jobs if isinstance(job.target, NpyFile)]
+    if len({file.path for file in files}) < len(files):
+        raise ValueError("store got the same path for two arrays. Give each a file of its own.")
+    own = files * (jax.process_index() == group[0])
+    try:
+        cluster.on_all(group, lambda: [file.begin() for file in own])
+        for job in jobs:
+            cluster.on_all(group, job.write, job.takes_turns)
+        cluster.on_all(group, lambda: [step(file) for step in (NpyFile.seal, NpyFile.publish) for file in own])
+    finally:
+        for file in own:
+            file.discard()
+
+
+def _checked(name: str, leaf: Any) -> Array | np.ndarray:
+    if isinstance(leaf, jax.core.Tracer):
+        raise TypeError(f"store cannot write {name} while it is traced. Return it, and store it outside.")
+    value = leaf if isinstance(leaf, Array) else np.asarray(leaf)
+    if not jax.dtypes.issubdtype(value.dtype, np.number) and value.dtype != bool:
+        raise TypeError(
+            f"store writes arrays of numbers, but {name} is of {value.dtype}. For keys, store their key_data."
+        )
+    return value
+
+
+def _label(target: Any) -> str:
+    return os.path.basename(target) if isinstance(target, str | os.PathLike) else type(target).__name__
+
+
+class _Job:
+    def __init__(self, name: str, array: Array | np.ndarray, target: Any, group: tuple[int, ...]) -> None:
+        self.name, self.array, self.target, self.group = name, array, target, group
+        self.is_opener = callable(target) and not hasattr(target, "__setitem__")
+        if isinstance(target, str | os.PathLike):
+            self.target = self._file(os.fspath(target))
+        elif not self.is_opener:
+            self._check(target)
+            is_parallel = getattr(getattr(target, "file", None), "driver", "") == "mpio"
+            if len(group) > 1 and type(target).__module__.partition(".")[0] in ONE_WRITER and not is_parallel:
+                raise ValueError(
+                    f"Several processes would corrupt the HDF5 file that is open for {name}. Close it, and pass a "
+                    "context manager's function that opens it and gives the dataset: they will take turns."
+                )
+
+    def _file(self, path: str) -> NpyFile:
+        if not path.endswith(".npy") or os.path.isdir(path):
+            raise ValueError(
+                f"store takes a path that ends in .npy, not {path!r}. For HDF5 or Zarr, pass the dataset."
+            )
+        if np.dtype(self.array.dtype.str) != self.array.dtype:
+            raise TypeError(f"A .npy file cannot hold {self.array.dtype}. Convert {self.name} to float32.")
+        return NpyFile(path, self.array.shape, self.array.dtype, self.group[0])
+
+    def _check(self, target: Any) -> None:
+        if isinstance(target, Array) or not hasattr(target, "__setitem__"):
+            raise TypeError(
+                f"The target of {self.name} is a {type(target).__name__}, which takes no slice assignment."
+            )
+        if (shape := tuple(getattr(target, "shape", self.array.shape))) != self.array.shape:
+            raise ValueError(f"{self.name} has the shape {self.array.shape}, but its target has {shape}.")
+        dtype = getattr(target, "dtype", None)
+        if isinstance(dtype, np.dtype) and not np.can_cast(self.array.dtype, dtype, "same_kind"):
+            raise TypeError(
+                f"{self.name} is {self.array.dtype}, which its target of {dtype} cannot hold. Convert it first."
+            )
+
+    @functools.cached_property
+    def takes_turns(self) -> bool:
+        """Unless no two processes touch one chunk, as Zarr names them."""
+        if isinstance(self.target, NpyFile) or not isinstance(self.array, Array):
+            return False
+        chunks = getattr(self.target, "shards", None) or getattr(self.target, "chunks", None)
+        if not chunks or not type(self.target).__module__.startswith("zarr"):
+            return True
+        block = self.array.sharding.shard_shape(self.array.shape)
+        return any(own % chunk and own != size for own, chunk, size in zip(block, chunks, self.array.shape))
+
+    def _blocks(self) -> Iterator[tuple[tuple[slice, ...], Any]]:
+        array = self.array
+        if not isinstance(array, Array) or array.is_fully_addressable:
+            if jax.process_index() != self.group[0]:
+                return
+            if not isinstance(array, Array):
+                yield tuple(slice(0, size) for size in array.shape), array
+                return
+        for shard in array.addressable_shards:
+            if shard.replica_id == 0:
+                yield (
+                    tuple(slice(*span.indices(size)[:2]) for span, size in zip(shard.index, array.shape)),
+                    shard.data,
+                )
+
+    def write(self) -> None:
+        opener: Callable[[], Any] = self.target if self.is_opener else lambda: contextlib.nullcontext(self.target)
+        with opener() as target:
+            self._check(target)
+            for index, block in self._blocks():
+                if block.size:
+                    target[index] = np.asarray(block)
+            getattr(target, "flush", lambda: None)()
