@@ -46,5 +46,10 @@ class Settings:
         return compat.platform_of(self.devices.devices.flat[0]) if isinstance(self.devices, Mesh) else "cuda"
 
     @property
+    def has_cufft(self) -> bool:
+        """A mesh that has neither devices nor hardware plans as the CPU devices that it is tried on."""
+        return self.platform == "cuda" and (isinstance(self.devices, Mesh) or self.mesh.hardware is not None)
+
+    @property
     def abstract_mesh(self) -> AbstractMesh:
         return self.devices.abstract_mesh if isinstance(self.devices, Mesh) else self.devices

@@ -108,8 +108,8 @@ def accuracy(run: Any, *args: Any) -> Accuracy:
         - used.alias_size_in_bytes
     )
     planned = plan.peak_bytes
-    if (program := run._prepare(args, {}).program).settings.platform == "cuda":  # XLA leaves cuFFT's room out
-        planned = peak_of(program.graph, program.donated, "cuda", with_fft_library=False).bytes
+    if (program := run._prepare(args, {}).program).settings.has_cufft:  # XLA leaves cuFFT's room out
+        planned = peak_of(program.graph, program.donated).bytes
     return Accuracy(plan.moved_bytes, collective_bytes(compiled.as_text()), planned, peak)
 
 

@@ -55,7 +55,7 @@ def abstract(build, n):
         pytest.param("stencils", 18, (4, 2), "auto", marks=core),
         ("waves", 16, (2, 2), "auto"),
         ("force", 16, (1, 1), "auto"),
-        ("runaway", 18, (5,), 2),
+        pytest.param("runaway", 18, (5,), 2, marks=slow),
         pytest.param("runaway", 16, (2, 2, 2), (0, 1, 2), marks=slow),
         ("catalogue", 18, (4, 2), "auto"),
         ("chunked", 18, (4, 2), "auto"),

@@ -129,7 +129,7 @@ class Program:
         dictated = _dictated(self.imported.graph)
         ends = ([dictated.get(t) for t in side] for side in (optimised.graph.inputs, self.imported.graph.outputs))
         found = self._partition(optimised.graph, optimised.context, *ends)
-        return Attempt(optimised, found, peak_of(found.graph, self.donated, self.settings.platform))
+        return Attempt(optimised, found, peak_of(found.graph, self.donated, self.settings.has_cufft))
 
     @cached_property
     def planned(self) -> Attempt:

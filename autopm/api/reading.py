@@ -48,9 +48,8 @@ def in_blocks(stored: Any, sharding: NamedSharding, shape: Shape) -> Array:
             slice(min(at, size), min(at + extent, size)) for at, extent, size in zip(starts, extents, stored.shape)
         ]
         found = np.zeros(extents, dtype)
-        part = found[(*(slice(span.stop - span.start) for span in spans), ...)]
-        if part.size:
-            part[...] = stored[tuple(spans)]
+        if all(span.stop > span.start for span in spans):
+            found[tuple(slice(span.stop - span.start) for span in spans)] = stored[tuple(spans)]
         return found
 
     places = {

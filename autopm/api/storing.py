@@ -31,17 +31,15 @@ def store(arrays: Any, targets: Any) -> None:
     """
     leaves, tree = jax.tree.flatten_with_path(arrays)
     try:
-        given = tree.flatten_up_to(targets)
+        given = tree.flatten_up_to(targets)  # type: ignore[attr-defined]
     except ValueError:
         raise ValueError(
             f"store needs a target for each array, in their structure {tree}, not {targets!r:.80}."
         ) from None
     names = [f"array{jax.tree_util.keystr(path)}" for path, _ in leaves]
     values = [_checked(name, leaf) for name, (_, leaf) in zip(names, leaves)]
-    holders = {
-        device.process_index for each in values if isinstance(each, Array) for device in each.sharding.device_set
-    }
-    group = tuple(sorted(holders | {jax.process_index()}))
+    devices: list[Any] = [device for x in values if isinstance(x, Array) for device in x.sharding.device_set]
+    group = tuple(sorted({jax.process_index(), *(device.process_index for device in devices)}))
     described = [
         f"{name} {x.dtype}{list(x.shape)} for {_label(target)}" for name, x, target in zip(names, values, given)
     ]
@@ -53,7 +51,7 @@ def store(arrays: Any, targets: Any) -> None:
         raise ValueError("store got the same path for two arrays. Give each a file of its own.")
     own = files * (jax.process_index() == group[0])
     try:
-        cluster.on_all(group, lambda: [file.begin() for file in own])
+        cluster.on_all(group, lambda: list(map(NpyFile.begin, own)))
         for job in jobs:
             cluster.on_all(group, job.write, job.takes_turns)
         cluster.on_all(group, lambda: [step(file) for step in (NpyFile.seal, NpyFile.publish) for file in own])

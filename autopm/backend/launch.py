@@ -63,7 +63,7 @@ class _Launcher(Emitter):
         self.inner = inner
         self.constants: dict[Tensor, Op] = {}
 
-    def run(self, graph: Graph, blocks: Sequence[Array], outer: Env) -> list[Array]:
+    def run(self, graph: Graph, blocks: Sequence[Array], outer: Env, fetched: int | None = None) -> list[Array]:
         self.inner.note_fetches(graph)
         self.constants |= {op.output: op for op in graph.ops if isinstance(op, ops.Constant)}
         env = dict(outer) | dict(zip(graph.inputs, map(self.held, graph.inputs, blocks)))

@@ -32,9 +32,7 @@ class Peak(NamedTuple):
         return Peak(self.bytes + size, tuple(sorted([*self.alive, *more], key=lambda line: -line.bytes)))
 
 
-def peak_of(
-    graph: Graph, donated: Sequence[int] = (), platform: str = "cpu", with_fft_library: bool = True
-) -> Peak:
+def peak_of(graph: Graph, donated: Sequence[int] = (), has_cufft: bool = False) -> Peak:
     spare, ends = [graph.inputs[i].local_bytes for i in donated], []
     makers = {tensor: op for op in graph.ops for tensor in op.outputs}
     for tensor in graph.outputs:
@@ -50,7 +48,7 @@ def peak_of(
     parts = [
         *arguments,
         *ends,
-        *_Estimate(on_host(graph), platform, with_fft_library).peak(graph, set(graph.outputs)),
+        *_Estimate(on_host(graph), has_cufft).peak(graph, set(graph.outputs)),
     ]
     by_line: dict[Source, list[Alive]] = defaultdict(list)
     for part in sorted((part for part in parts if part.bytes), key=lambda part: -part.bytes):
@@ -121,8 +119,7 @@ def stored(graph: Graph) -> list[tuple[Op, list[Tensor]]]:
 
 class _Estimate(NamedTuple):
     offloaded: Collection[Tensor]
-    platform: str
-    with_fft_library: bool
+    has_cufft: bool
 
     def peak(self, graph: Graph, placed: Collection[Tensor]) -> list[Alive]:
         """The most that the graph's own ops hold at once. The `placed` tensors have a home outside it."""
@@ -155,7 +152,7 @@ class _Estimate(NamedTuple):
             carries = op.carries if isinstance(op, ops.Scan) else None
             return max((self.peak(body, _in_place(body, carries)) for body in op.bodies), key=_total)
         size = op.scratch_bytes()
-        if isinstance(op, ops.Fft) and self.platform == "cuda" and self.with_fft_library:
+        if isinstance(op, ops.Fft) and self.has_cufft:
             # cuFFT works in a buffer as large as the spectrum, and an inverse real transform spoils a copy of it.
             size += max(op.inputs[0].local_bytes, op.output.local_bytes) * (1 + (op.transform == "irfft"))
         return [Alive(op.source, size, f"work space of {op.name}")]

@@ -69,7 +69,7 @@ class _TravellingRows(ListedRows):
 
     def _sides(self) -> tuple[set[Value], set[Value]]:
         """The values that only the row's home can load, and all that depend on the device that it travels to."""
-        names, homebound, foreign = self.draft.operand_names, set(), set()
+        names, homebound, foreign = self.draft.operand_names, set[Value](), set[Value]()
         for value, step in enumerate(self.draft.steps):
             name = names[step.operand] if isinstance(step, Load) else None
             is_visited = name == ARRIVED or (isinstance(name, Position) and name.is_abroad) or value in self.reads
@@ -103,7 +103,7 @@ class _TravellingRows(ListedRows):
     def _parcels(self, way: str, values: Sequence[Value]) -> tuple[dict[Hashable, Store], dict[Value, Value]]:
         """A store for the values of each type, and the columns that hold them when they have arrived."""
         stores: dict[Hashable, Store] = {}
-        columns = {}
+        columns: dict[Value, Value] = {}
         for dtype in dict.fromkeys(map(self.draft.dtype, values)):
             own = tuple(value for value in values if self.draft.dtype(value) == dtype)
             stores[way, dtype] = Store(buffer := Buffer(dtype, (1, self.slots, len(own))), own)

@@ -7,6 +7,7 @@ import functools
 from planner.ir import make, ops
 from planner.ir.builder import Builder
 from planner.ir.graph import Graph, Op
+from planner.ir.rows import RowOp
 from planner.ir.tensor import Tensor, is_inexact
 from planner.passes.rewriting import Context, graph_pass, rewrites, rewritten
 
@@ -43,7 +44,7 @@ def hide_looped_masks(graph: Graph, context: Context) -> Graph:
         if not op.bodies and fixed.issuperset(op.inputs):
             fixed.update(op.outputs)
     hidden = fixed & {tensor for op in every if op.bodies for tensor in op.reads}
-    for scan in (op for op in every if isinstance(op, ops.Scan)):
+    for scan in (op for op in every if isinstance(op, ops.Scan) and op.length > 1):
         for tensor in (*scan.reads, *scan.bodies[0].outputs):
             while isinstance(maker := makers.get(tensor), ops.Reshape | ops.Transpose | ops.Broadcast):
                 tensor = maker.inputs[0]
@@ -61,7 +62,7 @@ def hide_constant_masks(graph: Graph, context: Context) -> Graph:
     for op, _ in graph.walk():
         if isinstance(op, ops.Constant | ops.LargeConstant):
             folded.update(each for each in op.outputs if context.embeds(each.size, each.nbytes))
-        elif op.inputs and not op.bodies and folded.issuperset(op.inputs):
+        elif isinstance(op, RowOp | ops.Annotation) and op.inputs and folded.issuperset(op.inputs):
             folded.update(op.outputs)
     return _with_hidden(graph, context, folded)
 

@@ -146,7 +146,7 @@ class _Pair:
             stored: Sequence[Tensor] = []
             with builder.at(Place.of(self.forward)):
                 if schedule:
-                    state, stored = self._advanced(builder, schedule, held, *entry)
+                    state, stored = self._advanced(builder, schedule, held, entry)
                     known |= dict(zip(self.state, state))
                 again = dict(zip(self.wanted, self._turn(builder, known, list(self.wanted.values()))))
             made = builder.inline(body, [again.get(old, new) for old, new in zip(body.inputs, ports)])
@@ -156,10 +156,10 @@ class _Pair:
         return builder.add(loop, inputs, [each.type for each in (*held, *op.outputs)])[len(held) :]
 
     def _advanced(
-        self, builder: Builder, schedule: revolve.Schedule, held: Sequence[Tensor], depth: Tensor, *span: Tensor
+        self, builder: Builder, schedule: revolve.Schedule, held: Sequence[Tensor], entry: Sequence[Tensor]
     ) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
         """A turn's state, from the nearest one that is stored, and the slots with those on the way."""
-        length, count = self.forward.length, len(self.state)
+        length, count, (depth, begin, end) = self.forward.length, len(self.state), entry
         turns = [step for turn, run in enumerate(schedule.runs) for step in range(run[0], turn)]
         slots = [
             slot
@@ -178,7 +178,7 @@ class _Pair:
             ]
 
         start = [make.element(builder, each, depth) for each in held]
-        made = _counting(builder, *span, step, [*start, *held], turns=-(-len(turns) // length))
+        made = _counting(builder, begin, end, step, [*start, *held], turns=-(-len(turns) // length))
         return made[:count], made[count:]
 
 

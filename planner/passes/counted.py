@@ -36,7 +36,7 @@ def uncount(builder: Builder, op: ops.Scan) -> Sequence[Tensor] | None:
 
 def counters_of(builder: Builder, op: ops.Scan) -> dict[Tensor, tuple[int, int]]:
     """The start and the step of each carry that counts the turns."""
-    (body,), found = op.bodies, {}
+    (body,), found = op.bodies, dict[Tensor, tuple[int, int]]()
     for port, end, start in zip(body.inputs[: op.carries], body.outputs, op.inputs):
         step = builder.applied(end, "add")
         if step and step.inputs[0] is port and not port.ndim and category(port.dtype) == "int":

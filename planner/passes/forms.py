@@ -17,7 +17,11 @@ from planner.passes.widening import MAX_DEPTH
 from planner.sharding.layout import Shape
 
 # XLA's integer division rounds towards zero.
-_FUNCTIONS = EXACT | {"rem": np.fmod, "div": lambda x, y: (x - np.fmod(x, y)) // y, "sign": np.sign}
+_FUNCTIONS: dict[str, Any] = EXACT | {
+    "rem": np.fmod,
+    "div": lambda x, y: (x - np.fmod(x, y)) // y,
+    "sign": np.sign,
+}
 
 
 class Unknown(Exception):

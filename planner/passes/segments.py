@@ -96,13 +96,13 @@ class _Segments:
 
     def _needs(self) -> tuple[dict[Tensor, int], dict[int, int]]:
         """The segment that has each tensor last, and the op before which each segment is done again."""
-        steps, homes = self.graph.ops, {}
+        steps, homes = self.graph.ops, dict[Tensor, int]()
         for number, (start, stop) in enumerate(itertools.pairwise([*self.cuts, self.peak])):
             homes |= {t: number for op in steps[start:stop] for t in (*op.reads, *op.outputs) if t in self.made}
         uses: list[list[int]] = [[] for _ in self.cuts]
         for at, op in enumerate(steps[self.peak :], self.peak):
-            for tensor in filter(homes.__contains__, op.reads):
-                uses[homes[tensor]].append(at)
+            for home in (homes[tensor] for tensor in op.reads if tensor in homes):
+                uses[home].append(at)
         moments, earliest = {}, statistics.median_low(uses[-1] or [self.peak])
         for number in reversed(range(len(self.cuts) - 1)):
             if later := [at for at in uses[number] if at >= earliest]:

@@ -76,7 +76,7 @@ def _among_components(builder: Builder, op: ops.Indexing) -> Tensor | None:
         return None
     values, totals = flat(rows, row_order, len(places)), []
     for place in range(cells.shape[0]):
-        terms = (make.sliced(builder, values, 0, at, 1) for at in np.flatnonzero(places == place))
+        terms = (make.sliced(builder, values, 0, at, 1) for at in np.flatnonzero(places == place).tolist())
         totals.append(
             functools.reduce(
                 functools.partial(_merged, builder, how="sum"), terms, make.sliced(builder, cells, 0, place, 1)

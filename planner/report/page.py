@@ -56,7 +56,7 @@ def to_html(plan: PlanRecord) -> str:
             [
                 printable(f"{op.id} {op.type} {' '.join(t.type for t in op.outputs[:2])}"),
                 str(op),
-                op.collectives > 0,
+                op.collectives > 0 and op.kind not in summary.STRAY_KINDS,
             ]
             for op in plan.ops
         ],

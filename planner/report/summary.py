@@ -57,7 +57,7 @@ class Step(NamedTuple):
             if op.halo is not None:
                 widths = [str(width) for width in op.halo if width]
                 halo = "x".join(widths if len(set(widths)) > 1 else widths[:1])
-                words.append(f"halo {halo}" if halo else "routed")
+                words.append(f"halo {halo}, strays routed" if halo else "routed")
         if price := sum(op.stray_bytes for op in self.ops):
             words.append(f"{in_bytes(price)} a stray")
         moving = [op for op in self.ops if op.collectives and op.halo is None and op.kind not in STRAY_KINDS]

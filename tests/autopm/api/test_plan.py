@@ -36,7 +36,9 @@ def test_summary_has_totals_then_steps_by_line():
 
 
 def test_summary_tells_of_halos():
-    assert re.search(r"_pm.py:\d+ +scatter-add .* halo \d+, 12 B a stray", str(corpus_plan("corpus.force")))
+    assert re.search(
+        r"_pm.py:\d+ +scatter-add .* halo \d+, strays routed, 12 B a stray", str(corpus_plan("corpus.force"))
+    )
 
 
 def test_summary_of_many_steps_and_findings_fits_a_screen():

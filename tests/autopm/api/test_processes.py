@@ -149,6 +149,7 @@ def test_demo_with_an_explicit_coordinator(tmp_path):
     assert_demo_ran("".join(said), tmp_path, 4)
 
 
+@pytest.mark.slow
 def test_demo_under_slurm(tmp_path):
     assert_demo_ran("".join(jobs.finish(tmp_path, [DEMO] * 2, jobs.slurm_tasks(2))), tmp_path, 2)
 

@@ -13,6 +13,8 @@ from bench.contenders import shapes_only
 from tests.helpers import planned_ops
 from tests.test_corpus import CORPUS
 
+# `runaway` is the program of `force`, and the others take long.
+LONG = ("runaway", "chunked", "lightcone")
 pytestmark = [pytest.mark.h100, pytest.mark.skipif(not h100.is_installed(), reason="needs JAX's CUDA plugin")]
 
 
@@ -30,7 +32,9 @@ def assembled(lowered):
     return sources
 
 
-@pytest.mark.parametrize("name", CORPUS)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.slow] * (name in LONG)) for name in CORPUS]
+)
 def test_the_corpus_compiles_for_two_hosts(name):
     fn, args = shapes_only(name, 128)
     run = autopm.parallelize(fn, h100.mesh_of((2, 2)), kernels="native")

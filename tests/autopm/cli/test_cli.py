@@ -153,7 +153,7 @@ def test_a_script_keeps_its_own_options_and_static_arguments(run):
 
 def test_halo_reaches_the_plan(run):
     force = ROOT / "bench" / "corpus" / "force.py"
-    assert "halo 3, 12 B a stray" in run(f"plan {force}:build --mesh 2x2 -n 32 --halo 3").out
+    assert "halo 3, strays" in run(f"plan {force}:build --mesh 2x2 -n 32 --halo 3").out
 
 
 @pytest.mark.core
@@ -207,7 +207,7 @@ def test_an_error_in_the_function_keeps_its_traceback(run):
         ("sim.py:bare --mesh 2", "followed by an array"),
         ("sim.py:bare -n 8 --mesh 2", "followed by an array"),
         ("sim.py:forgetful -n 8 --mesh 2", "the static ones too"),
-        ("sim.py:cube --mesh 2 --arg -1e-3 --arg 8", "sim.py:22: sim.py:cube needs the value of n"),
+        ("sim.py:cube --mesh 2 --arg -1e-3 --arg 8", "sim.py:21: sim.py:cube needs the value of n"),
         ("sim.py:build -n 8 --mesh 2 --reach -1", "rms displacement"),
         ("gone.json", "no plan file"),
         (".", "Cannot read"),

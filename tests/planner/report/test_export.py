@@ -43,7 +43,7 @@ def test_a_version_1_file_still_opens():
     assert plan.moved_bytes == sum(op.moved_bytes * op.trips for op in plan.ops) > 0
     assert plan.in_shardings[0].spec == P("x", "y") and plan.findings
     assert {"scan", "region", "halo_fill", "reshard"} <= {op.kind for op in plan.ops}
-    assert re.search(r"sim.py:\d+ +gather .* halo 2 +3 ", str(plan))
+    assert re.search(r"sim.py:\d+ +gather .* halo 2, strays routed +3 ", str(plan))
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
