@@ -216,7 +216,7 @@ def test_a_read_stores_no_corners_however_it_sums_them(combine):
 
     args = noise(16, 16, 16), noise(16, 16, 16, 3)
     (region,) = regions(assert_same(read, *args, halo=2), *args)
-    assert [tensor.shape for tensor in region.results] == [(16, 16, 16)]
+    assert [tensor.shape for tensor in region.outputs] == [(16, 16, 16), (16**3,)]  # and destinations
 
 
 class TestWhatAKernelCannotHold:
