@@ -67,12 +67,12 @@ class _Segments:
         self.peak = int(np.argmax(self._alive(len(graph.ops))))
         self.cuts = self._cuts()
 
-    def _alive(self, end: int) -> np.ndarray:
-        """Before each op, the bytes that one of those before `end` will still read."""
+    def _alive(self, end: int, start: int = 0) -> np.ndarray:
+        """Before each op, the bytes that were made from op `start` on, and that one before `end` will read."""
         last = {tensor: at for at, op in enumerate(self.graph.ops[:end]) for tensor in op.reads}
         changes = np.zeros(end + 2)
         for tensor, at in self.made.items():
-            if tensor in last:
+            if tensor in last and at >= start:
                 changes[[at + 1, last[tensor] + 1]] += tensor.nbytes, -tensor.nbytes
         return changes.cumsum()[: end + 1]
 
@@ -104,9 +104,11 @@ class _Segments:
             for home in (homes[tensor] for tensor in op.reads if tensor in homes):
                 uses[home].append(at)
         moments, earliest = {}, statistics.median_low(uses[-1] or [self.peak])
+        widths = self._alive(len(steps), self.peak)
         for number in reversed(range(len(self.cuts) - 1)):
             if later := [at for at in uses[number] if at >= earliest]:
-                moments[number], earliest = later[0], statistics.median_low(later)
+                narrowest = later[0] - int(np.argmin(widths[earliest : later[0] + 1][::-1]))
+                moments[number], earliest = narrowest, statistics.median_low(later)
         return homes, moments
 
     def recomputed(self) -> Graph:
