@@ -27,7 +27,9 @@ def best(run: Callable[..., Any], *args: Any) -> float:
 def this_machine() -> dict[str, float]:
     """A device's share of what a large product and a large sum reach. A link is a copy."""
     matrix, vector = jnp.ones((2048, 2048)), jnp.ones(2**25)
-    bandwidth = 3 * vector.nbytes / best(jax.jit(jnp.add), vector, vector + 1) / DEVICES
+    # In place, since a fresh array's first touch takes longer than the sum.
+    sums = jax.jit(lambda x, y: jax.lax.fori_loop(0, 20, lambda _, x: x + y, x))
+    bandwidth = 20 * 3 * vector.nbytes / best(sums, vector, vector + 1) / DEVICES
     return {
         "flops": 2 * len(matrix) ** 3 / best(jax.jit(jnp.matmul), matrix, matrix) / DEVICES,
         "memory_bandwidth": bandwidth,

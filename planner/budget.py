@@ -4,25 +4,46 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Protocol, TypeVar
+from typing import NamedTuple
 
+from planner.analysis.memory import Peak
 from planner.passes.rewriting import Thrift
+from planner.pipeline import Optimised, Partition
 
 # With fewer checkpoints than this a run takes so long that all other means come first.
 FEW_SLOTS = 3
 
 
-class Attempt(Protocol):
+class Attempt(NamedTuple):
+    optimised: Optimised
+    partition: Partition
+    peak: Peak
+
     @property
-    def peak_bytes(self) -> int: ...
+    def peak_bytes(self) -> int:
+        return self.peak.bytes
 
 
-Planned = TypeVar("Planned", bound=Attempt)
+def as_compiled(
+    limit: float, plan: Callable[[Thrift], Attempt], steps: int, measure: Callable[[Attempt], int]
+) -> Attempt:
+    """As `within`, but a plan near the limit is measured. Each time that it needs more, more is given up."""
+    unforeseen = 0
+
+    def corrected(thrift: Thrift) -> Attempt:
+        found = plan(thrift)
+        return found._replace(peak=found.peak.with_more(unforeseen))
+
+    while limit / 2 < (best := within(limit, corrected, steps)).peak_bytes <= limit:
+        if (held := measure(best)) <= limit:
+            break
+        unforeseen += held - best.peak_bytes
+    return best
 
 
-def within(limit: float, plan: Callable[[Thrift], Planned], steps: int) -> Planned:
+def within(limit: float, plan: Callable[[Thrift], Attempt], steps: int) -> Attempt:
     """The first plan that fits, from the fastest on, or else the leanest. No loop has more `steps`."""
-    again, tried = Thrift(recomputes=True), list[Planned]()
+    again, tried = Thrift(recomputes=True), list[Attempt]()
     lean = replace(again, is_lean=True)
     ladder = [Thrift(), replace(again, keeps_grids=True), again, replace(again, slots=FEW_SLOTS)]
     for thrift in (*ladder, Thrift(is_lean=True), replace(lean, slots=FEW_SLOTS), replace(lean, slots=1)):
@@ -33,7 +54,7 @@ def within(limit: float, plan: Callable[[Thrift], Planned], steps: int) -> Plann
     return min(tried, key=lambda each: each.peak_bytes)
 
 
-def _with_most_slots(limit: float, plan: Callable[[Thrift], Planned], thrift: Thrift, too_many: int) -> Planned:
+def _with_most_slots(limit: float, plan: Callable[[Thrift], Attempt], thrift: Thrift, too_many: int) -> Attempt:
     """Each slot takes about the same room, so a line through the last two plans finds the number."""
     assert thrift.slots
     slots, best = thrift.slots, plan(thrift)

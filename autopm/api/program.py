@@ -28,7 +28,8 @@ from autopm.meshes import partition_spec, resolve
 from autopm.settings import Settings
 from planner import budget
 from planner.analysis.constants import host_constants
-from planner.analysis.memory import Peak, peak_of
+from planner.analysis.memory import peak_of
+from planner.budget import Attempt
 from planner.ir import ops
 from planner.ir.findings import Finding
 from planner.ir.graph import Graph
@@ -53,16 +54,6 @@ class Imported(NamedTuple):
     graph: Graph
     scale: Scale
     findings: list[Finding]
-
-
-class Attempt(NamedTuple):
-    optimised: Optimised
-    partition: Partition
-    peak: Peak
-
-    @property
-    def peak_bytes(self) -> int:
-        return self.peak.bytes
 
 
 class Program:
@@ -136,17 +127,7 @@ class Program:
         if (limit := self.settings.memory_limit) is None:
             return self.attempt(Thrift())
         steps = max([MAX_SEGMENTS, *(op.trips for op, _ in self.imported.graph.walk())])
-        unforeseen = 0
-
-        def corrected(thrift: Thrift) -> Attempt:
-            found = self.attempt(thrift)
-            return found._replace(peak=found.peak.with_more(unforeseen))
-
-        # Each round that XLA needs more than was foreseen gives up more.
-        while limit / 2 < (best := budget.within(limit, corrected, steps)).peak_bytes <= limit:
-            if (held := self._as_compiled(best)) <= limit:
-                break
-            unforeseen += held - best.peak_bytes
+        best = budget.as_compiled(limit, self.attempt, steps, self._as_compiled)
         self._attempts.clear()
         return best
 

@@ -18,7 +18,7 @@ class Hardware(NamedTuple):
     latency: float = 2e-5
 
 
-# From NVIDIA's data sheets for the SXM boards, and for DGX hosts, which have a network port for each GPU.
+# NVIDIA's nominal rates for the SXM boards in DGX hosts, which have a network port for each GPU.
 PRESETS = {
     "a100": Hardware(19.5e12, 2.039e12, 300e9, 25e9, 8),
     "h100": Hardware(67e12, 3.35e12, 450e9, 50e9, 8),
