@@ -99,10 +99,11 @@ def cluster_mesh(shape: Sequence[int] | None = None, *, devices: Sequence[Any] |
             )
         _initialize(None, None, None, launcher())
     devices = list(jax.devices() if devices is None else devices)
-    by_slice = devices[0].platform != "cpu" and all(
-        getattr(each, "slice_index", None) is not None for each in devices
-    )
-    hosts = Counter(each.slice_index if by_slice else each.process_index for each in devices)
+    # JAX gives each host of GPUs a slice. Where it tells of one only, a process with several devices is a host.
+    hosts = Counter(getattr(each, "slice_index", 0) for each in devices)
+    processes = Counter(each.process_index for each in devices)
+    by_process = len(hosts) == 1 and len(processes) < len(devices) and devices[0].platform != "tpu"
+    hosts = processes if by_process else hosts
     if len(set(hosts.values())) > 1:
         raise ValueError(
             f"The hosts have unlike numbers of devices, {sorted(hosts.values())}. Ask for the same on each."
@@ -114,7 +115,7 @@ def cluster_mesh(shape: Sequence[int] | None = None, *, devices: Sequence[Any] |
     grid = (
         mesh_utils.create_device_mesh(inside, devices, allow_split_physical_axes=True)
         if count == 1
-        else mesh_utils.create_hybrid_device_mesh(inside, between, devices, process_is_granule=not by_slice)
+        else mesh_utils.create_hybrid_device_mesh(inside, between, devices, process_is_granule=by_process)
     )
     if shape is not None and (len(ProcessMesh(shape).shape), math.prod(shape)) != (2, len(devices)):
         raise ValueError(

@@ -28,6 +28,11 @@ def test_one_host_is_nearly_square():
         autopm.cluster_mesh((3, 2), devices=devices)
 
 
+def test_hosts_with_a_process_for_each_gpu_are_rows():
+    mesh = autopm.cluster_mesh(devices=[Gpu(i, i % 3, i) for i in range(12)])
+    assert [[device.slice_index for device in row] for row in mesh.devices] == [[0] * 4, [1] * 4, [2] * 4]
+
+
 def test_unlike_hosts_are_refused():
     with pytest.raises(ValueError, match=r"unlike numbers of devices, \[1, 2\]"):
         autopm.cluster_mesh(devices=[Gpu(i, i // 2, i) for i in range(3)])
