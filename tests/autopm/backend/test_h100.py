@@ -73,7 +73,7 @@ def test_four_hosts_get_a_mesh_whose_busier_axis_is_inside_each():
     described = list(h100.mesh_of((4, 8)).devices.flat)
     mesh = autopm.cluster_mesh(devices=described)
     assert [{device.process_index for device in row} for row in mesh.devices] == [{0}, {1}, {2}, {3}]
-    run = autopm.parallelize(lambda x: abs(jax.numpy.fft.rfftn(x)).max(), mesh)
-    ops = planned_ops(run, jax.ShapeDtypeStruct((16, 16, 16), "float32"))
+    fn, args = shapes_only("force", 1024)
+    ops = planned_ops(autopm.parallelize(fn, mesh), *args)
     between, inside = (sum(size for op in ops for size, _, axes in op.traffic if axis in axes) for axis in (0, 1))
     assert between < inside
