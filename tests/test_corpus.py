@@ -88,6 +88,7 @@ def test_no_device_holds_a_grid(name):
 
 
 @pytest.mark.parametrize("name", ["force", "nbody"])
+@pytest.mark.slow
 def test_on_a_thousand_devices_transposes_stay_within_rows_and_columns(name):
     fn, args = abstract(program(name), 1024)
     text = autopm.parallelize(fn, autopm.ProcessMesh((32, 32)), halo=8).lower(*args).as_text()
@@ -128,6 +129,7 @@ def test_force_has_no_gather_and_reduces_only_counts():
 
 
 @pytest.mark.parametrize("build", [force.build, pytest.param(chunked.build, marks=slow)])
+@pytest.mark.slow
 def test_no_strays_at_the_default_halo(build):
     fn, args = build(48)
     profile = autopm.parallelize(fn, mesh_of(4)).profile(*args)

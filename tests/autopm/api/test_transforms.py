@@ -86,6 +86,7 @@ def through_jaxdecomp(x, gain, steps):
 
 @pytest.mark.core
 @pytest.mark.parametrize("name", ["grad", "jvp", "grad of vmap"])
+@pytest.mark.slow
 def test_high_level_primitives_keep_their_rules(name):
     run = autopm.parallelize(through_jaxdecomp, mesh_of(2, 2), strict=True)
     assert_close(TRANSFORMS[name](run), TRANSFORMS[name](jax.jit(through_jaxdecomp)))
@@ -133,6 +134,7 @@ def test_the_gradient_of_a_simulation_in_the_same_memory():
     assert outside.memory_analysis().temp_size_in_bytes < 1.3 * inside.memory_analysis().temp_size_in_bytes
 
 
+@pytest.mark.slow
 def test_a_batch_of_diffrax_solves_is_not_gathered():
     diffrax = pytest.importorskip("diffrax")
 

@@ -89,6 +89,7 @@ def test_any_number_of_threads_gives_the_same_bits_on_every_run(written_as):
     assert len(set(results)) == 1
 
 
+@pytest.mark.slow
 def test_threads_of_many_devices_and_callers_share_the_pool(written_as):
     written_as("three threads")
     displacement, failures = noise(16, 16, 16, 3), []

@@ -77,6 +77,7 @@ def test_kernels_dimensions_and_grid_ratios(lattice, grid, order, mesh):
     assert kinds(run, displacement).count("halo_fold") == 1
 
 
+@pytest.mark.slow
 def test_channels_batches_and_a_flat_grid():
     def simulate(displacement, charge):
         cell, weight = _pm.cic(_pm.lattice(SHAPE) + displacement, SHAPE)

@@ -14,6 +14,7 @@ def points(count, seed=0):
     return np.random.default_rng(seed).integers(-20, 22, (count, 2)).astype(np.int16)
 
 
+@pytest.mark.slow
 def test_dynamic_slices_and_updates_on_any_axis(mesh=UNEVEN):
     def cases(x, starts):
         x, (near, far, negative) = cut(x, mesh), starts
@@ -59,6 +60,7 @@ def test_scatters_keep_their_mode_and_the_last_set_stays(count, mesh=UNEVEN):
     check(cases, noise(17, 13, 3), points(count), spiked(noise(count, 3)), mesh=mesh)
 
 
+@pytest.mark.slow
 def test_gradient_of_a_set():
     def cases(x, index, values):
         def loss(x, values):

@@ -73,6 +73,7 @@ SOLVERS = {
         "root",
     ],
 )
+@pytest.mark.slow
 def test_iterative_solvers_and_their_gradients_are_not_gathered(solver):
     def loss(b):
         return (SOLVERS[solver](with_high_level_primitives, b) ** 2).sum()

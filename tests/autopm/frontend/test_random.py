@@ -31,6 +31,7 @@ def test_noise_is_made_where_it_is_needed():
     assert collectives(run, random.key(0)) == []
 
 
+@pytest.mark.slow
 def test_distributions_are_exact_and_split(mesh=UNEVEN):
     def cases(key, x):
         x, shape = cut(x, mesh), x.shape

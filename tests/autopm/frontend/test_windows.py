@@ -30,6 +30,7 @@ def test_convolutions(mesh=UNEVEN):
     assert "exchange" in ways(check(cases, *args, mesh=mesh), args, "convolution")
 
 
+@pytest.mark.slow
 def test_gradients_of_a_convolution_keep_an_infinity_to_the_taps_that_meet_it(mesh=UNEVEN):
     def cases(x, w):
         def loss(x, w, strides):

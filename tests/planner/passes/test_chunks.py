@@ -114,6 +114,7 @@ def test_none_strays(name):
 
 
 @pytest.mark.parametrize("name", ["components picked", pytest.param("a maximum", marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_gradients_on_uneven_blocks(name):
     """Their plans split the components, and so slices of length 1, which a reshape may put in several places."""
     assert_same(gradient(on_a_lattice(LOOPS[name])), GRID, DISPLACEMENT, mesh=(3, 2), halo=1)

@@ -109,6 +109,7 @@ def test_any_damage_is_refused_or_harmless(tmp_path):
     assert outcomes == {"refused", "read"}
 
 
+@pytest.mark.slow
 def test_hash_seeds_do_not_change_the_file():
     command = [sys.executable, "-m", "autopm", "plan", "bench.corpus.nbody:build", "--mesh=4x2", "-n64", "--json"]
     texts = [
