@@ -44,8 +44,9 @@ def hide_looped_masks(graph: Graph, context: Context) -> Graph:
         if not op.bodies and fixed.issuperset(op.inputs):
             fixed.update(op.outputs)
     hidden = fixed & {tensor for op in every if op.bodies for tensor in op.reads}
-    for scan in (op for op in every if isinstance(op, ops.Scan) and op.length > 1):
-        for tensor in (*scan.reads, *scan.bodies[0].outputs):
+    for scan in (op for op in every if isinstance(op, ops.Scan)):
+        # XLA opens a loop of one turn, and then sees the masks that its body reads from outside.
+        for tensor in (*(scan.reads if scan.length > 1 else scan.inputs), *scan.bodies[0].outputs):
             while isinstance(maker := makers.get(tensor), ops.Reshape | ops.Transpose | ops.Broadcast):
                 tensor = maker.inputs[0]
             hidden.add(tensor)
