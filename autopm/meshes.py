@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
 
-from planner.sharding.layout import Layout
+from planner.sharding.layout import Layout, Shape
 from planner.sharding.mesh import Axes, ProcessMesh
 from planner.sharding.target import HaloWidths, Target
 
@@ -98,6 +98,11 @@ def spec_axes(spec: PartitionSpec, mesh: ProcessMesh) -> tuple[Axes, ...]:
     return tuple(
         tuple(mesh.axis_names.index(name) for name in names if name in mesh.axis_names) for names in entries
     )
+
+
+def padded_shape(layout: Layout) -> Shape:
+    """Of the array that the blocks form side by side."""
+    return tuple(size * layout.mesh.parts(layout.axes_of(dim)) for dim, size in enumerate(layout.local_shape))
 
 
 def outside_spec(layout: Layout) -> PartitionSpec:

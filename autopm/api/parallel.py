@@ -56,7 +56,7 @@ def parallelize(
         reach: The rms displacement along an axis that you expect, in cells. The planner chooses the halo, the
             layout and the size of the strays' rounds for it. `profile(...).reach` measures it.
         memory_limit: What one device may hold, in bytes or as in "70GiB". The planner meets it by doing work
-            again, as `jax.checkpoint` would, or raises `MemoryLimitError` before anything is compiled.
+            again, as `jax.checkpoint` would, or raises `MemoryLimitError` before anything runs.
         in_specs, out_specs: Annotations of the arguments and results, as pytree prefixes.
         strict: Raise instead of warning when an op has to run on gathered operands.
         fft: "native"; "jaxdecomp" to run three-dimensional FFTs through jaxDecomp; or "cudecomp" for its

@@ -20,11 +20,6 @@ from planner.comm.reshard import steps_between
 from planner.sharding.layout import Layout, Shape
 
 
-def padded_shape(layout: Layout) -> Shape:
-    """Of the array that the blocks form side by side."""
-    return tuple(size * layout.mesh.parts(layout.axes_of(dim)) for dim, size in enumerate(layout.local_shape))
-
-
 def padded(array: Array, shape: Shape) -> Array:
     def pad(data: Array) -> Array:
         widths = [(0, new - old) for old, new in zip(array.shape, shape)]

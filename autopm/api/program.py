@@ -16,7 +16,7 @@ from jax.sharding import Mesh, NamedSharding
 from autopm import compat
 from autopm.api import cluster, collector, debugging, reading, review
 from autopm.api.calls import Call
-from autopm.api.placement import padded, padded_shape, placed
+from autopm.api.placement import padded, placed
 from autopm.backend import jaxdecomp
 from autopm.backend.emitter import Emitter
 from autopm.backend.kernels import native
@@ -24,7 +24,7 @@ from autopm.backend.launch import launch
 from autopm.frontend.builder import Builder
 from autopm.frontend.importer import inline, survey, tensor_type
 from autopm.frontend.rules import families  # noqa: F401
-from autopm.meshes import partition_spec, resolve
+from autopm.meshes import padded_shape, partition_spec, resolve
 from autopm.settings import Settings
 from planner import budget
 from planner.analysis.constants import host_constants

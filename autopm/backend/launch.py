@@ -16,7 +16,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 from autopm import compat
 from autopm.backend.emitter import Emitter, Env, calls_host
 from autopm.backend.kernels import native
-from autopm.meshes import partition_spec
+from autopm.meshes import padded_shape, partition_spec
 from autopm.runtime import host
 from autopm.settings import Settings
 from planner.ir import ops
@@ -111,6 +111,4 @@ class _Launcher(Emitter):
         return lax.with_sharding_constraint(compat.with_weak_type(array, False), sharding)
 
     def blank(self, tensor: Tensor) -> Array:
-        layout = tensor.layout
-        shape = [size * layout.mesh.parts(layout.axes_of(dim)) for dim, size in enumerate(layout.local_shape)]
-        return self.held(tensor, jnp.zeros(shape, tensor.dtype))
+        return self.held(tensor, jnp.zeros(padded_shape(tensor.layout), tensor.dtype))
