@@ -115,10 +115,10 @@ class _Job:
     @functools.cached_property
     def takes_turns(self) -> bool:
         """Unless no two processes touch one chunk, as Zarr names them."""
-        if isinstance(self.target, NpyFile) or not isinstance(self.array, Array):
+        if isinstance(self.target, NpyFile):
             return False
         chunks = getattr(self.target, "shards", None) or getattr(self.target, "chunks", None)
-        if not chunks or not type(self.target).__module__.startswith("zarr"):
+        if not chunks or not isinstance(self.array, Array) or not type(self.target).__module__.startswith("zarr"):
             return True
         block = self.array.sharding.shard_shape(self.array.shape)
         return any(own % chunk and own != size for own, chunk, size in zip(block, chunks, self.array.shape))

@@ -11,6 +11,7 @@ import pytest
 from jax import P
 
 import autopm
+from autopm.api import storing
 from tests.helpers import assert_close, mesh_of, noise
 from tests.planner.passes.printed import f32
 
@@ -148,6 +149,10 @@ def test_a_bad_target_harms_no_file(array, target, message, tmp_path, monkeypatc
     with pytest.raises((ValueError, TypeError, OSError), match=message):
         autopm.store([GRID, array], ["old.npy", target])
     assert np.load("old.npy") == 7 and os.listdir() == ["old.npy"]
+
+
+def test_processes_open_a_file_in_turn_even_for_an_array_that_only_one_writes():
+    assert storing._Job("array", GRID, contextlib.nullcontext, (0, 1)).takes_turns
 
 
 def test_a_full_disk_harms_no_file_and_no_part_looks_whole(tmp_path, monkeypatch):
