@@ -12,9 +12,10 @@ from planner.ir.graph import Op
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Reshard(Op):
-    """One `step` from a layout to another."""
+    """One `step` from a layout to another. A sum that `keeps_negative_zero` also sends a flag for each element."""
 
     step: Step
+    keeps_negative_zero: bool = False
     kind = "reshard"
     is_auxiliary = True
 
