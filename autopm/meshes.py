@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import operator
 import re
 from typing import Any
@@ -106,8 +107,15 @@ def padded_shape(layout: Layout) -> Shape:
 
 
 def outside_spec(layout: Layout) -> PartitionSpec:
-    """For the tensor as a `jax.Array`, which cannot be in uneven blocks."""
-    return partition_spec(layout) if layout.is_even else PartitionSpec()
+    """For the tensor as a `jax.Array`, which cannot be in uneven blocks: over those of the axes that divide it."""
+    mesh = layout.mesh
+
+    def dividing(size: int, axes: Axes) -> Axes:
+        subsets = (some for count in range(len(axes), -1, -1) for some in itertools.combinations(axes, count))
+        return max((some for some in subsets if size % mesh.parts(some) == 0), key=mesh.parts)
+
+    axes = [dividing(size, layout.axes_of(dim)) for dim, size in enumerate(layout.shape)]
+    return partition_spec(layout if layout.is_even else Layout.blocks(mesh, layout.shape, axes))
 
 
 def partition_spec(layout: Layout) -> PartitionSpec:

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.sharding import NamedSharding, PartitionSpec
+from jax.sharding import NamedSharding
 
 from autopm import compat, meshes
 from autopm.api import reading
@@ -39,7 +39,7 @@ def placed(value: Any, sharding: NamedSharding, shape: Shape) -> Array:
     if reading.is_stored(value) or (is_short and not isinstance(value, Array)):
         return reading.in_blocks(value, sharding, shape)
     if is_short and value.sharding.device_set == sharding.device_set:
-        return _padder(shape, sharding)(placed(value, NamedSharding(sharding.mesh, PartitionSpec()), value.shape))
+        return _padder(shape, sharding)(_on_mesh_of(value, sharding))
     value = padded(value, shape) if is_short else value
     if isinstance(value, Array) and value.sharding == sharding:
         return value
@@ -55,6 +55,16 @@ def placed(value: Any, sharding: NamedSharding, shape: Shape) -> Array:
 
     array = on_key_data(by_blocks, [value]) if hasattr(value, "dtype") else by_blocks(value)
     return compat.with_weak_type(array, jax.typeof(value).weak_type)
+
+
+def _on_mesh_of(array: Array, target: NamedSharding) -> Array:
+    """A jitted function wants its argument on its own devices, in their order. It stays split if it can."""
+    given = array.sharding
+    if isinstance(given, NamedSharding) and given.mesh == target.mesh:
+        return array
+    mesh = meshes.resolve(target.mesh, "auto")[0].mesh
+    spec = meshes.outside_spec(Layout.blocks(mesh, array.shape, meshes.spec_axes(target.spec, mesh)))
+    return placed(array, NamedSharding(target.mesh, spec), array.shape)
 
 
 def _moved(array: Array, target: NamedSharding) -> Array:

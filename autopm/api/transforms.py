@@ -30,6 +30,7 @@ from autopm.api.program import Program
 from autopm.frontend.builder import Builder
 from autopm.frontend.importer import DELICATE, inline
 from autopm.frontend.registry import Equation, rule
+from autopm.meshes import outside_spec
 from planner.ir.tensor import Tensor
 
 # Its first operand is a replicated scalar, through which an outer `jit` learns of the devices.
@@ -119,11 +120,12 @@ def call(program: Program, args: Sequence[Any]) -> list[Array]:
 
 
 def _read(program: Program, at: int, stored: Any) -> Any:
-    """A transformation needs a `jax.Array`, which is in blocks if the mesh divides it."""
-    if not program.graph.inputs[at].layout.is_even or not isinstance(program.settings.devices, Mesh):
+    """A transformation needs a `jax.Array`, which is in blocks over the mesh axes that divide it."""
+    layout, devices = program.graph.inputs[at].layout, program.settings.devices
+    if not isinstance(devices, Mesh):
         return reading.whole(stored)
     with jax.ensure_compile_time_eval():
-        return program.placed([stored], at)[0]
+        return reading.in_blocks(stored, NamedSharding(devices, outside_spec(layout)), layout.shape)
 
 
 def _on_ambient_mesh(results: list[Array], program: Program) -> list[Array]:

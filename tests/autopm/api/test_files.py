@@ -11,7 +11,7 @@ import pytest
 from jax import P
 
 import autopm
-from autopm.api import storing
+from autopm.api import placement, storing
 from tests.helpers import assert_close, mesh_of, noise
 from tests.planner.passes.printed import f32
 
@@ -171,3 +171,21 @@ def test_a_full_disk_harms_no_file_and_no_part_looks_whole(tmp_path, monkeypatch
     with pytest.raises(OSError, match=r"old.npy: No space left on device. Any earlier file"):
         autopm.store(sharded(GRID, "x", "y"), tmp_path / "old.npy")
     assert np.load(tmp_path / "old.npy") == 7 and os.listdir(tmp_path) == ["old.npy"]
+
+
+@pytest.mark.parametrize(("mesh", "axis"), [((2, 4), "x"), ((4, 2), "y")])
+def test_a_catalogue_that_one_axis_divides_is_never_whole(mesh, axis, monkeypatch):
+    points, run, held = POINTS[:1002], autopm.parallelize(paint, mesh_of(*mesh)), []
+    (sharding,) = run.plan(points).in_shardings
+    assert sharding.spec == P(axis)
+    padder = placement._padder
+
+    def watched(*args):
+        return lambda array: held.append(array.addressable_shards[0].data.shape) or padder(*args)(array)
+
+    monkeypatch.setattr(placement, "_padder", watched)
+    for given in (sharding, jax.NamedSharding(mesh_of(2, 2, 2), P("z"))):
+        assert_close(run(jax.device_put(points, given)), paint(points))
+    stored = Counting(points)
+    assert_close(jax.jit(lambda: run(stored))(), paint(points))
+    assert held == [(501, 3)] * 2 and stored.read == [1503] * 2
