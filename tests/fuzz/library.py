@@ -43,6 +43,19 @@ def chunked(body, carry, rows, chunk, remainder_first):
     return carry, None if stacked is None else jnp.concatenate(results)
 
 
+def in_turn(step, state, items):
+    for item in items:
+        state = step(state, item)
+    return state
+
+
+def force(positions, shape):
+    modes = jnp.fft.fftn(paint(jnp.zeros(shape), positions, True, "int32"))
+    waves = jnp.meshgrid(*map(jnp.fft.fftfreq, shape), indexing="ij", sparse=True)
+    grids = (jnp.fft.ifftn(1j * k * modes / (1 + sum(each**2 for each in waves))).real for k in waves)
+    return jnp.stack([read(grid, positions, True, "int32") for grid in grids], -1)
+
+
 def score(*arrays):
     """A scalar to differentiate, in which neighbouring elements count differently."""
     return sum((x.real * (np.arange(x.size) % 5 - 1).reshape(x.shape).astype(np.int8)).sum() for x in arrays)

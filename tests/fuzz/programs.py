@@ -14,10 +14,13 @@ import jax
 import numpy as np
 
 import autopm
+from planner import budget
 from planner.passes.order import PASSES
+from planner.passes.rewriting import Thrift
 from tests.fuzz import library
 from tests.fuzz.draft import NAMESPACE, Draft
 from tests.fuzz.hazards import HAZARDS
+from tests.fuzz.idioms import IDIOMS
 from tests.fuzz.steps import STEPS
 from tests.helpers import mesh_of
 
@@ -25,7 +28,7 @@ MESHES = [(2,), (3,), (4,), (5,), (8,), (2, 2), (2, 2), (2, 3), (3, 2), (4, 2), 
 MESHES += [(2, 2, 2), (2, 1, 3)]
 LIBRARY = dict(inspect.getmembers(library, inspect.isfunction))
 # Earlier seeds keep their programs, since some of them once failed.
-FIRST_WITH_HAZARDS = 10_000
+FIRST_WITH_HAZARDS, FIRST_WITH_IDIOMS = 10_000, 30_000
 
 
 class Program(NamedTuple):
@@ -41,12 +44,14 @@ class Program(NamedTuple):
     outer_gradient: bool
     kernels: str = "auto"
     skipped: tuple = ()
+    thrift: Thrift | None = None
 
     def __str__(self):
         given = {**self.arguments, **self.constants}
         types = ", ".join(f"{name}: {x.dtype}{list(x.shape)}" for name, x in given.items())
         order = ", gradient taken outside" if self.outer_gradient else ""
         order += f", {self.kernels} kernels, skipping {','.join(self.skipped) or 'nothing'}"
+        order += f", {self.thrift!r}" if self.thrift else ""
         return f"# seed {self.seed}, mesh {self.mesh}, halo {self.halo}{order}\n# {types}\n{self.source}"
 
     def function(self, shard):
@@ -61,13 +66,18 @@ class Program(NamedTuple):
 def generate(seed):
     d = Draft(seed, random.Random(f"mesh {seed}").choice(MESHES))
     d.traced |= LIBRARY
+    has_idioms = seed >= FIRST_WITH_IDIOMS
+    d.differentiated |= has_idioms and d.chance(0.25)
 
     def write():
         kinds = (None,) * 8 + ("int32", "int16", "uint8", "bool") + (() if d.wild else ("complex128",))
         d.values.append(d.fresh(d.shape(), None if d.differentiated else d.one_of(*kinds)))
         wanted = d.between(1, 2) if d.differentiated else d.between(2, 4)
+        steps = (*STEPS, *HAZARDS * (seed >= FIRST_WITH_HAZARDS))
+        if has_idioms:
+            steps, wanted = (*steps, *IDIOMS * 16), d.between(1, 2)
         while wanted:
-            wanted -= d.attempt(d.one_of(*STEPS, *HAZARDS * (seed >= FIRST_WITH_HAZARDS)))
+            wanted -= d.attempt(d.one_of(*steps))
 
     jax.eval_shape(write)
     results = [value for value in d.values if value.name not in d.read]
@@ -80,7 +90,10 @@ def generate(seed):
     outer, kernels = bool(gradient) and d.chance(0.3), d.one_of("native", "native", "xla")
     share = d.one_of(0, 0, 0.1, 0.5)
     skipped = tuple(name for name, each in PASSES.items() if not each.is_required and d.chance(share))
-    return Program(seed, source, d.arguments, d.constants, sizes, d.mesh, halo, outer, kernels, skipped)
+    thrift = None
+    if has_idioms and d.chance(0.7 if gradient else 0.15):
+        thrift = Thrift(d.chance(0.9), d.chance(0.2), d.one_of(None, None, 1, 2, 3), d.chance(0.4))
+    return Program(seed, source, d.arguments, d.constants, sizes, d.mesh, halo, outer, kernels, skipped, thrift)
 
 
 class Verdict(NamedTuple):
@@ -104,9 +117,16 @@ def judge(program):
     distribute = functools.partial(
         autopm.parallelize, mesh=mesh_of(*program.mesh), halo=program.halo, kernels=program.kernels
     )
+    if program.thrift:
+        distribute = functools.partial(distribute, memory_limit=2**40)
     fn = program.function(autopm.shard_tensor)
     try:
-        with warnings.catch_warnings(), mock.patch.dict(os.environ, AUTOPM_SKIP_PASSES=",".join(program.skipped)):
+        with (
+            warnings.catch_warnings(),
+            mock.patch.dict(os.environ, AUTOPM_SKIP_PASSES=",".join(program.skipped)),
+            # No limit would lead to every way of saving memory, so the way is dictated.
+            mock.patch.object(budget, "as_compiled", lambda _, plan, *__: plan(program.thrift)),
+        ):
             warnings.simplefilter("ignore")
             run = distribute(fn if program.outer_gradient else transform(fn))
             got = (transform(run) if program.outer_gradient else run)(*args)
