@@ -24,6 +24,7 @@ from autopm.backend.strays import SCOPE
 from autopm.cli import values
 from bench import h100
 from bench.contenders import shapes_only
+from bench.hlo import peak_bytes
 from planner.analysis.memory import peak_of
 from planner.ir.ops import WHILE_TRIPS
 from planner.words import in_bytes
@@ -100,13 +101,7 @@ def collective_bytes(hlo: str) -> int:
 
 def accuracy(run: Any, *args: Any) -> Accuracy:
     plan, compiled = run.plan(*args), run.lower(*args).compile()
-    used = compiled.memory_analysis()
-    peak = (
-        used.argument_size_in_bytes
-        + used.output_size_in_bytes
-        + used.temp_size_in_bytes
-        - used.alias_size_in_bytes
-    )
+    peak = peak_bytes(compiled)
     planned = plan.peak_bytes
     if (program := run._prepare(args, {}).program).settings.has_cufft:  # XLA leaves cuFFT's room out
         planned = peak_of(program.graph, program.donated).bytes

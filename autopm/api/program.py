@@ -137,15 +137,8 @@ class Program:
             return attempt.peak_bytes
         trial = self.with_settings(self.settings)
         trial.planned, trial.graph = attempt, attempt.partition.graph
-        used: Any = trial.lower().compile().memory_analysis()
-        held = (
-            used.argument_size_in_bytes
-            + used.output_size_in_bytes
-            + used.temp_size_in_bytes
-            - used.alias_size_in_bytes
-        )
         self._compiled = trial
-        return int(held)
+        return held_bytes(trial.lower().compile())
 
     @property
     def optimised(self) -> Optimised:
@@ -306,6 +299,13 @@ class Program:
                 if compat.CPU_QUEUE_CAN_DEADLOCK and platform == "cpu":
                     jax.block_until_ready(results)
         return results
+
+
+def held_bytes(compiled: Any) -> int:
+    """What a compiled program needs on each device, by XLA's count."""
+    used = compiled.memory_analysis()
+    held = used.argument_size_in_bytes + used.output_size_in_bytes + used.temp_size_in_bytes
+    return int(held - used.alias_size_in_bytes)
 
 
 def _is_whole(constant: Any) -> bool:

@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
+from autopm.api.initial_values import initial_values
 from autopm.frontend.specs import caller
 from autopm.settings import Settings
 from planner.analysis.annotation_costs import forced_reshards, padding
@@ -24,7 +25,7 @@ LINES = 4
 
 
 class PlanWarning(UserWarning):
-    """The program runs, but wastes memory or traffic, or may outgrow its integers."""
+    """The program runs, but wastes memory or traffic, or may outgrow its integers or count a value twice."""
 
 
 class ReplicationWarning(PlanWarning):
@@ -93,6 +94,7 @@ def review(
 ) -> list[Finding]:
     found = [
         *wrapping(traced),
+        *initial_values(traced),
         *replication(planned, scale, settings.mesh),
         *padding(traced),
         *forced_reshards(traced, planned, scale, replan),

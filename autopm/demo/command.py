@@ -18,6 +18,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedCo
 
 from autopm.api import jobs
 from autopm.api.parallel import parallelize
+from autopm.api.program import held_bytes
 from autopm.demo import simulation
 
 # Past this the run on one device is left out: it would take long, or not fit.
@@ -88,7 +89,7 @@ def _demonstrate(n: int, steps: int, seed: int, output: Path) -> None:
         seconds = time.perf_counter() - start
         jax.effects_barrier()
         progress.update(task, completed=steps)
-        return results, f"{seconds:.1f} s, {_peak_bytes(compiled) / 2**20:,.1f} MiB"
+        return results, f"{seconds:.1f} s, {held_bytes(compiled) / 2**20:,.1f} MiB"
 
     label = f"{devices} {jax.default_backend().upper()} device{'s' * (devices > 1)}"
     hosts = f" in {jax.process_count()} processes" if jax.process_count() > 1 else ""
@@ -116,8 +117,3 @@ def _demonstrate(n: int, steps: int, seed: int, output: Path) -> None:
         summary["The simulation's source"] = simulation.__file__
         console.print("".join(f"\n{name:<28}{value}" for name, value in summary.items()))
     multihost_utils.sync_global_devices("autopm demo")  # JAX gives up on a process that ends long after the rest
-
-
-def _peak_bytes(compiled: Any) -> int:
-    memory = compiled.memory_analysis()
-    return memory.temp_size_in_bytes + memory.argument_size_in_bytes + memory.output_size_in_bytes

@@ -299,6 +299,15 @@ def test_other_overflows_are_left_alone():
 def test_the_manual_lists_every_code():
     page = (ROOT / "docs" / "annotations.md").read_text()
     warned = "replicated-op replicated-tensor annotation-replicates reshard-in-loop mostly-padding host-callback"
-    warned += " host-constant memory-limit"
+    warned += " host-constant memory-limit initial-value"
     codes = {*(code for code, *_ in ERRORS), *warned.split(), "indivisible-boundary", "integer-overflow"}
     assert set(re.findall(r"^\| `([a-z-]+)` \| (?:error|warning) ", page, re.M)) == codes
+
+
+@pytest.mark.core
+def test_an_initial_value_that_may_count_twice():
+    finding = only(lambda x: lax.reduce(x, np.float32(3), lambda a, b: a + b, (2,)))
+    assert (finding.severity, finding.code) == ("warning", "initial-value") and "not neutral" in finding.message
+    assert "is computed" in only(lambda x: lax.reduce(x, x.min(), lambda a, b: a + b, (2,))).message
+    for start, how in ((0.0, jnp.hypot), (-jnp.inf, jnp.logaddexp), (3.0, jnp.fmax), (jnp.nan, jnp.fmin)):
+        assert not validate(lambda x: lax.reduce(x, jnp.array(start, x.dtype), how, (2,)), MESH, GRID)  # noqa: B023

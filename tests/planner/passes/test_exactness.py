@@ -52,6 +52,7 @@ def test_a_map_over_wide_rows_keeps_the_memory_that_it_saved():
 
 
 @pytest.mark.core
+@pytest.mark.filterwarnings("ignore:.*initial-value")
 @pytest.mark.parametrize("how", [lambda a, b: a + b, jnp.maximum])
 def test_an_initial_value_counts_once(how):
     assert_same(lambda x: lax.reduce(x, np.int32(9), how, (0,)), np.arange(-12, 12, dtype="int32").reshape(4, 6))

@@ -1,0 +1,35 @@
+"""Reductions whose result depends on how often XLA uses their initial value, which it leaves open."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+import jax
+import numpy as np
+
+from autopm import compat
+from planner.ir import ops
+from planner.ir.findings import Finding
+from planner.ir.graph import Graph
+
+
+def initial_values(traced: Graph) -> Iterator[Finding]:
+    every = [op for op, _ in traced.walk()]
+    values = {op.output: op.value for op in every if isinstance(op, ops.Constant)}
+    for op in (op for op in every if isinstance(op, ops.CustomReduce)):
+        starts = op.inputs[len(op.outputs) :]
+        if not all(start in values for start in starts):
+            fault = "is computed, and so may not be neutral"
+        elif _changes_when_repeated(op, [values[start] for start in starts]):
+            fault = "is not neutral"
+        else:
+            continue
+        message = f"The initial value of lax.reduce {fault}. XLA may use it more or less often than on one device."
+        remedy = "Start from a neutral constant, such as 0 for a sum, and combine the result with your value."
+        yield Finding("warning", "initial-value", op.source, message, remedy)
+
+
+def _changes_when_repeated(op: ops.CustomReduce, starts: Sequence[np.ndarray]) -> bool:
+    with jax.ensure_compile_time_eval(), compat.mesh_context(), compat.keeping(each.dtype for each in starts):
+        twice = compat.evaluate(op.primitive.params["jaxpr"], *starts, *starts)
+    return not all(np.array_equal(a, b, equal_nan=True) for a, b in zip(starts, twice))
