@@ -61,7 +61,7 @@ class _Leak(NamedTuple):
         rows = HomeRows(region)
         wanted = min(ceil_div(region.rows, ROUND_SHARE), max(region.max_tile, FEWEST_ROWS))
         if (share := rows.leaky()[0].halo.strays) is not None:
-            wanted = min(wanted, max(wanted // 8, int(share * region.rows / EXPECTED_ROUNDS)))
+            wanted = min(wanted, max(ceil_div(wanted, 8), int(share * region.rows / EXPECTED_ROUNDS)))
         rounds = Rounds(region.mesh, rows.rings, wanted)
         kernels = (rows.draft.kernel(region.rows, {DESTINATIONS: rows.destinations(d)}, {}) for d in (False, True))
         return cls(rounds, rows.can_scatter, *((each, rounds, region.is_native) for each in kernels))

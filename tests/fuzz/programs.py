@@ -45,6 +45,7 @@ class Program(NamedTuple):
     kernels: str = "auto"
     skipped: tuple = ()
     thrift: Thrift | None = None
+    reach: float | None = None
 
     def __str__(self):
         given = {**self.arguments, **self.constants}
@@ -52,7 +53,7 @@ class Program(NamedTuple):
         order = ", gradient taken outside" if self.outer_gradient else ""
         order += f", {self.kernels} kernels, skipping {','.join(self.skipped) or 'nothing'}"
         order += f", {self.thrift!r}" if self.thrift else ""
-        return f"# seed {self.seed}, mesh {self.mesh}, halo {self.halo}{order}\n# {types}\n{self.source}"
+        return f"# seed {self.seed}, mesh {self.mesh}, halo {self.halo}, reach {self.reach}{order}\n# {types}\n{self.source}"
 
     def function(self, shard):
         name = f"<program {self.seed}>"
@@ -93,7 +94,9 @@ def generate(seed):
     thrift = None
     if has_idioms and d.chance(0.7 if gradient else 0.15):
         thrift = Thrift(d.chance(0.9), d.chance(0.2), d.one_of(None, None, 1, 2, 3), d.chance(0.4))
-    return Program(seed, source, d.arguments, d.constants, sizes, d.mesh, halo, outer, kernels, skipped, thrift)
+    reach = d.one_of(None, None, None, 0.0, 0.5, 3.0, 100.0) if has_idioms else None
+    options = halo, outer, kernels, skipped, thrift, reach
+    return Program(seed, source, d.arguments, d.constants, sizes, d.mesh, *options)
 
 
 class Verdict(NamedTuple):
@@ -115,7 +118,11 @@ def judge(program):
     except ZeroDivisionError:  # JAX's own gradient of a transform of no points
         return Verdict(differentiated=True)
     distribute = functools.partial(
-        autopm.parallelize, mesh=mesh_of(*program.mesh), halo=program.halo, kernels=program.kernels
+        autopm.parallelize,
+        mesh=mesh_of(*program.mesh),
+        halo=program.halo,
+        kernels=program.kernels,
+        reach=program.reach,
     )
     if program.thrift:
         distribute = functools.partial(distribute, memory_limit=2**40)

@@ -158,3 +158,9 @@ class TestReach:
     def test_a_bad_one_is_refused(self, reach):
         with pytest.raises((TypeError, ValueError), match="reach is the rms displacement"):
             autopm.parallelize(force, mesh_of(2), reach=reach)
+
+
+@pytest.mark.parametrize("kernels", ["native", "xla"])
+def test_a_few_rows_stray_where_none_was_expected(kernels):
+    index = (np.arange(64) + 20) % 64
+    assert_same(lambda grid, i: grid[i], noise(64), index, mesh=(2,), reach=0.0, kernels=kernels)
