@@ -53,7 +53,8 @@ class Program(NamedTuple):
         order = ", gradient taken outside" if self.outer_gradient else ""
         order += f", {self.kernels} kernels, skipping {','.join(self.skipped) or 'nothing'}"
         order += f", {self.thrift!r}" if self.thrift else ""
-        return f"# seed {self.seed}, mesh {self.mesh}, halo {self.halo}, reach {self.reach}{order}\n# {types}\n{self.source}"
+        order += f", reach {self.reach}" * (self.reach is not None)
+        return f"# seed {self.seed}, mesh {self.mesh}, halo {self.halo}{order}\n# {types}\n{self.source}"
 
     def function(self, shard):
         name = f"<program {self.seed}>"
