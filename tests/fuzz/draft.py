@@ -17,6 +17,8 @@ ROUNDED = 1000
 NAMESPACE = {"jax": jax, "jnp": jnp, "lax": lax, "np": np}
 SIZES = (1, 2, 3, 4, 4, 5, 6, 6, 7, 8, 8, 8, 11, 12, 13, 16, 16, 24)
 MAX_SIZE = 6000
+# Earlier seeds keep their programs, since some of them once failed.
+FIRST_WITH_HAZARDS, FIRST_WITH_IDIOMS = 10_000, 30_000
 
 
 class Unfit(Exception):
@@ -78,6 +80,7 @@ class Draft:
 
     def __init__(self, seed, mesh):
         self.rng, self.data, self.mesh = random.Random(seed), np.random.default_rng(seed), mesh
+        self.has_hazards, self.has_idioms = seed >= FIRST_WITH_HAZARDS, seed >= FIRST_WITH_IDIOMS
         self.wild, self.differentiated = self.chance(0.3), self.chance(0.3)
         self.float = np.dtype(self.one_of("float64", "float64", "float32"))
         self.lines, self.values, self.arguments, self.constants, self.read = [], [], {}, {}, set()

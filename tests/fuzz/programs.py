@@ -27,8 +27,6 @@ from tests.helpers import mesh_of
 MESHES = [(2,), (3,), (4,), (5,), (8,), (2, 2), (2, 2), (2, 3), (3, 2), (4, 2), (2, 4), (1, 4), (3, 1)]
 MESHES += [(2, 2, 2), (2, 1, 3)]
 LIBRARY = dict(inspect.getmembers(library, inspect.isfunction))
-# Earlier seeds keep their programs, since some of them once failed.
-FIRST_WITH_HAZARDS, FIRST_WITH_IDIOMS = 10_000, 30_000
 
 
 class Program(NamedTuple):
@@ -68,15 +66,14 @@ class Program(NamedTuple):
 def generate(seed):
     d = Draft(seed, random.Random(f"mesh {seed}").choice(MESHES))
     d.traced |= LIBRARY
-    has_idioms = seed >= FIRST_WITH_IDIOMS
-    d.differentiated |= has_idioms and d.chance(0.25)
+    d.differentiated |= d.has_idioms and d.chance(0.25)
 
     def write():
         kinds = (None,) * 8 + ("int32", "int16", "uint8", "bool") + (() if d.wild else ("complex128",))
         d.values.append(d.fresh(d.shape(), None if d.differentiated else d.one_of(*kinds)))
         wanted = d.between(1, 2) if d.differentiated else d.between(2, 4)
-        steps = (*STEPS, *HAZARDS * (seed >= FIRST_WITH_HAZARDS))
-        if has_idioms:
+        steps = (*STEPS, *HAZARDS * d.has_hazards)
+        if d.has_idioms:
             steps, wanted = (*steps, *IDIOMS * 16), d.between(1, 2)
         while wanted:
             wanted -= d.attempt(d.one_of(*steps))
@@ -93,9 +90,9 @@ def generate(seed):
     share = d.one_of(0, 0, 0.1, 0.5)
     skipped = tuple(name for name, each in PASSES.items() if not each.is_required and d.chance(share))
     thrift = None
-    if has_idioms and d.chance(0.7 if gradient else 0.15):
+    if d.has_idioms and d.chance(0.7 if gradient else 0.15):
         thrift = Thrift(d.chance(0.9), d.chance(0.2), d.one_of(None, None, 1, 2, 3), d.chance(0.4))
-    reach = d.one_of(None, None, None, 0.0, 0.5, 3.0, 100.0) if has_idioms else None
+    reach = d.one_of(None, None, None, 0.0, 0.5, 3.0, 100.0) if d.has_idioms else None
     options = halo, outer, kernels, skipped, thrift, reach
     return Program(seed, source, d.arguments, d.constants, sizes, d.mesh, *options)
 

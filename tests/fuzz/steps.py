@@ -188,7 +188,8 @@ def scatter(d):
     linear = how in ("", "_add", "_sub")
     x = d.pick(NUMBERS if linear else REAL, exact=not linear, rank=1, filled=True)
     require(how != "_mul" or not d.differentiated)
-    require(linear or not (d.wild and d.differentiated))  # ties share a gradient, which rounds it
+    # Ties share a gradient, which rounds it.
+    require(linear or not (d.wild and d.differentiated and d.has_idioms))
     mode = d.one_of("clip", "drop", "promise_in_bounds")
     vectors, numbers, _, shape = windows_at_points(d, x, mode == "promise_in_bounds")
     y = d.like(x, shape, exact=not linear)
