@@ -36,7 +36,7 @@ UNROLLED = 27
 
 
 class Effort(NamedTuple):
-    """From so many `rows` on, a kernel has these `lanes` and LLVM's level of optimisation."""
+    """From so many `rows` on, a kernel has up to these `lanes`, and LLVM's level of optimisation."""
 
     rows: int
     lanes: int
@@ -44,7 +44,7 @@ class Effort(NamedTuple):
 
 
 # For few rows, good code takes longer to make than it gains.
-EFFORTS = (Effort(2**16, 8, 2), Effort(2**10, 4, 1), Effort(0, 1, 0))
+EFFORTS = (Effort(2**16, 16, 2), Effort(2**10, 4, 1), Effort(0, 1, 0))
 
 # Machine code lives as long as its engine, and XLA never forgets a handler.
 _engines: dict[str, Future[llvm.ExecutionEngine]] = {}
@@ -120,7 +120,9 @@ class Writer:
     def __init__(self, program: RowProgram, threads: int) -> None:
         self.code, self.program = Code(), program
         self.buffers = len(program.operands) + len(program.results)
-        self.lanes = effort_for(program.rows).lanes
+        # Strays lie in groups of 8 slots, which a guard skips if they are empty.
+        widest = 16 if features().get("avx512f") and program.guard is None else 8
+        self.lanes = min(effort_for(program.rows).lanes, widest)
         self.vectors = ceil_div(program.rows, self.lanes)
         limits = [
             program.rows // THREAD_ROWS,
