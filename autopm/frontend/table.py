@@ -43,7 +43,8 @@ A primitive that JAX lowers through other JAX code is replaced by that code. Tha
 up to 8, and prints those that differ, crash or hang. It also counts those that gathered a large operand. The
 programs mix the families above with gradients, annotations, awkward sizes, NaN and indices out of range. Each
 skips a random set of passes and picks a kind of kernel. Seeds from 10,000 add signed zeros, half precision, long
-sums, maps with control flow and inner settings.
+sums, maps with control flow and inner settings. Seeds from 30,000 are mostly counted loops, padded chunks,
+stencils by index and runs of many steps, under each of the ways to meet a memory limit.
 """
 
 
