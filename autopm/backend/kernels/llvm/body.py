@@ -26,8 +26,9 @@ from planner.kernel.program import (
 
 # Up to so many components a row are read and written as one vector, and shuffled.
 INTERLEAVED = 8
-# Particles walk along more rows of a grid at once than a CPU foresees, so it is told of the cells this far on.
-PREFETCH_BYTES, CACHED_CELLS = 1024, 2**17
+# Particles walk along more rows of a grid at once than a CPU foresees, and it then loses track of their own
+# arrays too. So it is told what lies this far on in both, if they are too large to be in its cache.
+PREFETCH_BYTES, CACHED_CELLS, CACHE_LINE = 1024, 2**17, 64
 
 
 class Body:
@@ -42,6 +43,7 @@ class Body:
         self.stored, self.grids = results[: len(program.stores)], results[len(program.stores) :]
         self._values: dict[Value, Number] = {}
         self._loaded: dict[Load, Number] = {}
+        self._starts: dict[tuple[str, int], str] = {}
         self._loads: dict[Value, list[Load]] = {}
         for step in program.steps:
             if isinstance(step, Load):
@@ -92,10 +94,12 @@ class Body:
         """Where the rows' components start, and the type of them all as one vector."""
         _, rows, after = buffer.shape
         count, element = after * numbers.parts(buffer.dtype), numbers.stored_element(buffer.dtype)
-        start = self.code.at(
-            f"[{count} x {element}]", pointer, self.code.emit(f"add i64 {self.first}, {before * rows}")
-        )
-        return start, Vec("poison", element, self.lanes * count)
+        if (pointer, before) not in self._starts:
+            row = self.code.emit(f"add i64 {self.first}, {before * rows}")
+            start = self._starts[pointer, before] = self.code.at(f"[{count} x {element}]", pointer, row)
+            if count <= INTERLEAVED:
+                self._prefetch(buffer, start, self.lanes * after * buffer.dtype.itemsize)
+        return self._starts[pointer, before], Vec("poison", element, self.lanes * count)
 
     def _column(self, step: Column) -> Number:
         code, dtype, parts = self.code, step.dtype, numbers.parts(step.dtype)
@@ -117,7 +121,7 @@ class Body:
             (at,), size = self._values[step.offset], buffers[step.operand].size
             alike = [each for each in self._loads[step.offset] if buffers[each.operand].size == size]
             for each in alike:
-                self._prefetch(self.operands[each.operand], buffers[each.operand], at)
+                self.expect(self.operands[each.operand], buffers[each.operand], at)
             grids = [(self.operands[each.operand], each.dtype) for each in alike]
             inside = self.code.intrinsic("umin", at, at.constant(size - 1))
             self._loaded.update(zip(alike, self._gathered(grids, inside)))
@@ -154,11 +158,17 @@ class Body:
     def _widened(self, offset: str, element: str) -> str:
         return offset if element == "i64" else self.code.emit(f"zext {element} {offset} to i64")
 
-    def _prefetch(self, base: str, grid: Buffer, offsets: Vec) -> None:
-        """Only a hint, which touches no memory, wherever it points."""
-        if offsets.lanes > 1 and grid.size > CACHED_CELLS:
-            ahead = self.code.at("i8", self.address(base, grid.dtype, offsets), PREFETCH_BYTES)
-            self.code.call("void", "llvm.prefetch.p0", f"ptr {ahead}", "i32 0", "i32 3", "i32 1")
+    def expect(self, base: str, grid: Buffer, offsets: Vec) -> None:
+        """Says that later rows will want the cells beyond these."""
+        if offsets.lanes > 1:
+            self._prefetch(grid, self.address(base, grid.dtype, offsets))
+
+    def _prefetch(self, buffer: Buffer, place: str, length: int = 1) -> None:
+        """So many bytes further on from this place. Only a hint, which touches no memory, wherever it points."""
+        if self.lanes > 1 and buffer.size > CACHED_CELLS:
+            for distance in range(PREFETCH_BYTES, PREFETCH_BYTES + length, CACHE_LINE):
+                ahead = self.code.at("i8", place, distance)
+                self.code.call("void", "llvm.prefetch.p0", f"ptr {ahead}", "i32 0", "i32 3", "i32 1")
 
     def address(self, base: str, dtype: Any, offsets: Vec, part: int = 0) -> str:
         """Of a part of the element at the offset in the first lane, which is not negative."""

@@ -237,6 +237,8 @@ class Writer:
                 offsets = [
                     code.select(code.op("icmp eq", self._band(paint, x), band), x, x.constant(-1)) for x in offsets
                 ]
+            for each in offsets[:UNROLLED]:
+                body.expect(grid, paint.buffer, each)
             parts = zip(*([numbers.to_memory(code, x, dtype) for x in body.value(each)] for each in paint.values))
             spilled = [self._spilled(vectors) for vectors in (offsets, *parts)]
             with code.count(self.repeated, self.lanes) as lane:
