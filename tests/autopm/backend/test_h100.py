@@ -14,7 +14,7 @@ from tests.helpers import planned_ops
 from tests.test_corpus import CORPUS
 
 # `runaway` is the program of `force`, and the others take long.
-LONG = ("runaway", "chunked", "lightcone")
+LONG = ("runaway", "chunked", "lightcone", "inference", "catalogue")
 pytestmark = [pytest.mark.h100, pytest.mark.skipif(not h100.is_installed(), reason="needs JAX's CUDA plugin")]
 
 
