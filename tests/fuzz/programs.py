@@ -171,5 +171,6 @@ def _gathers(program):
             if scale.is_large(op.output.size) and (spreads or op.inputs[0] in gathered):
                 gathered.add(op.output)
         elif op.implementation != "annotated" and not gathered.isdisjoint(op.inputs):
-            readers.append(op.name if op.can_split else f"{op.name} (no rule)")
+            has_rule = op.can_split or op.kind in ("region", "stray_exchange")  # these are made after splitting
+            readers.append(op.name if has_rule else f"{op.name} (no rule)")
     return tuple(dict.fromkeys(readers))
