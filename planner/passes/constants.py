@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -14,6 +15,17 @@ from planner.ir.graph import Op
 from planner.ir.rows import RowOp
 from planner.ir.tensor import Tensor, category
 from planner.passes.rewriting import rewrites
+from planner.sharding.scale import Scale
+
+# What wavenumbers are made with. NumPy may round these otherwise than XLA.
+_APPROXIMATE: dict[str, Callable[..., Any]] = EXACT | {
+    "div": lambda x, y: x / y if x.dtype.kind in "fc" else np.trunc(x / y),
+    "rem": np.fmod,
+    "complex": lambda real, imaginary: real + 1j * imaginary,
+    **{name: getattr(np, name) for name in ("abs", "conj", "cos", "floor", "imag", "real", "sign", "sin", "sqrt")},
+}
+# A value that takes more ops than this to make is not estimated.
+MAX_ESTIMATED_OPS = 100
 
 
 @rewrites(Op, tidies=True)
@@ -58,5 +70,41 @@ def _evaluated(op: Op, values: Sequence[np.ndarray]) -> np.ndarray | None:
             floats = all(each.dtype in (np.float32, np.float64) for each in values)
             converts = op.function == "convert_element_type" and op.output.dtype in (np.float32, np.float64)
             exact = whole_numbers or (floats and (converts or op.function in ROUNDED_ALIKE))
-            return EXACT[op.function](*values) if exact else None
+            return EXACT[op.function](*values) if exact and not _wraps(op, values) else None
     return None
+
+
+def _wraps(op: ops.Elementwise, values: Sequence[np.ndarray]) -> bool:
+    """Arithmetic that overflows 32 bits is left for `check_overflow` to see."""
+    dtype = op.output.dtype
+    if op.function not in ("add", "sub", "mul") or dtype not in (np.int32, np.uint32):
+        return False
+    wide = EXACT[op.function](*(value.astype(np.int64) for value in values))
+    return bool(np.any(wide != wide.astype(dtype)))
+
+
+def estimated_value(tensor: Tensor, makers: Mapping[Tensor, Op], scale: Scale) -> np.ndarray | None:
+    """The value of a small tensor up to rounding, if it follows from constants by simple functions."""
+    values: dict[Tensor, np.ndarray | None] = {}
+
+    def estimate(tensor: Tensor) -> np.ndarray | None:
+        op = makers.get(tensor)
+        if isinstance(op, ops.Constant):
+            return op.value
+        if tensor in values or not isinstance(op, RowOp) or len(values) > MAX_ESTIMATED_OPS:
+            return values.get(tensor)
+        values[tensor] = None
+        operands = [x for x in map(estimate, op.inputs) if x is not None] if scale.is_small(tensor.size) else None
+        if operands is None or len(operands) < len(op.inputs):
+            return None
+        if isinstance(op, ops.Elementwise):
+            value = _APPROXIMATE[op.function](*operands) if op.function in _APPROXIMATE else None
+        else:
+            value = _evaluated(op, operands)
+        if value is not None:
+            kept = value if category(tensor.dtype) == "complex" else np.real(value)
+            values[tensor] = np.broadcast_to(np.asarray(kept).astype(tensor.dtype), tensor.shape)
+        return values[tensor]
+
+    with np.errstate(all="ignore"):
+        return estimate(tensor)

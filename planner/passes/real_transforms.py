@@ -100,8 +100,11 @@ def _part_of_transform(builder: Builder, x: Tensor, name: str, dtype: np.dtype) 
     # A forward transform is the inverse of the mirrored modes, times their number.
     count = 1 if fft.transform == "ifft" else math.prod(x.shape[dim] for dim in fft.axes)
     pair = (here, opposite) if fft.transform == "ifft" else (opposite, here)
-    hermitian = _hermitian(builder, *pair, name == "imag", count / 2)
-    return make.fft(builder, hermitian, "irfft", [*(d for d in fft.axes if d != real), real], Type(x.shape, dtype))
+    # `irfft` divides by that number. Half of its exponent is made up before and half after, to stay in range.
+    after = 2.0 ** (count.bit_length() // 2)
+    hermitian = _hermitian(builder, *pair, name == "imag", count / after / 2)
+    axes = [*(dim for dim in fft.axes if dim != real), real]
+    return make.scaled(builder, make.fft(builder, hermitian, "irfft", axes, Type(x.shape, dtype)), after)
 
 
 def _hermitian(builder: Builder, here: Tensor, opposite: Tensor, imaginary: bool, factor: float) -> Tensor:

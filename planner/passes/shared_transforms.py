@@ -2,6 +2,10 @@
 
 A factor that does not vary along an axis commutes with the transform along that axis. Real space is split along
 its first axis, so that is the one pass which has a transpose between it and the rest.
+
+Moving a factor across a pass may change the order of a product. In physical units that can overflow or underflow:
+`x * 1e-25 * 1e25` is fine where `x * 1e25` is not. So a factor overtakes another only if one of the two is known
+to be of order one, as a wavenumber is.
 """
 
 from __future__ import annotations
@@ -17,12 +21,18 @@ from planner.ir import make, ops
 from planner.ir.builder import Builder
 from planner.ir.graph import Graph, Op
 from planner.ir.tensor import Tensor, category
+from planner.passes.constants import estimated_value
 from planner.passes.rewriting import Context, graph_pass, rewritten
+from planner.sharding.scale import Scale
+
+# A factor is of order one if all its values lie between these, or are 0. Wavenumbers do, in cells or in h/Mpc.
+SMALLEST_OF_ORDER_ONE, LARGEST_OF_ORDER_ONE = 2.0**-14, 2.0**5
 
 
 class Factor(NamedTuple):
     tensor: Tensor
     is_conjugated: bool = False
+    is_of_order_one: bool = False
 
     def varies(self, axis: int) -> bool:
         return self.tensor.ndim > 0 and self.tensor.shape[axis] > 1
@@ -38,6 +48,12 @@ class Product(NamedTuple):
     def along(self, axis: int, varying: bool = True) -> tuple[Factor, ...]:
         return tuple(factor for factor in self.factors if factor.varies(axis) == varying)
 
+    def can_start_with(self, first: Sequence[Factor]) -> bool:
+        """Whether these factors can be applied before the others, and no partial product gets a new magnitude."""
+        reordered = [*first, *(factor for factor in self.factors if factor not in first)]
+        before, after = ([f for f in order if not f.is_of_order_one] for order in (self.factors, reordered))
+        return before == after
+
 
 @graph_pass
 def share_inverse_passes(graph: Graph, context: Context) -> Graph:
@@ -45,12 +61,13 @@ def share_inverse_passes(graph: Graph, context: Context) -> Graph:
 
     Exact up to the order of a product's factors: each factor that moves is constant along the lines of the pass.
     """
-    products, first_passes = _Products(graph), dict[Tensor, Hashable]()
+    products, first_passes = _Products(graph, context.scale), dict[Tensor, Hashable]()
     for body in _bodies(graph) if context.mesh.size > 1 else ():
         for op in body.ops:
             if isinstance(op, ops.Fft) and op.transform in ("ifft", "irfft") and _has_transpose(op, context):
                 product, axis = products.of(op.inputs[0]), op.axes[0]
-                first_passes[op.output] = body, axis, product._replace(factors=product.along(axis))
+                if product.can_start_with(product.along(axis)):
+                    first_passes[op.output] = body, axis, product._replace(factors=product.along(axis))
     sharers = Counter(first_passes.values())
     shared = {result for result, first in first_passes.items() if sharers[first] > 1}
 
@@ -62,7 +79,7 @@ def share_inverse_passes(graph: Graph, context: Context) -> Graph:
         base = product.base[0] if len(product.base) == 1 else _complex(builder, *product.base)
         modes = _conjugate(builder, _times(builder, base, product.along(axis)), product.is_conjugated)
         half = make.fft(builder, modes, "ifft", [axis], modes.type)
-        others = (Factor(f, flag != product.is_conjugated) for f, flag in product.along(axis, False))
+        others = (Factor(f.tensor, f.is_conjugated != product.is_conjugated) for f in product.along(axis, False))
         return [make.fft(builder, _times(builder, half, others), op.transform, rest, op.output.type)]
 
     return rewritten(graph, context, rule) if shared else graph
@@ -74,7 +91,7 @@ def share_forward_passes(graph: Graph, context: Context) -> Graph:
 
     Exact up to the order of sums and products: each factor that moves is constant along the lines of the pass.
     """
-    products = _Products(graph)
+    products = _Products(graph, context.scale)
     sums = [op for op, _ in graph.walk() if _is_sum(op)]
     roots = {op.output for op in sums} - {t for op in sums for t in op.inputs if products.uses[t] == 1}
 
@@ -87,7 +104,8 @@ def share_forward_passes(graph: Graph, context: Context) -> Graph:
             fft = builder.made_by(product.base[0], ops.Fft)
             is_own = products.uses[term] == 1 == products.uses[product.base[0]] and fft in builder.scopes[-1].ops
             is_forward = fft and fft.transform in ("fft", "rfft") and term.type == op.output.type
-            if fft and is_own and is_forward and _has_transpose(fft, context):
+            is_ordered = fft and product.can_start_with(product.along(fft.axes[0], False))
+            if fft and is_own and is_forward and is_ordered and _has_transpose(fft, context):
                 groups[fft.axes[0], product.along(fft.axes[0]), product.is_conjugated].append(term)
             else:
                 groups[len(groups)].append(term)
@@ -128,7 +146,8 @@ def _is_sum(op: Op | None) -> bool:
 class _Products:
     """Takes products apart, but not what others read too: that is made anyway."""
 
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, scale: Scale) -> None:
+        self._scale = scale
         self.makers = {tensor: op for op, _ in graph.walk() for tensor in op.outputs}
         self.uses = Counter(t for op, _ in graph.walk() for t in op.inputs)
         self.uses.update(t for body in _bodies(graph) for t in body.outputs)
@@ -164,7 +183,10 @@ class _Products:
                 base = whole
         if category(base[0].dtype) != "complex" and not base[1:]:
             return Product((tensor,))
-        inside = (Factor(f, category(f.dtype) == "complex" and flag != is_conjugated) for f, flag in factors)
+        inside = (
+            Factor(f, category(f.dtype) == "complex" and flag != is_conjugated, self._is_of_order_one(f))
+            for f, flag, _ in factors
+        )
         return Product(base, tuple(inside), is_conjugated)
 
     def _peeled(self, base: tuple[Tensor, ...]) -> tuple[Tensor, tuple[Tensor, ...]] | None:
@@ -176,11 +198,20 @@ class _Products:
         return pairs[0][0], tuple(pair[1] for pair in pairs)
 
     def _lines(self, factor: Tensor) -> list[Tensor]:
-        """`kx * ky` is two factors."""
-        operands = self._operands(factor, "mul")
-        if not operands or any(each.size == factor.size for each in operands):
+        """`kx * ky` is two factors, also where JAX has made the product complex, if one is of order one."""
+        converted = self._operands(factor, "convert_element_type")
+        is_real = converted and converted[0].dtype == np.finfo(factor.dtype).dtype
+        operands = self._operands(converted[0] if is_real else factor, "mul")
+        if any(each.size == factor.size for each in operands) or not any(map(self._is_of_order_one, operands)):
             return [factor]
         return [line for each in operands for line in self._lines(each)]
+
+    def _is_of_order_one(self, factor: Tensor) -> bool:
+        value = estimated_value(factor, self.makers, self._scale)
+        if value is None:
+            return False
+        sizes = np.abs(value[value != 0])
+        return bool(np.all((sizes >= SMALLEST_OF_ORDER_ONE) & (sizes <= LARGEST_OF_ORDER_ONE)))
 
 
 def _complex(builder: Builder, real: Tensor, imaginary: Tensor) -> Tensor:
@@ -192,7 +223,7 @@ def _conjugate(builder: Builder, x: Tensor, does: bool) -> Tensor:
 
 
 def _times(builder: Builder, modes: Tensor, factors: Iterable[Factor]) -> Tensor:
-    for tensor, is_conjugated in factors:
+    for tensor, is_conjugated, _ in factors:
         if category(tensor.dtype) == "complex":
             modes = make.apply(builder, "mul", _conjugate(builder, tensor, is_conjugated), modes)
         else:

@@ -49,7 +49,9 @@ class _Pool:
         self.tables: dict[Scope, np.ndarray] = {}
         self.scopes: list[dict[Scope, None]] = [{} for _ in domains]
         for scope, table in tables.items():
-            self.add(scope, table)
+            # A variable with one value is no choice. Left in, many of them would pass NumPy's 64 dimensions.
+            choices = tuple(variable for variable in scope if domains[variable] > 1)
+            self.add(choices, np.squeeze(table, tuple(i for i, each in enumerate(scope) if each not in choices)))
 
     def add(self, scope: Scope, table: np.ndarray) -> None:
         self.tables[scope] = self.tables.get(scope, 0.0) + table

@@ -89,7 +89,7 @@ def test_transposes_on_slabs(fn, count):
     assert sum(op.name == "all_to_all" for op in planned) == count
 
 
-@pytest.mark.parametrize("fn", [pytest.param(pull, marks=pytest.mark.core), shear])
+@pytest.mark.parametrize("fn", [pull, shear])
 def test_the_answer_and_its_gradient_stay(fn):
     assert_same(jax.value_and_grad(lambda x: jnp.sin(jnp.stack(fn(x))).sum()), noise(*SHAPE), mesh=(2, 2))
 
@@ -106,3 +106,30 @@ def test_conjugated_and_complex_factors():
 
     shapes = [SHAPE, SHAPE, (8, 1, 1), (1, 12, 1), (1, 1, 6)]
     assert_same(fn, *(noise(*shape, seed=i) + 1j * noise(*shape, seed=9 + i) for i, shape in enumerate(shapes)))
+
+
+def in_physical_units(how, small, large):
+    k = jnp.fft.fftfreq(16).astype("float32")
+    lines, along = [small * k[:, None], small * k[:9]], (large * jnp.cos(k))[:, None, None]
+
+    def fn(field):
+        modes = jnp.fft.rfftn(field)
+        if how == "forward":
+            return sum(jnp.fft.rfftn(field * (i + 1)) * along * line for i, line in enumerate(lines))
+        factors = (modes * (line * along) if how == "grouped" else modes * line * along for line in lines)
+        return [jnp.fft.irfftn(each) for each in factors]
+
+    return fn
+
+
+@pytest.mark.parametrize("how", ["in turn", "grouped", "forward"])
+@pytest.mark.parametrize("exponent", [1, -1])
+def test_no_factor_overtakes_another_in_physical_units(how, exponent):
+    """The other order would overflow, or flush everything to 0."""
+    small, large, size = (np.float32(10.0 ** (exponent * power)) for power in (-25, 25, 16))
+    field = (1 / size if how == "forward" else size) * noise(16, 16, 16, dtype="f4")
+    assert np.isfinite(jax.tree.leaves(assert_same(in_physical_units(how, small, large), field)(field))).all()
+
+
+def test_the_real_part_of_a_forward_transform_stays_in_range():
+    assert_same(lambda x: jnp.fft.fftn(jnp.fft.ifftn(x) * 2).real, 1e35 * noise(32, 32, 32, dtype="f4"))

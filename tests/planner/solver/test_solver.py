@@ -2,6 +2,7 @@
 
 import itertools
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -39,7 +40,6 @@ def all_costs(domains, tables):
     return total
 
 
-@pytest.mark.core
 def test_elimination_is_exact():
     for seed in range(300):
         rng = np.random.default_rng(seed)
@@ -138,7 +138,6 @@ def excess(graph, mesh, rng):
     return cost([solution.strategies[op][1] for op in graph.ops]) / min(map(cost, itertools.product(*options)))
 
 
-@pytest.mark.core
 @pytest.mark.parametrize(("sizes", "shape"), [((4,), (16, 16, 16)), ((2, 2), (16, 16, 16)), ((4, 2), (16, 16))])
 def test_the_solver_against_every_choice_of_strategies(sizes, shape):
     for seed in range(40):
@@ -167,3 +166,11 @@ def test_the_ops_around_a_tensor_are_the_nearest_and_stop_at_a_larger_one():
     assert ops_around(graph, [tensors[3]], tensors, 8) == set(ops[2:])
     assert ops_around(graph, [tensors[4]], tensors, 2) == set(ops[3:5])
     assert ops_around(graph, [tensors[1]], tensors, 8) == set(ops)
+
+
+def test_a_choice_with_more_than_64_neighbours():
+    def counts(values, start, at):
+        return sum(jnp.zeros(8).at[values[start[at + k]].astype(int)].add(1.0) for k in range(40))
+
+    values, indices = (jax.ShapeDtypeStruct((2**21,), dtype) for dtype in ("float32", "int32"))
+    assert autopm.parallelize(counts, autopm.ProcessMesh((1, 1))).plan(values, indices, indices).moved_bytes == 0
