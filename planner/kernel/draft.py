@@ -229,7 +229,8 @@ class Draft:
 
 
 def _is_plain(value: Any) -> bool:
-    return not np.isfinite(value) or (2 * float(value)).is_integer()
+    """A NaN is not, since it may lose its payload when it is written out as a constant."""
+    return bool(np.isinf(value)) or (not np.isnan(value) and (2 * float(value)).is_integer())
 
 
 def written(stores: Iterable[Store], paints: Iterable[Paint]) -> list[Value]:

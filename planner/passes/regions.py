@@ -13,6 +13,7 @@ from planner.ir.rows import RowOp
 from planner.ir.tensor import Tensor
 from planner.kernel.finder import Finder, Found, is_anchor, searches
 from planner.kernel.region import Region
+from planner.kernel.rounding import rounded_in_two_ways
 from planner.passes.rewriting import Context, graph_pass
 
 
@@ -20,9 +21,12 @@ from planner.passes.rewriting import Context, graph_pass
 def form_regions(graph: Graph, context: Context) -> Graph:
     """Each paint or read, with the arithmetic around it, becomes one loop over particles.
 
-    Exact up to the order of a paint's terms.
+    Exact up to the order of a paint's terms. What picks a cell is computed by XLA or by kernels, never both.
     """
-    return _Former(context).formed(graph)
+    left_to_xla: set[Tensor] = set()
+    while doubled := rounded_in_two_ways(formed := _Former(context, left_to_xla).formed(graph)) - left_to_xla:
+        left_to_xla |= doubled
+    return formed
 
 
 @functools.partial(graph_pass, required=True)
@@ -31,11 +35,12 @@ def lone_regions(graph: Graph, context: Context) -> Graph:
 
     Exact up to the order of a paint's terms.
     """
-    return _Former(context, alone=True).formed(graph)
+    return _Former(context, set(), alone=True).formed(graph)
 
 
 class _Former:
-    def __init__(self, context: Context, alone: bool = False) -> None:
+    def __init__(self, context: Context, left_to_xla: set[Tensor], alone: bool = False) -> None:
+        self.left_to_xla = left_to_xla
         self.context, self.scale, self.alone = context, context.scale, alone
         self.free: dict[Tensor, Op] = {}  # the makers of tensors that are made from small ones alone
         self.constants: dict[Tensor, np.ndarray] = {}
@@ -52,7 +57,8 @@ class _Former:
                 op = op.but(bodies=tuple(map(self.formed, op.bodies)))
             elif op.works_by_rows and (op.einsum or not isinstance(op, ops.Indexing)) and not self.alone:
                 made_from_little = all(t in self.free or self.scale.is_small(t.size) for t in op.inputs)
-                if made_from_little and op not in searching and not self.scale.is_small(op.output.size):
+                can_join = op not in searching and op.output not in self.left_to_xla
+                if made_from_little and can_join and not self.scale.is_small(op.output.size):
                     self.free[op.output] = op
             steps.append(op)
         if anchors := searching | {op for op in steps if is_anchor(op, self.scale)}:
@@ -62,6 +68,7 @@ class _Former:
     def with_regions(self, steps: list[Op], results: Sequence[Tensor], anchors: set[Op]) -> list[Op]:
         """An op that no kernel can hold stays outside, unless that stores something as wide as the corners."""
         outside = {op for op in steps if self.alone and op not in anchors}
+        outside |= {op for op in steps if not self.left_to_xla.isdisjoint(op.outputs)}
         notes: dict[Op, str] = {}
         while True:
             free = {tensor: op for tensor, op in self.free.items() if op not in notes}

@@ -20,6 +20,7 @@ from jax.sharding import Mesh
 
 from autopm import compat
 from autopm.backend.kernels.llvm import arithmetic, ffi, host, numbers, ptx
+from autopm.backend.kernels.llvm.handlers import features, handlers
 from autopm.settings import Settings
 from planner.ir import ops
 from planner.ir.rows import RowOp
@@ -45,12 +46,12 @@ def run(program: RowProgram, arrays: Sequence[Array], settings: Settings) -> lis
 def when_compiled(results: Sequence[Array]) -> list[Array]:
     """The same results. Kernels for the host compile in the background, and JAX's lowering waits for them here."""
     if not results:
-        host.finish()
+        handlers.finish()
     return _wait_p.bind(*results)
 
 
 def _wait(_: Any, *operands: Any) -> Sequence[Any]:
-    host.finish()
+    handlers.finish()
     return operands
 
 
@@ -106,7 +107,7 @@ def _objection(where: str, op: RowOp) -> str:
             where == "cpu"
             and tensor.dtype.name == "float16"
             and platform.machine() == "x86_64"
-            and not host.features()["f16c"]
+            and not features()["f16c"]
         )
         if not numbers.is_supported(tensor.dtype) or lacks_half:
             return f"a kernel has no type {tensor.dtype.name}"

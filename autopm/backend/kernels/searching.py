@@ -11,6 +11,7 @@ from jax import Array
 
 from autopm.backend.kernels.llvm import host, numbers, serial
 from autopm.backend.kernels.llvm.code import Code
+from autopm.backend.kernels.llvm.handlers import handlers
 from autopm.runtime import routing, strays
 
 
@@ -33,5 +34,6 @@ def ranks(owners: Array, parts: int) -> Sequence[Array]:
 def _call(
     write: Callable[..., Code], sizes: tuple[Any, ...], types: Sequence[Any], *operands: Array
 ) -> Sequence[Array]:
-    name = host.started("_".join(map(str, ("autopm", write.__name__, *sizes))), lambda: write(*sizes), sizes[0])
+    name = "_".join(map(str, ("autopm", write.__name__, *sizes)))
+    handlers.start(name, lambda: write(*sizes), host.effort_for(sizes[0]).level)
     return jax.ffi.ffi_call(name, [jax.ShapeDtypeStruct(*each) for each in types])(*operands)

@@ -1,5 +1,6 @@
 """The corpus compiles for H100s and its PTX assembles. This needs no GPU, only the `h100` extra."""
 
+import re
 import subprocess
 
 import jax
@@ -77,3 +78,16 @@ def test_four_hosts_get_a_mesh_whose_busier_axis_is_inside_each():
     ops = planned_ops(autopm.parallelize(fn, mesh), *args)
     between, inside = (sum(size for op in ops for size, _, axes in op.traffic if axis in axes) for axis in (0, 1))
     assert between < inside
+
+
+def test_a_kernel_divides_and_takes_roots_as_xla_does():
+    def paint(x, spacing):
+        return jnp.zeros(4096).at[(jnp.sqrt(x) / spacing + jax.lax.rsqrt(x)).astype(int)].add(1.0)
+
+    types = jax.ShapeDtypeStruct((8192,), "float32"), jax.ShapeDtypeStruct((), "float32")
+    text = "".join(assembled(autopm.parallelize(paint, h100.mesh_of((1, 1)), kernels="native").lower(*types)))
+    assert set(re.findall(r"\b(?:div|sqrt|rsqrt)\.\S*f32", text)) == {
+        "div.full.f32",
+        "sqrt.approx.f32",
+        "rsqrt.approx.f32",
+    }

@@ -14,6 +14,7 @@ from jax import lax
 
 import autopm
 from autopm.backend.kernels.llvm import ffi, host
+from autopm.backend.kernels.llvm.handlers import handlers
 from bench.corpus import _pm
 from planner.kernel.draft import Draft
 from planner.kernel.program import Buffer, Paint, Store
@@ -33,7 +34,7 @@ def force(displacement):
     return _pm.force(_pm.lattice(displacement.shape[:3]) + displacement, displacement.shape[:3])
 
 
-@pytest.mark.parametrize("kernels", [pytest.param("native", marks=pytest.mark.core), "xla"])
+@pytest.mark.parametrize("kernels", ["native", "xla"])
 def test_a_gradient_with_strays_on_uneven_blocks(kernels):
     displacement = 2 * noise(*SHAPE, 3)
     run = assert_same(jax.grad(lambda d: (force(d) ** 2).sum()), displacement, mesh=(5,), halo=1, kernels=kernels)
@@ -113,7 +114,6 @@ def test_a_grid_that_is_read_while_it_is_painted(mesh):
     assert_same(lambda grid, at: (twice := 2 * grid).at[at[0]].add(twice[at[1]]), noise(64), at, mesh=mesh)
 
 
-@pytest.mark.core
 @pytest.mark.parametrize("way", ["one thread", "gpu"])
 def test_no_offset_reaches_outside_its_buffer(way, written_as):
     """The handler is called as XLA would call it, on buffers that lie between canaries."""
@@ -151,7 +151,9 @@ def test_no_offset_reaches_outside_its_buffer(way, written_as):
     ]
     lists = [np.array([each.ctypes.data for each in side], np.uint64) for side in buffers]
     frame = struct("XLA_FFI_CallFrame", dict(zip(("args.args", "rets.rets"), lists)))
-    address = host._engines[host.target(kernel.program, 1)].result().get_function_address(ffi.HANDLER)
+    handler = handlers.by_name[host.target(kernel.program, 1)]
+    handlers.finish()
+    address = handler.slot.address
     ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p)(address)(frame.ctypes.data)
     np.testing.assert_array_equal(arena, expected)
 
@@ -247,10 +249,10 @@ def test_equal_regions_are_compiled_once():
     def twice(field, a, b):
         return _pm.read(field, a * 0.3) * 0.7, _pm.read(field, b * 0.9) * 0.1
 
-    before, args = len(host._engines), (noise(*SHAPE), noise(1001, 3), noise(1001, 3, seed=1))
+    before, args = len(handlers.by_name), (noise(*SHAPE), noise(1001, 3), noise(1001, 3, seed=1))
     run = autopm.parallelize(twice, jax.make_mesh((1,), ("x",)))
     assert_close(run(*args), twice(*args))
-    assert (len(regions(run, *args)), len(host._engines) - before) == (2, 1)
+    assert (len(regions(run, *args)), len(handlers.by_name) - before) == (2, 1)
 
 
 CACHED = """
@@ -290,3 +292,17 @@ def test_a_search_of_a_table_is_one_region(kernels):
     x = noise(13, 10, 9)
     x.flat[:3] = np.nan, np.inf, -np.inf
     assert len(regions(assert_same(spectrum, x, kernels=kernels), x)) == 1
+
+
+def test_what_picks_a_cell_is_computed_in_one_way():
+    """XLA makes the returned weights. A later kernel that divided again might land in the cell beside."""
+
+    def fn(x, spacing):
+        position = x * 0.3 / spacing + 0.1
+        cell = jnp.floor(position).astype(jnp.int32) % 4096
+        grid = jnp.zeros(4096).at[(7 * x).astype(jnp.int32) % 4096].add(1.0)
+        return position % 1, jnp.cumsum(grid)[cell]
+
+    args = noise(8192), np.float64(0.01)
+    plan = assert_same(fn, *args).plan(*args)
+    assert [op.parent for op in plan.ops if op.type == "div"] == [None]

@@ -85,7 +85,6 @@ def test_a_gpu_on_which_the_trial_kernel_fails_falls_back_with_a_warning(pretend
     assert len(trials) == 1 and implementations(run) == {"tiled"}
 
 
-@pytest.mark.core
 def test_the_trial_kernel_passes_where_kernels_work_and_notices_a_wrong_result(monkeypatch):
     device = mesh_of(1).devices.flat[0]
     native.check(device)
@@ -101,13 +100,13 @@ def test_an_unknown_version_of_the_c_interface_falls_back(monkeypatch):
         assert implementations(autopm.parallelize(paint, cpus(1))) == {"tiled"}
 
 
-@pytest.mark.core
 @pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler")
 def test_the_offsets_are_those_of_jaxlibs_header(tmp_path):
     claims = [
         f"offsetof({struct}, {field}) == {at}" for struct, own in ffi.OFFSETS.items() for field, at in own.items()
     ]
     claims.append(f"XLA_FFI_Extension_Metadata == {ffi.METADATA_EXTENSION}")
+    claims.append(f"XLA_FFI_Error_Code_INTERNAL == {ffi.INTERNAL_ERROR}")
     source = tmp_path / "offsets.c"
     source.write_text(
         '#include "xla/ffi/api/c_api.h"\n' + "".join(f'_Static_assert({each}, "");\n' for each in claims)
@@ -153,7 +152,8 @@ def test_complex128_is_scattered_by_parts():
             pos[:3, 0].astype(int)
         ].add(1j)
 
-    text = assert_same(fn, POS, kernels="xla").lower(POS).compile().as_text()
+    # As emitted, not as compiled: some CPU compilers turn every scatter into a loop.
+    text = assert_same(fn, POS, kernels="xla").lower(POS).as_text("hlo")
     scatters = [line for line in text.splitlines() if " scatter(" in line]
     assert scatters and not any("c128" in line for line in scatters)
 
@@ -171,7 +171,6 @@ def test_cudecomp_is_used_only_when_asked_for():
         autopm.parallelize(jnp.fft.fftn, cpus(2), fft="cudecomp")(noise(8, 8, 8))
 
 
-@pytest.mark.core
 def test_compiler_options_reach_xla(tmp_path):
     run = autopm.parallelize(jnp.sin, cpus(2), compiler_options={"xla_dump_to": str(tmp_path)})
     assert_close(run(POS), np.sin(POS))

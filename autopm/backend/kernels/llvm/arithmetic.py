@@ -37,6 +37,19 @@ def _maths(name: str) -> Function:
     return lambda code, *operands: code.maths(name, *operands)
 
 
+def _as_in_xla(exact: Function, on_cuda: str) -> Function:
+    """On a GPU, XLA divides float32 and takes its roots by instructions that may be off in the last places."""
+
+    def function(code: Code, *operands: Vec) -> Vec:
+        is_approximate = code.for_cuda and operands[0].element == "float"
+        return code.by_lanes(f"llvm.nvvm.{on_cuda}", *operands) if is_approximate else exact(code, *operands)
+
+    return function
+
+
+_divided = _as_in_xla(_instruction("fdiv"), "div.full")
+
+
 def _bits(x: Vec) -> int:
     return {"float": 32, "double": 64}.get(x.element) or int(x.element[1:])
 
@@ -108,9 +121,9 @@ def _shift(instruction: str) -> Function:
 
 
 _FLOAT: dict[str, Function] = {
-    **{name: _instruction(f"f{name}") for name in ("add", "sub", "mul", "div")},
+    **{name: _instruction(f"f{name}") for name in ("add", "sub", "mul")},
     **{name: _instruction(f"fcmp o{name}") for name in ("eq", *_ORDERS)},
-    **{name: _intrinsic(name) for name in ("floor", "ceil", "sqrt")},
+    **{name: _intrinsic(name) for name in ("floor", "ceil")},
     **{name: _maths(name) for name in MATHS},
     "ne": _instruction("fcmp une"),
     "eq_to": _in_total_order("eq"),
@@ -121,9 +134,13 @@ _FLOAT: dict[str, Function] = {
     "min": _intrinsic("minimum"),
     "neg": _negated,
     "rem": _float_remainder,
-    "rsqrt": lambda code, x: code.op("fdiv", x.constant(1), code.intrinsic("sqrt", x)),
-    "logistic": lambda code, x: code.op(
-        "fdiv", x.constant(1), code.op("fadd", code.maths("exp", _negated(code, x)), 1)
+    "div": _divided,
+    "sqrt": _as_in_xla(_intrinsic("sqrt"), "sqrt.approx.f"),
+    "rsqrt": _as_in_xla(
+        lambda code, x: code.op("fdiv", x.constant(1), code.intrinsic("sqrt", x)), "rsqrt.approx.f"
+    ),
+    "logistic": lambda code, x: _divided(
+        code, x.constant(1), code.op("fadd", code.maths("exp", _negated(code, x)), 1)
     ),
     "is_finite": lambda code, x: code.op("fcmp olt", code.intrinsic("fabs", x), float("inf")),
     "sign": lambda code, x: code.select(

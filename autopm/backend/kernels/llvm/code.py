@@ -39,10 +39,10 @@ class Vec(NamedTuple):
 
 
 class Code:
-    """A module. Maths functions are called by their names in C, after the `maths_prefix`."""
+    """A module, for the host or `for_cuda`."""
 
-    def __init__(self, maths_prefix: str = "") -> None:
-        self.maths_prefix = maths_prefix
+    def __init__(self, for_cuda: bool = False) -> None:
+        self.for_cuda = for_cuda
         self.uses_maths = False
         self._lines: list[str] = []
         self._declarations: dict[str, str] = {}
@@ -163,16 +163,20 @@ class Code:
         return self.call(x.element, f"llvm.vector.reduce.{how}.{x.suffix}", x)
 
     def maths(self, name: str, *operands: Vec) -> Vec:
-        """A function of the C library, lane by lane."""
+        """A function of the C library, or on a GPU of libdevice, lane by lane."""
         self.uses_maths, element = True, operands[0].element
-        full, pure = self.maths_prefix + name + "f" * (element == "float"), "memory(none) nounwind willreturn"
+        return self.by_lanes("__nv_" * self.for_cuda + name + "f" * (element == "float"), *operands)
+
+    def by_lanes(self, function: str, *operands: Vec) -> Vec:
+        """Calls a pure function of scalars for each lane."""
+        element, pure = operands[0].element, "memory(none) nounwind willreturn"
         lanes = ([f"{element} {self.lane(x, lane)}" for x in operands] for lane in range(operands[0].lanes))
-        return self.vector(element, *[self.call(element, full, *each, attributes=pure) for each in lanes])
+        return self.vector(element, *[self.call(element, function, *each, attributes=pure) for each in lanes])
 
 
-def parsed(code: Code, machine: llvm.TargetMachine) -> llvm.ModuleRef:
+def parsed(source: str, machine: llvm.TargetMachine, context: llvm.ContextRef | None = None) -> llvm.ModuleRef:
     module = llvm.parse_assembly(
-        f'target triple = "{machine.triple}"\ntarget datalayout = "{machine.target_data}"\n{code}'
+        f'target triple = "{machine.triple}"\ntarget datalayout = "{machine.target_data}"\n{source}', context
     )
     module.verify()
     return module

@@ -19,7 +19,7 @@ OFFSETS = {
     "XLA_FFI_Buffer": {"data": 24},
     "XLA_FFI_Metadata_Extension": {"extension_base.type": 8, "metadata": 24},
     "XLA_FFI_Metadata": {"api_version.major_version": 24, "api_version.minor_version": 28, "traits": 32},
-    "XLA_FFI_Api": {"XLA_FFI_Error_Destroy": 64, "XLA_FFI_ThreadPool_Schedule": 136},
+    "XLA_FFI_Api": {"XLA_FFI_Error_Create": 48, "XLA_FFI_Error_Destroy": 64, "XLA_FFI_ThreadPool_Schedule": 136},
     "XLA_FFI_ThreadPool_Schedule_Args": {
         "struct_size": 0,
         "extension_start": 8,
@@ -27,9 +27,10 @@ OFFSETS = {
         "task": 24,
         "data": 32,
     },
+    "XLA_FFI_Error_Create_Args": {"struct_size": 0, "extension_start": 8, "message": 16, "errc": 24},
     "XLA_FFI_Error_Destroy_Args": {"struct_size": 0, "extension_start": 8, "error": 16},
 }
-METADATA_EXTENSION = 1
+METADATA_EXTENSION, INTERNAL_ERROR = 1, 13
 HANDLER = "handler"
 
 
@@ -64,52 +65,53 @@ def _pointer(code: Code, base: str, struct: str, name: str) -> str:
 
 
 @contextlib.contextmanager
-def handler(code: Code, operands: int, results: int) -> Iterator[list[str]]:
-    """Defines the handler. The block gets the data of its first `operands` arguments, and of its results.
+def unless_asked_for_version(code: Code) -> Iterator[None]:
+    """XLA first calls a handler only to ask which version it was written for. Other calls run the block."""
+    extension, asked = _pointer(code, "%frame", "CallFrame", "extension_start"), code.stack("i1")
+    code.do(f"store i1 false, ptr {asked}")
+    with code.when(code.emit(f"icmp ne ptr {extension}, null")):
+        kind = code.emit(f"load i32, ptr {_field(code, extension, 'Metadata_Extension', 'extension_base.type')}")
+        with code.when(code.emit(f"icmp eq i32 {kind}, {METADATA_EXTENSION}")):
+            metadata = _pointer(code, extension, "Metadata_Extension", "metadata")
+            for name, value in zip(OFFSETS["XLA_FFI_Metadata"], (MAJOR, min(version()[1], NEWEST_MINOR), 0)):
+                code.do(f"store i32 {value}, ptr {_field(code, metadata, 'Metadata', name)}")
+            code.do(f"store i1 true, ptr {asked}")
+    with code.when(code.emit(f"xor i1 {code.emit(f'load i1, ptr {asked}')}, true")):
+        yield
 
-    XLA first calls it only to ask which version it was written for.
-    """
-    with code.function(f"ptr @{HANDLER}(ptr %frame)", "ptr null"):
-        extension, asked = _pointer(code, "%frame", "CallFrame", "extension_start"), code.stack("i1")
-        code.do(f"store i1 false, ptr {asked}")
-        with code.when(code.emit(f"icmp ne ptr {extension}, null")):
-            kind = code.emit(
-                f"load i32, ptr {_field(code, extension, 'Metadata_Extension', 'extension_base.type')}"
-            )
-            with code.when(code.emit(f"icmp eq i32 {kind}, {METADATA_EXTENSION}")):
-                metadata = _pointer(code, extension, "Metadata_Extension", "metadata")
-                for name, value in zip(OFFSETS["XLA_FFI_Metadata"], (MAJOR, min(version()[1], NEWEST_MINOR), 0)):
-                    code.do(f"store i32 {value}, ptr {_field(code, metadata, 'Metadata', name)}")
-                code.do(f"store i1 true, ptr {asked}")
-        with code.when(code.emit(f"xor i1 {code.emit(f'load i1, ptr {asked}')}, true")):
-            lists = (
-                (_pointer(code, "%frame", "CallFrame", name), count)
-                for name, count in (("args.args", operands), ("rets.rets", results))
-            )
-            buffers = [
-                code.emit(f"load ptr, ptr {code.at('ptr', each, i)}")
-                for each, count in lists
-                for i in range(count)
-            ]
-            yield [_pointer(code, buffer, "Buffer", "data") for buffer in buffers]
+
+@contextlib.contextmanager
+def handler(code: Code, operands: int, results: int) -> Iterator[list[str]]:
+    """Defines the handler. The block gets the data of its first `operands` arguments, and of its results."""
+    with code.function(f"void @{HANDLER}(ptr %frame)"):
+        lists = (
+            (_pointer(code, "%frame", "CallFrame", name), count)
+            for name, count in (("args.args", operands), ("rets.rets", results))
+        )
+        buffers = [
+            code.emit(f"load ptr, ptr {code.at('ptr', each, i)}") for each, count in lists for i in range(count)
+        ]
+        yield [_pointer(code, buffer, "Buffer", "data") for buffer in buffers]
+
+
+def _api_call(code: Code, result: str, name: str, *values: str) -> str:
+    """The text of a call to a function of XLA's, from a function with the handler's `%frame`."""
+    api, size = _pointer(code, "%frame", "CallFrame", "api"), 16 + 8 * len(values)
+    arguments = code.stack(f"[{size} x i8]")
+    for field, value in zip(OFFSETS[f"XLA_FFI_{name}_Args"], (f"i64 {size}", "ptr null", *values), strict=True):
+        code.do(f"store {value}, ptr {_field(code, arguments, f'{name}_Args', field)}")
+    return f"call {result} {_pointer(code, api, 'Api', f'XLA_FFI_{name}')}(ptr {arguments})"
+
+
+def new_error(code: Code, message: str) -> str:
+    """What a handler returns to fail with this C string."""
+    return code.emit(_api_call(code, "ptr", "Error_Create", f"ptr {message}", f"i32 {INTERNAL_ERROR}"))
 
 
 def schedule(code: Code, task: str, data: str) -> str:
-    """Asks XLA's pool to run `task(data)`, from a function with the handler's `%frame`. Gives whether it will."""
-    api, context = (_pointer(code, "%frame", "CallFrame", name) for name in ("api", "ctx"))
-
-    def call(result: str, name: str, *pointers: str) -> str:
-        size = 16 + 8 * len(pointers)
-        arguments = code.stack(f"[{size} x i8]")
-        for field, value in zip(
-            OFFSETS[f"XLA_FFI_{name}_Args"],
-            (f"i64 {size}", "ptr null", *(f"ptr {each}" for each in pointers)),
-            strict=True,
-        ):
-            code.do(f"store {value}, ptr {_field(code, arguments, f'{name}_Args', field)}")
-        return f"call {result} {_pointer(code, api, 'Api', f'XLA_FFI_{name}')}(ptr {arguments})"
-
-    error = code.emit(call("ptr", "ThreadPool_Schedule", context, task, data))
+    """Asks XLA's pool to run `task(data)`. Gives whether it will."""
+    context = _pointer(code, "%frame", "CallFrame", "ctx")
+    error = code.emit(_api_call(code, "ptr", "ThreadPool_Schedule", *(f"ptr {x}" for x in (context, task, data))))
     with code.when(code.emit(f"icmp ne ptr {error}, null")):
-        code.do(call("void", "Error_Destroy", error))
+        code.do(_api_call(code, "void", "Error_Destroy", f"ptr {error}"))
     return code.emit(f"icmp eq ptr {error}, null")

@@ -8,21 +8,15 @@ the grids each tile of rows paints. Then each band is painted by one thread, fro
 from __future__ import annotations
 
 import contextlib
-import ctypes
-import functools
 import os
-import threading
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
-
-import jax
-import llvmlite.binding as llvm
 
 from autopm.backend.kernels.llvm import arithmetic, ffi, numbers
 from autopm.backend.kernels.llvm.body import Body
-from autopm.backend.kernels.llvm.code import Code, Vec, optimise, parsed
-from autopm.backend.kernels.llvm.threads import define_parallel_loop
+from autopm.backend.kernels.llvm.code import Code, Vec
+from autopm.backend.kernels.llvm.handlers import features, handlers
+from autopm.backend.kernels.llvm.threads import PARALLEL_LOOP
 from planner.ir.ops import COMBINERS
 from planner.kernel.program import Paint, RowProgram
 from planner.sharding.layout import ceil_div
@@ -46,43 +40,11 @@ class Effort(NamedTuple):
 # For few rows, good code takes longer to make than it gains.
 EFFORTS = (Effort(2**16, 16, 2), Effort(2**10, 4, 1), Effort(0, 1, 0))
 
-# Machine code lives as long as its engine, and XLA never forgets a handler.
-_engines: dict[str, Future[llvm.ExecutionEngine]] = {}
-# LLVM works here while Python goes on tracing.
-_compiler = ThreadPoolExecutor(1, "autopm-llvm")
-_starting = threading.Lock()
-
 
 def target(program: RowProgram, devices: int) -> str:
     """Starts to compile the program, for a process that runs so many `devices`, and gives its handler's name."""
-    return started(name_of(program, devices), lambda: Writer(program, threads_for(devices)).module(), program.rows)
-
-
-def started(name: str, write: Callable[[], Code], rows: int) -> str:
-    """Starts to compile a handler that loops over so many rows, unless one has this name already."""
-    with _starting:
-        if name not in _engines:
-            _engines[name] = _compiler.submit(_registered, name, write(), rows)
-    return name
-
-
-def finish() -> None:
-    """Waits until all handlers are registered, as XLA needs them to be when it compiles."""
-    for engine in list(_engines.values()):
-        engine.result()
-
-
-def _registered(name: str, code: Code, rows: int) -> llvm.ExecutionEngine:
-    level = effort_for(rows).level
-    machine = _machine(level)
-    module = parsed(code, machine)
-    if level > 1:
-        optimise(module, machine, 1)
-    engine = llvm.create_mcjit_compiler(module, machine)
-    engine.finalize_object()
-    handler = ctypes.CFUNCTYPE(None)(engine.get_function_address(ffi.HANDLER))
-    jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(handler), platform="cpu")
-    return engine
+    level = effort_for(program.rows).level
+    return handlers.start(name_of(program, devices), lambda: Writer(program, threads_for(devices)).module(), level)
 
 
 def name_of(program: RowProgram, devices: int) -> str:
@@ -97,21 +59,6 @@ def effort_for(rows: int) -> Effort:
 def threads_for(devices: int) -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     return max(cores // devices, 1)
-
-
-@functools.cache
-def features() -> dict[str, bool]:
-    llvm.initialize_native_target()
-    llvm.initialize_native_asmprinter()
-    return llvm.get_host_cpu_features()
-
-
-def _machine(level: int) -> llvm.TargetMachine:
-    """A new one, since an engine takes it over."""
-    flags = ",".join(f"{'+' if present else '-'}{name}" for name, present in features().items())
-    return llvm.Target.from_default_triple().create_target_machine(
-        llvm.get_host_cpu_name(), flags, opt=level, jit=True
-    )
 
 
 class Writer:
@@ -142,8 +89,11 @@ class Writer:
             ):
                 code.do(f"store ptr {pointer}, ptr {code.at('ptr', job, i)}")
             for name, tasks in passes.items():
-                parallel = f"call void @parallel(ptr %frame, ptr @{name}, ptr {job}, i64 {tasks})"
-                code.do(parallel if self.threads > 1 else f"call void @{name}(ptr {job}, i64 0)")
+                if self.threads > 1:
+                    counts = f"i64 {tasks}", f"i64 {self.threads}"
+                    code.call("void", PARALLEL_LOOP, "ptr %frame", f"ptr @{name}", f"ptr {job}", *counts)
+                else:
+                    code.do(f"call void @{name}(ptr {job}, i64 0)")
         return code
 
     def _serial(self) -> dict[str, int]:
@@ -154,7 +104,6 @@ class Writer:
 
     def _parallel(self) -> dict[str, int]:
         code = self.code
-        define_parallel_loop(code, self.threads)
         with self._task("survey") as (pointers, bands):
             touched = Vec(code.stack(f"<{self.lanes} x i32>"), "i32", self.lanes)
             code.do(f"store {touched.constant(0)}, ptr {touched.name}")

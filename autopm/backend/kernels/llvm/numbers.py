@@ -58,22 +58,31 @@ def literal(value: Any, dtype: Any, lanes: int = 1) -> Number:
 
 
 def from_memory(code: Code, x: Vec, dtype: Any) -> Vec:
+    """`to_memory` gives back the same bits, those of a NaN too."""
     if dtype.name == "float16":
-        return code.cast("fpext", code.cast("bitcast", x, "half"), "float")
+        wide, bits = code.cast("fpext", code.cast("bitcast", x, "half"), "float"), code.cast("sext", x, "i32")
+        nan = code.op("or", code.op("shl", bits, 13), 0x7F80_0000)  # `fpext` would make a signalling NaN quiet
+        return code.select(code.op("fcmp uno", wide, wide), code.cast("bitcast", nan, "float"), wide)
     if dtype.name == "bfloat16":
         return code.cast("bitcast", code.op("shl", code.cast("zext", x, "i32"), 16), "float")
     return code.op("icmp ne", x, 0) if dtype.name == "bool" else x
 
 
 def to_memory(code: Code, x: Vec, dtype: Any) -> Vec:
+    if dtype.name not in ("float16", "bfloat16"):
+        return code.cast("zext", x, "i8") if dtype.name == "bool" else x
+    bits = code.cast("bitcast", x, "i32")
     if dtype.name == "float16":
-        return code.cast("bitcast", code.cast("fptrunc", x, "half"), "i16")
-    if dtype.name == "bfloat16":  # to nearest even, by adding just under or just half of the last place
-        bits = code.cast("bitcast", x, "i32")
+        nearest, mantissa_bits = code.cast("bitcast", code.cast("fptrunc", x, "half"), "i16"), 10
+    else:  # to nearest even, by adding just under or just half of the last place
         half = code.op("add", code.op("and", code.op("lshr", bits, 16), 1), 0x7FFF)
-        nearest = code.select(code.op("fcmp uno", x, x), code.op("or", bits, 1 << 22), code.op("add", bits, half))
-        return code.cast("trunc", code.op("lshr", nearest, 16), "i16")
-    return code.cast("zext", x, "i8") if dtype.name == "bool" else x
+        nearest, mantissa_bits = code.cast("trunc", code.op("lshr", code.op("add", bits, half), 16), "i16"), 7
+    # A NaN keeps its sign and the top of its payload. If that is 0 it needs a bit, or it would be infinite.
+    mask = (1 << mantissa_bits) - 1
+    payload = code.op("and", code.op("lshr", bits, 23 - mantissa_bits), mask)
+    payload = code.select(code.op("icmp eq", payload, 0), payload.constant((mask + 1) // 2), payload)
+    nan = code.op("or", code.op("and", code.op("or", code.op("lshr", bits, 16), 0x7FFF), ~mask), payload)
+    return code.select(code.op("fcmp uno", x, x), code.cast("trunc", nan, "i16"), nearest)
 
 
 def rounded(code: Code, x: Vec, dtype: Any) -> Vec:

@@ -40,7 +40,7 @@ def kernel_name(program: RowProgram) -> str:
 @functools.lru_cache(256)
 def assembly(program: RowProgram) -> str:
     """The kernel takes what the call does: the operands, the grids, and the results, the grids among them."""
-    code, name, operands = Code("__nv_"), kernel_name(program), len(program.operands)
+    code, name, operands = Code(for_cuda=True), kernel_name(program), len(program.operands)
     given = [f"%operand{i}" for i in range(operands)]
     results = [f"%result{i}" for i in range(len(program.results))]
     parameters = [
@@ -60,7 +60,7 @@ def assembly(program: RowProgram) -> str:
             code.emit(f"add i64 {code.emit(f'mul i64 {block}, {THREADS}')}, {thread}"),
         )
     machine = _machine()
-    module = parsed(code, machine)
+    module = parsed(str(code), machine)
     if code.uses_maths:
         _link_libdevice(module, name)
     optimise(module, machine, 2)

@@ -9,11 +9,13 @@ from __future__ import annotations
 from autopm.backend.kernels.llvm import ffi
 from autopm.backend.kernels.llvm.code import Code
 
+PARALLEL_LOOP = "autopm_parallel_loop"
 _SHARED = ("next", "done", "owners", "tasks", "work", "job")
 
 
-def define_parallel_loop(code: Code, threads: int) -> None:
-    """Defines `parallel(frame, work, job, tasks)`, which calls `work(job, i)` for each i below `tasks`."""
+def parallel_loop() -> Code:
+    """Defines `PARALLEL_LOOP(frame, work, job, tasks, threads)`: it calls `work(job, i)` for each task i."""
+    code = Code()
 
     def field(name: str) -> str:
         return code.at("i64", "%shared", _SHARED.index(name))
@@ -39,14 +41,12 @@ def define_parallel_loop(code: Code, threads: int) -> None:
         code.call("void", "free", "ptr %shared")
     with code.function("internal void @help(ptr %shared)"):
         code.do("call void @take_tasks(ptr %shared)\ncall void @let_go(ptr %shared)")
-    with code.function("internal void @parallel(ptr %frame, ptr %work, ptr %job, i64 %tasks) noinline"):
+    with code.function(f"void @{PARALLEL_LOOP}(ptr %frame, ptr %work, ptr %job, i64 %tasks, i64 %threads)"):
         code.do(f"%shared = bitcast ptr {code.call('ptr', 'malloc', f'i64 {8 * len(_SHARED)}')} to ptr")
-        for name, value in zip(
-            _SHARED, ("i64 0", "i64 0", f"i64 {threads}", "i64 %tasks", "ptr %work", "ptr %job")
-        ):
+        for name, value in zip(_SHARED, ("i64 0", "i64 0", "i64 %threads", "i64 %tasks", "ptr %work", "ptr %job")):
             code.do(f"store {value}, ptr {field(name)}")
         with (
-            code.count(1, threads),
+            code.count(1, "%threads"),
             code.when(code.emit(f"xor i1 {ffi.schedule(code, '@help', '%shared')}, true")),
         ):
             add("owners", -1)
@@ -59,3 +59,4 @@ def define_parallel_loop(code: Code, threads: int) -> None:
         with code.repeat([], is_busy):
             code.call("i32", "sched_yield")
         code.do("call void @let_go(ptr %shared)")
+    return code
