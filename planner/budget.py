@@ -7,6 +7,8 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from planner.analysis.memory import Peak
+from planner.ir.findings import Alive
+from planner.ir.tensor import Source
 from planner.passes.rewriting import Thrift
 from planner.pipeline import Optimised, Partition
 
@@ -27,17 +29,20 @@ class Attempt(NamedTuple):
 def as_compiled(
     limit: float, plan: Callable[[Thrift], Attempt], steps: int, measure: Callable[[Attempt], int]
 ) -> Attempt:
-    """As `within`, but a plan near the limit is measured. Each time that it needs more, more is given up."""
+    """As `within`, but the plan is measured, and XLA's figure decides. If it needs more, more is given up."""
     unforeseen = 0
 
     def corrected(thrift: Thrift) -> Attempt:
         found = plan(thrift)
         return found._replace(peak=found.peak.with_more(unforeseen))
 
-    while limit / 2 < (best := within(limit, corrected, steps)).peak_bytes <= limit:
+    while (best := within(limit, corrected, steps)).peak_bytes <= limit:
         if (held := measure(best)) <= limit:
-            break
+            return best
         unforeseen += held - best.peak_bytes
+    # The estimate counts what XLA may store. Where XLA fuses it after all, the plan fits.
+    if not unforeseen and best.peak.is_doubtful and (held := measure(best)) <= limit:
+        return best._replace(peak=Peak(held, (Alive(Source(), held, "as XLA counts it"),)))
     return best
 
 

@@ -150,7 +150,8 @@ def plan_of(prepared: Prepared) -> Plan:
         names,
         leaf_names("result", results),
         program.findings,
-        *program.planned.peak,
+        program.planned.peak.bytes,
+        program.planned.peak.alive,
         program.partitioned.cost,
         layouts.public,
     )

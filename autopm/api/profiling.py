@@ -33,7 +33,8 @@ class Site:
 
     `reach` is how many cells the furthest index lay outside its device's block, for each grid
     dimension, and `load` how many indices each device served. `displacement` is the rms along an axis, in cells,
-    that would put the indices as far from their blocks as they were on average.
+    that would put the indices as far from their blocks as they were on average. A site `has_cells` unless its
+    indices are row numbers, as in `x[permutation]`.
     """
 
     source: Source
@@ -43,6 +44,7 @@ class Site:
     width: tuple[int, ...]
     load: tuple[int, ...]
     displacement: float = 0.0
+    has_cells: bool = True
 
     @property
     def indices(self) -> int:
@@ -62,18 +64,26 @@ class Profile:
         return sum(site.strays for site in self.sites)
 
     @property
+    def _grid_sites(self) -> list[Site]:
+        """Those that `halo=` and `reach=` are for. Beside a grid of three dimensions, a flat table is no grid."""
+        sites = [site for site in self.sites if site.has_cells]
+        return [site for site in sites if len(site.reach) > 1] or sites
+
+    @property
     def halo(self) -> int:
-        """The narrowest `halo=` with which this run has no strays."""
-        return max((reach for site in self.sites for reach in site.reach), default=0)
+        """The narrowest `halo=` with which no paint or read of a grid has strays."""
+        return max((reach for site in self._grid_sites for reach in site.reach), default=0)
 
     @property
     def reach(self) -> float:
-        """The `reach=` to pass for this run: the displacement at the line with the most indices."""
-        return max(((site.indices, site.displacement) for site in self.sites), default=(0, 0.0))[1]
+        """The `reach=` to pass for this run: the displacement at the line with the most indices into a grid."""
+        return max(((site.indices, site.displacement) for site in self._grid_sites), default=(0, 0.0))[1]
 
     def __str__(self) -> str:
         head = f"{self.name}: {self.seconds * 1e3:,.1f} ms a call, {self.strays:,} strays"
-        head += f"; halo={self.halo} leaves none; pass reach={self.reach:g}"
+        if self._grid_sites:
+            among = " on grids" * (len(self._grid_sites) < len(self.sites))
+            head += f"; halo={self.halo} leaves none{among}; pass reach={self.reach:g}"
         rows = [("line", "op", "indices", "strays", "halo", "reach", "load on a device")]
         for site in self.sites:
             strays = f"{site.strays:,} ({site.strays / max(site.indices, 1):.2%})"
@@ -123,8 +133,8 @@ class _Counting(Emitter):
 class _Tally:
     def __init__(self, reporter: int) -> None:
         self._reporter, self._lock = reporter, threading.Lock()
-        self.sites: dict[tuple[Source, str, int], Site] = {}
-        self._moves: dict[tuple[Source, str, int], dict[tuple[int, int], np.ndarray]] = {}
+        self.sites: dict[tuple[Source, str, int, bool], Site] = {}
+        self._moves: dict[tuple[Source, str, int, bool], dict[tuple[int, int], np.ndarray]] = {}
 
     def add(
         self, op: ops.Indexing, device: Array, strays: Array, load: Array, distance: Any = None, reach: Any = None
@@ -134,7 +144,7 @@ class _Tally:
         halo = halo_of(op)
         dims = [i for i, (dim, _) in enumerate(halo.digits) if op.passed[dim] is None]
         (count,), served = (np.array([2**24, 1]) @ np.asarray(each, np.int64) for each in (strays, load))
-        key = op.source, "paint" if isinstance(op, ops.Put) else "read", len(dims)
+        key = op.source, "paint" if isinstance(op, ops.Put) else "read", len(dims), halo.has_cells
         with self._lock:
             for dim in halo.routed_dims:
                 moves, blocks = (
@@ -150,9 +160,10 @@ class _Tally:
                 tuple(np.maximum(old.reach, 0 if reach is None else np.asarray(reach)[dims]).tolist()),
                 tuple(np.maximum(old.width, np.take(halo.widths, dims)).tolist()),
                 tuple((old.load + served).tolist()),
+                has_cells=halo.has_cells,
             )
 
-    def site(self, key: tuple[Source, str, int]) -> Site:
+    def site(self, key: tuple[Source, str, int, bool]) -> Site:
         moves = self._moves.get(key, {}).items()
         reaches = [reach_of(total / max(count, 1), *blocks) for blocks, (total, count) in moves]
         return replace(self.sites[key], displacement=round(float(np.mean(reaches or [0])), 1))

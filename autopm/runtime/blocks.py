@@ -21,12 +21,16 @@ def position(mesh: ProcessMesh, axes: Axes) -> Array:
 
 
 def digits(layout: Layout, dim: int) -> list[tuple[Factor, Array]]:
-    """Each factor of a dimension with its global values here, shaped to broadcast against the others."""
+    """Each factor of a dimension with its global values here, shaped to broadcast against the others.
+
+    Those of a very long factor have 64 bits, which the caller must allow.
+    """
     factors, found = layout.factors[dim], []
     for i, factor in enumerate(factors):
-        values = lax.iota(np.int32, factor.block)
+        dtype = np.int32 if factor.block * layout.mesh.parts(factor.axes) < 2**31 else np.int64
+        values = lax.iota(dtype, factor.block)
         if factor.axes:
-            values += position(layout.mesh, factor.axes) * np.int32(factor.block)
+            values += position(layout.mesh, factor.axes).astype(dtype) * dtype(factor.block)
         found.append((factor, along(values, i, len(factors))))
     return found
 
@@ -71,3 +75,15 @@ def on_key_data(fn: Callable[..., Array], arrays: Sequence[Array]) -> Array:
     if not is_key(arrays[0].dtype):
         return fn(*arrays)
     return jax.random.wrap_key_data(fn(*map(jax.random.key_data, arrays)), impl=jax.random.key_impl(arrays[0]))
+
+
+def on_bits(fn: Callable[..., Array], arrays: Sequence[Array]) -> Array:
+    """Applies `fn`, which only moves elements, to arrays of one type in a form that keeps every bit.
+
+    Keys move as their words. Narrow floats move as integers, since XLA may widen them, which changes NaNs.
+    """
+    dtype = arrays[0].dtype
+    if is_key(dtype) or not jnp.issubdtype(dtype, jnp.floating) or jnp.finfo(dtype).bits not in (8, 16):
+        return on_key_data(fn, arrays)
+    integers = (lax.bitcast_convert_type(array, np.dtype(f"uint{8 * dtype.itemsize}")) for array in arrays)
+    return lax.bitcast_convert_type(fn(*integers), dtype)

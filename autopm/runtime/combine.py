@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from autopm.runtime.blocks import on_key_data, position
+from autopm.runtime.blocks import on_bits, position
 from planner.sharding.mesh import Axes, ProcessMesh
 
 BINARY: dict[str, Callable[[Array, Array], Array]] = {
@@ -76,7 +76,7 @@ def all_reduce(block: Array, how: str, mesh: ProcessMesh, axes: Axes) -> Array:
     """Every device gets the same bits. `select` passes on the one value among zeros that each place has."""
     names = mesh.names(axes)
     if how == "select":
-        return on_key_data(lambda data: _select(data, names), [block])
+        return on_bits(lambda data: _select(data, names), [block])
     if how == "sum":
         return lax.psum(block, names)
     if block.dtype == np.bool_ and how != "xor":
@@ -108,7 +108,7 @@ def from_device(block: Array, device: Array | int, mesh: ProcessMesh, axes: Axes
     def broadcast(data: Array) -> Array:
         return _select(jnp.where(position(mesh, axes) == device, data, jnp.zeros_like(data)), mesh.names(axes))
 
-    return on_key_data(broadcast, [block])
+    return on_bits(broadcast, [block])
 
 
 def everywhere_max(count: Array, mesh: ProcessMesh) -> Array:

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from autopm.runtime.blocks import along, global_index, is_real, position
+from autopm.runtime.blocks import along, global_index, is_real, on_bits, position
 from planner.comm.exchanges import shear_phases
 from planner.sharding.layout import Layout
 from planner.sharding.mesh import Axes, ProcessMesh
@@ -22,7 +22,7 @@ def across_devices(
     shape, size = blocks[0].shape, blocks[0].size
 
     def transposed(rows: Array) -> Array:
-        return lax.all_to_all(rows, names, 0, 0, tiled=True)
+        return on_bits(lambda data: lax.all_to_all(data, names, 0, 0, tiled=True), [rows])
 
     if size == 1:  # all devices may as well do the one column, and JAX 0.10 fails on its all-to-all
         columns = fn([lax.all_gather(block.ravel(), names) for block in blocks])

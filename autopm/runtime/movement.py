@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from autopm.runtime.blocks import along, position
+from autopm.runtime.blocks import along, on_bits, position
 from autopm.runtime.combine import BINARY, identity
 from planner.comm.halo import Halo
-from planner.comm.movement import Round, Schedule, Segment
+from planner.comm.movement import Relay, Round, Schedule, Segment
 from planner.sharding.mesh import Axes, ProcessMesh
 
 
@@ -27,6 +28,8 @@ def move(
     for each, strip in strips:
         if not each.is_uniform:
             result = link.land(result, strip, each, lambda _, new: new)
+    for relay in schedule.relays:
+        result = link.relayed(sources, result, relay)
     return result
 
 
@@ -46,10 +49,13 @@ def fold(wide: Array, how: str, dim: int, schedule: Schedule, mesh: ProcessMesh,
 
 
 def fill_halo(block: Array, halo: Halo) -> Array:
-    layout = halo.layout
-    for dim, schedule in halo.schedules:
-        block = move([block], jnp.zeros((), block.dtype), dim, schedule, layout.mesh, layout.axes_of(dim))
-    return block
+    def widened(data: Array) -> Array:
+        for dim, schedule in halo.schedules:
+            zero = jnp.zeros((), data.dtype)
+            data = move([data], zero, dim, schedule, halo.layout.mesh, halo.layout.axes_of(dim))
+        return data
+
+    return on_bits(widened, [block])
 
 
 def fold_halo(wide: Array, halo: Halo, how: str) -> Array:
@@ -97,22 +103,59 @@ class _Link:
         else:
             start = self._mine({t.sender: t.segment.start for t in each.transfers})
             strip = self._take(block, start + first.step * lax.iota(np.int32, each.length))
-        if each.is_local:
-            return strip
+        return strip if each.is_local else self._sent([transfer[:2] for transfer in each.transfers], strip)
+
+    def _sent(self, pairs: Sequence[tuple[int, int]], strip: Array) -> Array:
         # `ppermute` numbers devices in the mesh's order of axes, whatever order they are named in.
         ordered = sorted(self._axes)
         devices = np.arange(self._mesh.parts(ordered)).reshape([self._mesh.shape[axis] for axis in ordered])
         number = devices.transpose([ordered.index(axis) for axis in self._axes]).ravel().tolist()
-        pairs = [(number[t.sender], number[t.receiver]) for t in each.transfers]
-        return lax.ppermute(strip, self._mesh.names(ordered), pairs)
+        return lax.ppermute(strip, self._mesh.names(ordered), [(number[a], number[b]) for a, b in pairs])
+
+    def relayed(self, sources: Sequence[Array], result: Array, relay: Relay) -> Array:
+        """The result with the relay's strips in it. Each round rewrites only a window of it, in place."""
+        dim, first = self._dim, relay.rounds[0].transfers[0].segment
+        table = np.zeros((self._mesh.parts(self._axes), len(relay.rounds), 5), np.int32)
+        pairings = {pairs: number for number, pairs in enumerate(dict.fromkeys(relay.pairings))}
+        for i, each in enumerate(relay.rounds):
+            table[:, i, 0] = pairings[relay.pairings[i]]
+            for sender, receiver, segment in each.transfers:
+                table[sender, i, 1:3] = segment.source, segment.start
+                table[receiver, i, 3:] = segment.to, segment.length
+        span = min((relay.length - 1) * first.to_step + 1, result.shape[dim])
+
+        def cut(source: Array, start: Array) -> Array:
+            return self._take(source, start + first.step * lax.iota(np.int32, relay.length))
+
+        def one(result: Array, entry: Array) -> tuple[Array, None]:
+            pairing, source, start, to, length = entry
+            strip = lax.switch(source, [functools.partial(cut, each) for each in sources], start)
+            strip = lax.switch(pairing, [functools.partial(self._sent, pairs) for pairs in pairings], strip)
+            at = jnp.minimum(to, result.shape[dim] - span)
+            window = lax.dynamic_slice_in_dim(result, at, span, dim, allow_negative_indices=False)
+            window = self._merged(window, strip, to - at, length, first.to_step, lambda _, new: new)
+            return lax.dynamic_update_slice_in_dim(result, window, at, dim, allow_negative_indices=False), None
+
+        return lax.scan(
+            one, result, lax.dynamic_index_in_dim(table, position(self._mesh, self._axes), keepdims=False)
+        )[0]
 
     def land(self, block: Array, strip: Array, each: Round, merge: Callable[[Array, Array], Array]) -> Array:
         """Merges a strip into the block at a place that differs between devices."""
-        step = each.transfers[0].segment.to_step
-        distance = lax.iota(np.int32, block.shape[self._dim]) - self._mine(
-            {t.receiver: t.segment.to for t in each.transfers}
-        )
+        to = self._mine({t.receiver: t.segment.to for t in each.transfers})
         length = self._mine({t.receiver: t.segment.length for t in each.transfers})
+        return self._merged(block, strip, to, length, each.transfers[0].segment.to_step, merge)
+
+    def _merged(
+        self,
+        block: Array,
+        strip: Array,
+        to: Array,
+        length: Array,
+        step: int,
+        merge: Callable[[Array, Array], Array],
+    ) -> Array:
+        distance = lax.iota(np.int32, block.shape[self._dim]) - to
         covered = (distance >= 0) & (distance < length * step) & (distance % step == 0)
         merged = merge(block, self._take(strip, distance // step))
         return jnp.where(along(covered, self._dim, block.ndim), merged, block)

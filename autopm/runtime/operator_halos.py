@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from autopm.runtime import movement
-from autopm.runtime.blocks import is_key, masked, on_key_data
+from autopm.runtime.blocks import is_key, masked, on_bits
 from planner.comm.movement import Schedule, halo_schedule, slab_size
 from planner.comm.traffic import Traffic
 from planner.sharding.layout import Layout, Shape
@@ -43,7 +43,7 @@ class OperatorHalo:
                 data = movement.move([data], zero, dim, schedule, layout.mesh, layout.axes_of(dim))
             return data
 
-        return on_key_data(widen, [block if is_key(block.dtype) else masked(jnp.asarray(block), layout, None, 0)])
+        return on_bits(widen, [block if is_key(block.dtype) else masked(jnp.asarray(block), layout, None, 0)])
 
     def fold(self, wide: Array, layout: Layout) -> Array:
         how = "or" if wide.dtype == bool else "sum"

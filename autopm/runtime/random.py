@@ -26,6 +26,8 @@ def hashed_positions(keys: Array, layout: Layout) -> Words:
         part: Words = (jnp.uint32(0), jnp.uint32(0))
         for factor, values in digits(layout, dim):
             part = _add(part, _times(values.astype(np.uint32), factor.stride * stride), narrow)
+            if factor.size > 2**32:
+                part = _add(part, _times((values >> 32).astype(np.uint32), factor.stride * stride << 32), narrow)
         high, low = (along(word.ravel(), dim, rank) for word in jnp.broadcast_arrays(*part))
         count = _add(count, (high, low), narrow)
     words = jax.random.key_data(keys).reshape(*keys.shape, *(1,) * (rank - keys.ndim), 2)

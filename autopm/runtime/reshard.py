@@ -24,7 +24,7 @@ def take_step(block: Array, step: Step, is_cpu: bool = False) -> Array:
     if not block.size or not step.target.local_size:
         return blocks.on_key_data(lambda data: jnp.zeros(_shape(step.target, data), data.dtype), [block])
     run = {"permute": _permute, "route": _route}.get(step.kind, functools.partial(_recut, is_cpu=is_cpu))
-    return blocks.on_key_data(lambda data: run(data, step).reshape(_shape(step.target, data)), [block])
+    return blocks.on_bits(lambda data: run(data, step).reshape(_shape(step.target, data)), [block])
 
 
 def _shape(layout: Layout, data: Array) -> tuple[int, ...]:

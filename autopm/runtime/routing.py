@@ -16,6 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from autopm.runtime.blocks import on_bits
 from autopm.runtime.combine import everywhere_max, gather, scatter
 from planner.comm.parcels import even_share, hops, rungs
 from planner.sharding.mesh import Axes, ProcessMesh
@@ -99,7 +100,10 @@ class Router:
             due = (place >= 0) & (place < self._capacity) & (self._owners < self._parts)
             slots = lax.select(due, self._owners * np.int32(self._capacity) + place, lax.full_like(place, NOWHERE))
             way = smallest_swap(self._crowd - sent, self._capacity, self._parts)
-            swap = functools.partial(lax.switch, way, self._swaps)
+
+            def swap(parcels: Array) -> Array:
+                return on_bits(functools.partial(lax.switch, way, self._swaps), [parcels])
+
             return step(state, slots, swap(self._packed(self._offsets, slots, NOWHERE)), swap)
 
         return lax.fori_loop(np.int32(0), rounds_for(self._crowd, self._capacity), body, state)

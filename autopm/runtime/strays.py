@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from autopm.runtime.blocks import position
+from autopm.runtime.blocks import on_bits, position
 from autopm.runtime.combine import gather
 from autopm.runtime.routing import rounds_for, smallest_swap, swapped, swaps
 from planner.comm.parcels import Rounds
@@ -104,7 +104,7 @@ def _sent(rounds: Rounds, sign: int, way: Array, parcels: Array) -> Array:
         return jnp.concatenate([*come, rest], 1)
 
     ways = [*swaps(mesh, rounds.axes, rounds.capacity), *[to_neighbours] * bool(rounds.neighbours)]
-    return lax.switch(way, ways, parcels)
+    return on_bits(functools.partial(lax.switch, way, ways), [parcels])
 
 
 def _groups(rounds: Rounds, turn: Array, near_rounds: Array, sign: int) -> tuple[Array, Array]:

@@ -3,6 +3,9 @@
 The estimate follows the compiler. Cheap ops are fused into their readers and store nothing. Every
 other result lives until its last reader, which writes over it if it can. Transforms and transposes
 need a copy to work in, and a loop's carries stay reserved for as long as it turns.
+
+XLA's choices cannot all be foreseen. So where a wrong guess would be costly, as for the pairs of an all-pairs sum,
+a tensor counts as stored unless it is fairly sure to be fused.
 """
 
 from __future__ import annotations
@@ -15,21 +18,29 @@ from planner.analysis.offloading import on_host
 from planner.ir import ops
 from planner.ir.findings import Alive
 from planner.ir.graph import Graph, Op
-from planner.ir.tensor import Source, Tensor
+from planner.ir.tensor import Source, Tensor, is_inexact
 from planner.kernel.region import Region
 from planner.kernel.strays import StrayExchange
 from planner.sharding.scale import SHORT
 
+# Constants of fewer bytes than this are not counted.
+SMALLEST_TABLE = 1024
+
 
 class Peak(NamedTuple):
-    """`alive` has what makes up the `bytes`, by source line, the largest first."""
+    """`alive` has what makes up the `bytes`, by source line, the largest first.
+
+    It `is_doubtful` if it counts large tensors that XLA may fuse after all.
+    """
 
     bytes: int
     alive: tuple[Alive, ...]
+    is_doubtful: bool = False
 
     def with_more(self, size: int) -> Peak:
         more = [Alive(Source(), size, "XLA's own copies")] * bool(size)
-        return Peak(self.bytes + size, tuple(sorted([*self.alive, *more], key=lambda line: -line.bytes)))
+        alive = tuple(sorted([*self.alive, *more], key=lambda line: -line.bytes))
+        return Peak(self.bytes + size, alive, self.is_doubtful)
 
 
 def peak_of(graph: Graph, donated: Sequence[int] = (), has_cufft: bool = False) -> Peak:
@@ -45,11 +56,12 @@ def peak_of(graph: Graph, donated: Sequence[int] = (), has_cufft: bool = False) 
                 )
             )
     arguments = [Alive(Source(), tensor.local_bytes, f"argument {tensor}") for tensor in graph.inputs]
-    parts = [
-        *arguments,
-        *ends,
-        *_Estimate(on_host(graph), has_cufft).peak(graph, set(graph.outputs)),
-    ]
+    tables = (op for op, _ in graph.walk() if isinstance(op, ops.Constant) and op.output.nbytes >= SMALLEST_TABLE)
+    arguments += [Alive(op.source, op.output.nbytes, f"constant {op.output}") for op in tables]
+    estimate = _Estimate(on_host(graph), has_cufft, ())
+    parts = [*arguments, *ends, *estimate.peak(graph, set(graph.outputs))]
+    if doubtful := _doubtful(graph, _total(parts), is_cpu=not has_cufft):
+        parts = [*arguments, *ends, *estimate._replace(unfused=doubtful).peak(graph, set(graph.outputs))]
     by_line: dict[Source, list[Alive]] = defaultdict(list)
     for part in sorted((part for part in parts if part.bytes), key=lambda part: -part.bytes):
         by_line[part.source].append(part)
@@ -57,7 +69,7 @@ def peak_of(graph: Graph, donated: Sequence[int] = (), has_cufft: bool = False) 
         Alive(source, _total(own), own[0].what + f" and {len(own) - 1} more" * (len(own) > 1))
         for source, own in by_line.items()
     )
-    return Peak(_total(parts), tuple(sorted(lines, key=lambda line: -line.bytes)))
+    return Peak(_total(parts), tuple(sorted(lines, key=lambda line: -line.bytes)), bool(doubtful))
 
 
 def _total(parts: Iterable[Alive]) -> int:
@@ -72,7 +84,29 @@ def _is_fused(op: Op) -> bool:
     if not op.is_fusible:
         return False
     # A shift receives a thin strip; its reader takes the rest from where it lies.
-    return not op.traffic or (isinstance(op, ops.Move) and 4 * op.scratch_bytes() <= op.output.local_bytes)
+    is_shift = isinstance(op, ops.Move) and op.traffic and not op.schedule.relays
+    return not op.traffic or bool(is_shift and 4 * op.scratch_bytes() <= op.output.local_bytes)
+
+
+def _doubtful(graph: Graph, peak: int, is_cpu: bool) -> set[Tensor]:
+    """The fusible tensors that XLA may store all the same, of those that would add over half to the `peak`."""
+    found: set[Tensor] = set()
+    makers = {op.output: op for op in graph.ops if _is_fused(op)}
+    uses = Counter(tensor for op in graph.ops for tensor in set(op.reads))
+    # A CPU's library does a long float sum together with plain arithmetic before it. Other reductions read memory.
+    is_plain: dict[Tensor, bool] = {}
+    for op in graph.ops:
+        if _is_fused(op):
+            is_arithmetic = is_inexact(op.output.dtype) and not isinstance(op, ops.Iota)
+            is_plain[op.output] = is_arithmetic and all(is_plain.get(tensor, True) for tensor in op.inputs)
+            if uses[op.output] > 1 and not op.is_relabelling:
+                found.add(op.output)
+        elif isinstance(op, ops.Reduce) and is_cpu and op.inputs[0] in makers:
+            if op.how != "sum" or not is_plain[op.inputs[0]]:
+                found.add(op.inputs[0])
+        elif not isinstance(op, Region):
+            found.update(*(_doubtful(body, peak, is_cpu) for body in op.bodies))
+    return {tensor for tensor in found if 2 * tensor.local_bytes > peak}
 
 
 def _shifted(graph: Graph) -> set[Tensor]:
@@ -82,15 +116,16 @@ def _shifted(graph: Graph) -> set[Tensor]:
     return {x for op in moves for x in op.sources if counts[x] > 1 or len(op.segments) > len(op.sources)}
 
 
-def stored(graph: Graph) -> list[tuple[Op, list[Tensor]]]:
+def stored(graph: Graph, unfused: Collection[Tensor] = ()) -> list[tuple[Op, list[Tensor]]]:
     """The ops that write to memory, each with the stored tensors that it reads, through whatever is fused."""
     results = set(graph.outputs)
     readers: dict[Tensor, set[Op]] = defaultdict(set)  # the writing ops that need a tensor; two tell enough
-    demanded: set[Tensor] = set()
+    demanded = set(unfused)
     weight: dict[Tensor, int] = {}  # the largest stored operand behind a fusible tensor
     for op in graph.ops:
         if _is_fused(op):
-            weight[op.output] = max((weight.get(t, t.local_bytes) for t in op.inputs), default=0)
+            sizes = (t.local_bytes if t in unfused else weight.get(t, t.local_bytes) for t in op.inputs)
+            weight[op.output] = max(sizes, default=0)
     fused: dict[Tensor, Op] = {}
     shifted = _shifted(graph)
     for op in reversed(graph.ops):
@@ -120,10 +155,11 @@ def stored(graph: Graph) -> list[tuple[Op, list[Tensor]]]:
 class _Estimate(NamedTuple):
     offloaded: Collection[Tensor]
     has_cufft: bool
+    unfused: Collection[Tensor]
 
     def peak(self, graph: Graph, placed: Collection[Tensor]) -> list[Alive]:
         """The most that the graph's own ops hold at once. The `placed` tensors have a home outside it."""
-        steps = stored(graph)
+        steps = stored(graph, self.unfused)
         last = {tensor: i for i, (_, reads) in enumerate(steps) for tensor in reads}
         last |= dict.fromkeys(graph.outputs, len(steps))
         held: dict[Tensor, Alive] = {}
@@ -167,7 +203,7 @@ def _line_of(op: Op, position: int) -> Source:
 
 
 def _stored_elsewhere(op: Op) -> set[Tensor]:
-    """Constants are part of the program, and a value that a scan stacks several times is stored once."""
+    """Constants are counted apart, and a value that a scan stacks several times is stored once."""
     if not isinstance(op, ops.Scan):
         return set(op.outputs if isinstance(op, ops.Constant) else ())
     count = op.carries

@@ -38,7 +38,7 @@ class _Survey:
                 self.groups.union(*copies)
 
     def copied(self, tensors: Iterable[Tensor]) -> list[Tensor]:
-        return [t for t in dict.fromkeys(tensors) if self.scale.is_large(t.size) and t.layout.replicas > 1]
+        return [t for t in dict.fromkeys(tensors) if self.scale.is_reported(t.size) and t.layout.replicas > 1]
 
     def is_news(self, tensors: Iterable[Tensor]) -> bool:
         """Whether any of these is a copy without an explanation so far; from now on all have one."""
@@ -65,8 +65,11 @@ class _Survey:
             self.is_news([*op.inputs, *op.outputs])
         yield from self.annotations()
         yield from self.boundaries()
+        yield from self.halos()
         # An op that could be split runs whole only for the sake of another.
-        suspects = sorted((op for op in whole if not _could_be_split(op)), key=self.gathered, reverse=True)
+        suspects = sorted(
+            (op for op in whole if self.is_large(op) and not _could_be_split(op)), key=self.gathered, reverse=True
+        )
         unsplit = [op for op in suspects if self.is_news([*op.inputs, *op.outputs])]
         by_line: dict[tuple[Source, str], list[Op]] = {}
         for op in (*blind, *unsplit):
@@ -112,6 +115,16 @@ class _Survey:
                 remedy = f"Split a dimension over {' and '.join(map(repr, idle))}, or leave it to the planner."
                 yield Finding("warning", "annotation-replicates", op.source, message, remedy)
 
+    def halos(self) -> Iterator[Finding]:
+        by_line = {
+            op.source: op.halo for op in self.trips if isinstance(op, ops.HaloExchange) and op.halo.replicates
+        }
+        for source, halo in by_line.items():
+            shape, widths = ("×".join(map(str, each)) for each in (halo.layout.shape, halo.widths))
+            message = f"With its halo of {widths} cells, each device holds the whole grid of {shape}."
+            remedy = "Pass a narrower halo=, or a reach=: particles that pass the halo are still right."
+            yield Finding("warning", "replicated-tensor", source, message, remedy)
+
     def boundaries(self) -> Iterator[Finding]:
         by_type: dict[str, list[Tensor]] = {}
         for tensor in self.copied([*self.graph.inputs, *self.graph.outputs]):
@@ -124,7 +137,10 @@ class _Survey:
             subject = f"{tensor} {'enters' if tensor in self.graph.inputs else 'leaves'} the program"
             if divides(self.mesh, tensor.shape):
                 message = f"{subject} in layout {tensor.layout}: {self.waste(tensor)}."
-                yield Finding("warning", "replicated-tensor", source, message, "Use every axis of the mesh.")
+                remedy = "Use every axis of the mesh."
+                if not self.scale.is_large(tensor.size):
+                    remedy = "The planner favours the far larger arrays beside it. Give it a spec to split it."
+                yield Finding("warning", "replicated-tensor", source, message, remedy)
                 continue
             message = (
                 f"{subject} in equal blocks, but the mesh {self.mesh} does not divide it: {self.waste(tensor)}."

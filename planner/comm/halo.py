@@ -11,6 +11,9 @@ from planner.comm.traffic import Traffic
 from planner.sharding.layout import Layout, Shape, ceil_div
 from planner.sharding.mesh import Axes
 
+# The narrowest default halo covers a grid that is shorter than this, and that is not reported.
+SHORTEST_REPORTED = 64
+
 
 @dataclass(frozen=True)
 class Halo:
@@ -19,7 +22,8 @@ class Halo:
     `layout` is the grid's, in contiguous blocks, with flat dimensions unfolded into their lattice.
 
     Its dimension i is the digit of stride `digits[i][1]` of the grid's dimension `digits[i][0]`.
-    Given a reach, `strays` is the share of the rows that is expected to pass it.
+    `strays` is the share of the rows that is expected to pass it, given a reach or if the rows are in no order.
+    It `has_cells` unless its indices are row numbers, as in `x[permutation]`, for which no halo is of use.
     """
 
     layout: Layout
@@ -27,6 +31,7 @@ class Halo:
     widths: tuple[int, ...]
     routed_dims: tuple[int, ...] = ()
     strays: float | None = None
+    has_cells: bool = True
 
     @classmethod
     def bare(cls, layout: Layout) -> Halo:
@@ -56,6 +61,12 @@ class Halo:
     def leaky_dims(self) -> tuple[int, ...]:
         """The dimensions that block and halo do not cover: only along them can an index stray."""
         return tuple(dim for dim in self.routed_dims if self.local_shape[dim] < self.layout.shape[dim])
+
+    @property
+    def replicates(self) -> bool:
+        """Whether block and halo together are the whole grid."""
+        is_whole = all(own >= size for own, size in zip(self.local_shape, self.layout.shape))
+        return is_whole and any(self.layout.shape[dim] >= SHORTEST_REPORTED for dim in self.routed_dims)
 
     @property
     def schedules(self) -> list[tuple[int, Schedule]]:

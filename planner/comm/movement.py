@@ -5,16 +5,22 @@ Slices, pads, concatenations, reversals, halos and convolution windows are all l
 
 from __future__ import annotations
 
+import bisect
+import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 import numpy as np
 
 from planner.comm.traffic import Traffic
 from planner.sharding.layout import Layout, Shape, ceil_div
+
+# A relay's strip is at most this share of the result's block.
+RELAY_SHARE = 8
 
 
 class Segment(NamedTuple):
@@ -85,7 +91,10 @@ class Transfer(NamedTuple):
 
 @dataclass(frozen=True)
 class Round:
-    """Transfers with one source and the same steps, in which no device sends or receives twice."""
+    """Transfers with the same steps, in which no device sends or receives twice.
+
+    Outside a `Relay` they also have one source.
+    """
 
     transfers: tuple[Transfer, ...]
     is_uniform: bool
@@ -105,23 +114,56 @@ class Round:
 
 
 @dataclass(frozen=True)
+class Relay:
+    """Rounds that run in a loop, one after another, through one small buffer."""
+
+    rounds: tuple[Round, ...]
+
+    @cached_property
+    def length(self) -> int:
+        return max(each.length for each in self.rounds)
+
+    @cached_property
+    def pairings(self) -> list[tuple[tuple[int, int], ...]]:
+        """For each round, who sends to whom."""
+        return [tuple(sorted(transfer[:2] for transfer in each.transfers)) for each in self.rounds]
+
+
+@dataclass(frozen=True)
 class Schedule:
-    """Device i of `parts` ends up with `length` elements of the result, from index `i * pitch` on."""
+    """Device i of `parts` ends up with `length` elements of the result, from index `i * pitch` on.
+
+    Its `rounds` may all be under way at once. If they would hold more than a block, as when many files are
+    joined, and it `may_relay`, the irregular ones become `relays`.
+    """
 
     segments: tuple[Segment, ...]
     source_blocks: tuple[int, ...]
     parts: int
     pitch: int
     length: int
+    may_relay: bool = False
 
     @property
     def rounds(self) -> tuple[Round, ...]:
-        return _rounds(self)
+        return _scheduled(self)[0]
+
+    @property
+    def relays(self) -> tuple[Relay, ...]:
+        return _scheduled(self)[1]
 
     def traffic(self, layout: Layout, dim: int, slab_bytes: int) -> list[Traffic]:
         """`slab_bytes` is the size of a strip one element thick."""
         remote = [each.length for each in self.rounds if not each.is_local]
-        return [Traffic(sum(remote) * slab_bytes, len(remote), layout.axes_of(dim))] if remote else []
+        length = sum(remote) + sum(relay.length * len(relay.rounds) for relay in self.relays)
+        count = len(remote) + sum(len(set(relay.pairings)) for relay in self.relays)
+        return [Traffic(length * slab_bytes, count, layout.axes_of(dim))] if count else []
+
+    @property
+    def in_transit(self) -> int:
+        """How many elements a device holds at once, along the dimension, beside its sources and its result."""
+        remote = sum(each.length for each in self.rounds if not each.is_local)
+        return remote + 3 * max((relay.length for relay in self.relays), default=0)
 
 
 def _transfers(schedule: Schedule) -> Iterator[Transfer]:
@@ -139,7 +181,7 @@ def _transfers(schedule: Schedule) -> Iterator[Transfer]:
 
 
 @lru_cache(maxsize=1024)
-def _rounds(schedule: Schedule) -> tuple[Round, ...]:
+def _scheduled(schedule: Schedule) -> tuple[tuple[Round, ...], tuple[Relay, ...]]:
     alike: dict[tuple[int, Segment], list[Transfer]] = {}
     for transfer in _transfers(schedule):
         shift = (transfer.receiver - transfer.sender) % schedule.parts
@@ -147,18 +189,39 @@ def _rounds(schedule: Schedule) -> tuple[Round, ...]:
     uniform = [Round(tuple(group), True) for group in alike.values() if len(group) == schedule.parts]
     rest = [transfer for group in alike.values() if len(group) < schedule.parts for transfer in group]
 
-    # Greedy edge colouring, longest first, so that strips of similar length share a round.
-    colours: dict[tuple[object, ...], list[tuple[set[int], set[int], list[Transfer]]]] = {}
-    for transfer in sorted(rest, key=lambda transfer: -transfer.segment.length):
-        sender, receiver, segment = transfer
-        options = colours.setdefault((sender == receiver, segment.source, segment.step, segment.to_step), [])
-        colour = next((c for c in options if sender not in c[0] and receiver not in c[1]), None)
-        if colour is None:
-            options.append(colour := (set(), set(), []))
-        colour[0].add(sender)
-        colour[1].add(receiver)
-        colour[2].append(transfer)
-    return (*uniform, *(Round(tuple(colour[2]), False) for options in colours.values() for colour in options))
+    irregular = _coloured(
+        rest, lambda each: (each.sender == each.receiver, each.segment.source, *each.segment[4:])
+    )
+    remote = [each.length for own in irregular for each in own if not each.is_local]
+    if not schedule.may_relay or len(remote) < 3 or sum(remote) <= schedule.length:
+        return (*uniform, *(each for own in irregular for each in own)), ()
+    # As long as a typical transfer, so that few strips are mostly empty.
+    lengths = sorted(transfer.segment.length for transfer in rest)
+    typical = lengths[bisect.bisect(list(itertools.accumulate(lengths)), sum(lengths) // 20)]
+    most = min(ceil_div(schedule.length, RELAY_SHARE), lengths[-1] if lengths[-1] <= 2 * typical else 2 * typical)
+    pieces = [
+        transfer._replace(segment=transfer.segment.part(first, min(first + most, transfer.segment.length)))
+        for transfer in rest
+        for first in range(0, transfer.segment.length, most)
+    ]
+    return tuple(uniform), tuple(Relay(tuple(own)) for own in _coloured(pieces, lambda each: each.segment[4:]))
+
+
+def _coloured(transfers: Sequence[Transfer], kind: Callable[[Transfer], Hashable]) -> list[list[Round]]:
+    """The rounds of each kind, by greedy edge colouring. The longest come first, so that like strips share one."""
+    colours: dict[Hashable, list[list[Transfer]]] = {}
+    taken: dict[Hashable, int] = defaultdict(int)  # a bit for each round in which a device sends, or receives
+    for transfer in sorted(transfers, key=lambda transfer: -transfer.segment.length):
+        own = colours.setdefault(kind(transfer), [])
+        ends = (kind(transfer), "sends", transfer.sender), (kind(transfer), "receives", transfer.receiver)
+        busy = taken[ends[0]] | taken[ends[1]]
+        first_free = (~busy & (busy + 1)).bit_length() - 1
+        if first_free == len(own):
+            own.append([])
+        own[first_free].append(transfer)
+        for end in ends:
+            taken[end] |= 1 << first_free
+    return [[Round(tuple(colour), False) for colour in own] for own in colours.values()]
 
 
 def halo_schedule(size: int, parts: int, low: int, high: int, periodic: bool = True) -> Schedule:
@@ -183,7 +246,7 @@ class Strips:
     def schedule(self, sources: Sequence[Layout], result: Layout) -> Schedule:
         block, parts = result.local_shape[self.dim], result.mesh.parts(result.axes_of(self.dim))
         blocks = tuple(source.local_shape[self.dim] for source in sources if source.shape)
-        return Schedule(self.segments, blocks, parts, block, block)
+        return Schedule(self.segments, blocks, parts, block, block, may_relay=True)
 
     def traffic(self, inputs: Sequence[Layout], outputs: Sequence[Layout], itemsize: int) -> list[Traffic]:
         (result,) = outputs

@@ -59,9 +59,17 @@ class StrayExchange(Op):
         return sent // self.region.batch
 
     @property
-    def reason(self) -> str:
+    def expected_share(self) -> float | None:
         shares = (halo_of(op).strays for op in self.region.bodies[0].ops if isinstance(op, ops.Indexing))
-        expected = "".join([f"; {share:.1%} are expected to" for share in shares if share is not None][:1])
+        return max((share for share in shares if share is not None), default=None)
+
+    @property
+    def expected_bytes(self) -> int:
+        return int((self.expected_share or 0) * self.region.rows * self.stray_bytes)
+
+    @property
+    def reason(self) -> str:
+        expected = "" if self.expected_share is None else f"; {self.expected_share:.1%} are expected to"
         how = f"as rows, {self.rounds.slots:,} a round" if self.trip else "index by index"
         return f"particles that pass the halo travel {how}{expected}"
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 
 import numpy as np
 
@@ -17,7 +18,7 @@ from planner.sharding.layout import Shape
 def last_write_wins(builder: Builder, op: ops.Put) -> Tensor | None:
     """A set with many indices becomes a maximum that finds each place's last row, and a sum of that row alone.
 
-    Always exact, since a place's one term is added to -0. A set cannot be split by rows, and a sum can.
+    Exact to the bit: the one term is added to 0 as an integer. A set cannot be split by rows, and a sum can.
     """
     (grid, *indices, valid, values), scale = op.inputs, builder.scale
     whole = math.prod(values.shape[along] for along in op.passed if along is not None)
@@ -42,10 +43,33 @@ def last_write_wins(builder: Builder, op: ops.Put) -> Tensor | None:
         valid = make.apply(builder, "and", valid, has_won)
     written = make.apply(builder, "ge", winners, make.scalar(builder, 0, np.int32))
     written = make.reshape(builder, written, [1 if dim in alike else size for dim, size in enumerate(grid.shape)])
-    nothing = {"float": -0.0, "complex": complex(-0.0, -0.0)}.get(category(grid.dtype), 0)
-    cleared = make.where(builder, written, make.scalar(builder, nothing, grid.dtype), grid)
-    add = op.but(how="max" if grid.dtype == bool else "sum")
-    return builder.add(add, [cleared, *indices, valid, values], [grid.type])[0]
+
+    def replaced(old: Tensor, new: Tensor) -> Tensor:
+        cleared = make.where(builder, written, make.scalar(builder, 0, old.dtype), old)
+        add = op.but(how="max" if old.dtype == bool else "sum")
+        return builder.add(add, [cleared, *indices, valid, new], [old.type])[0]
+
+    return _on_integers(builder, replaced, grid, values)
+
+
+def _on_integers(builder: Builder, fn: Callable[..., Tensor], *operands: Tensor) -> Tensor:
+    """Applies `fn` to the bits of floats. Float arithmetic would flush subnormal numbers and change NaNs."""
+    dtype = operands[0].dtype
+    if category(dtype) == "complex":
+        part_type = np.finfo(dtype).dtype
+        parts = (
+            _on_integers(builder, fn, *(make.apply(builder, part, x, dtype=part_type) for x in operands))
+            for part in ("real", "imag")
+        )
+        return make.apply(builder, "complex", *parts, dtype=dtype)
+    if category(dtype) != "float":
+        return fn(*operands)
+    if dtype.name.startswith(("float4", "float6_")):  # NumPy has no integers so narrow, and these have no NaN
+        wide = (make.convert(builder, x, np.float32) for x in operands)
+        return make.convert(builder, _on_integers(builder, fn, *wide), dtype)
+    integers = np.dtype(f"uint{8 * dtype.itemsize}")
+    result = fn(*(make.apply(builder, "bitcast_convert_type", x, dtype=integers) for x in operands))
+    return make.apply(builder, "bitcast_convert_type", result, dtype=dtype)
 
 
 def _countable(rows: Shape) -> list[list[int]]:

@@ -155,16 +155,20 @@ class _Recorder:
                 moved_bytes=int(sum(each.size for each in op.traffic)),
                 collectives=int(sum(each.collectives for each in op.traffic)),
                 halo=tuple(map(int, halo.widths)) if halo else None,
-                replicates=not tiled and any(self.is_replicated(tensor) for tensor in op.outputs),
+                replicates=not tiled and self.replicates(op),
                 note=op.note,
                 why=self.reason(op),
                 stray_bytes=op.stray_bytes if isinstance(op, StrayExchange) else 0,
+                expected_stray_bytes=op.expected_bytes if isinstance(op, StrayExchange) else 0,
             )
             records += [made, *inside]
         return records
 
     def is_replicated(self, tensor: Tensor) -> bool:
-        return tensor.layout.replicas > 1 and self.scale.is_large(tensor.size)
+        return tensor.layout.replicas > 1 and self.scale.is_reported(tensor.size)
+
+    def replicates(self, op: Op) -> bool:
+        return op.halo.replicates if isinstance(op, ops.HaloExchange) else any(map(self.is_replicated, op.outputs))
 
     def reason(self, op: Op) -> str:
         tensors = (*op.outputs, *op.inputs)

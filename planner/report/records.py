@@ -70,6 +70,7 @@ class OpRecord:
     The op runs `trips` times a call, in body number `branch` of the op whose id is `parent`, and each
     time its `collectives` bring `moved_bytes` to a device. It `replicates` if a large result is not 1/P.
     A stray exchange runs its collectives only for strays, each of which costs `stray_bytes`, there and back.
+    Where their share can be foreseen, `expected_stray_bytes` is what a device's strays cost in all, each time.
     """
 
     id: int
@@ -96,6 +97,7 @@ class OpRecord:
     note: str
     why: str
     stray_bytes: int = 0
+    expected_stray_bytes: int = 0
 
     @property
     def stream(self) -> str:

@@ -89,6 +89,7 @@ class _Op(msgspec.Struct, omit_defaults=True):
     note: str
     library: tuple[str, int] | None = None
     stray_bytes: Count = 0
+    expected_stray_bytes: Count = 0
 
 
 class _Port(msgspec.Struct, omit_defaults=True):
@@ -258,7 +259,9 @@ def _layout(mesh: ProcessMesh, stored: _Layout, number: int) -> Layout:
 def _restored(file: _File, as_layout: Callable[[Layout], Layout]) -> PlanRecord:
     _require(file.version >= 1, f"there is no format version {file.version}")
     counts = [file.peak_bytes, file.moved_bytes, *(tensor.itemsize for tensor in file.tensors)]
-    counts += [count for op in file.ops for count in (op.moved_bytes, op.trips, op.stray_bytes)]
+    counts += [
+        count for op in file.ops for count in (op.moved_bytes, op.trips, op.stray_bytes, op.expected_stray_bytes)
+    ]
     counts += [each.bytes for each in file.alive or ()]
     _require(max(counts) < MAX_NUMBER, "a count is past the limit of 2**256")
     mesh = ProcessMesh(file.mesh.shape, file.mesh.axis_names, file.mesh.link_costs)

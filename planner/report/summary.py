@@ -41,8 +41,8 @@ class Step(NamedTuple):
     def tensor(self) -> TensorRecord | None:
         """The array that tells most: a replicated one, the grid of a paint or read, or the last to move."""
         for op in self.ops:
-            if op.replicates and op.outputs:
-                return max(op.outputs, key=lambda tensor: tensor.local_bytes)
+            if copies := _copies(op):
+                return max(copies, key=lambda tensor: tensor.local_bytes)
         for op in self.ops:
             if op.kind in ("halo_fill", "halo_fold"):
                 return next(iter(op.inputs if op.kind == "halo_fill" else op.outputs), None)
@@ -73,6 +73,13 @@ class Step(NamedTuple):
         return [printable(cell) for cell in cells]
 
 
+def _copies(op: OpRecord) -> list[TensorRecord]:
+    """The arrays for which the op is marked: results that several devices hold, or a grid with its halo."""
+    if op.kind in ("halo_fill", "halo_fold"):
+        return list(op.outputs if op.kind == "halo_fill" else op.inputs) if op.replicates else []
+    return [tensor for tensor in op.outputs if op.replicates and tensor.layout.replicas > 1]
+
+
 def _padding(tensor: TensorRecord) -> list[str]:
     layout = tensor.layout
     return [
@@ -91,7 +98,7 @@ def steps_of(plan: PlanRecord) -> list[Step]:
 
 
 def replication(plan: PlanRecord) -> str:
-    copies = [tensor.local_bytes for op in plan.ops if op.replicates for tensor in op.outputs]
+    copies = [tensor.local_bytes for op in plan.ops for tensor in _copies(op)]
     copies += [
         port.tensor.local_bytes for port in (*plan.arguments, *plan.constants, *plan.results) if port.replicates
     ]
@@ -99,9 +106,11 @@ def replication(plan: PlanRecord) -> str:
 
 
 def headline(plan: PlanRecord) -> str:
+    strays = sum(op.expected_stray_bytes * op.trips for op in plan.ops)
+    more = f" and about {in_bytes(strays)} for strays" if strays else ""
     return printable(
         f"{plan.name} on mesh {plan.mesh}: {in_bytes(plan.peak_bytes)} a device, "
-        f"{in_bytes(plan.moved_bytes)} moved a call, {replication(plan)}"
+        f"{in_bytes(plan.moved_bytes)} moved a call{more}, {replication(plan)}"
     )
 
 
@@ -120,7 +129,7 @@ def remarks(plan: PlanRecord) -> list[str]:
     said = {
         f"A while loop counts as {WHILE_TRIPS} trips.": any(map(is_guessed, plan.ops)),
         "The total has the dearest branch of each cond.": "cond" in kinds,
-        "The total has no strays.": any(op.stray_bytes for op in plan.ops),
+        "The total has no strays.": any(op.stray_bytes and not op.expected_stray_bytes for op in plan.ops),
     }
     if size := sum(math.prod(port.tensor.shape) * port.tensor.itemsize for port in plan.constants):
         said[f"It closes over {in_bytes(size)} of constants."] = True

@@ -15,11 +15,13 @@ class Scale:
     """With n³ the `largest` size, lines (n) are small, grids are large, and planes (n²) are neither.
 
     `bulk` is the largest size without components, corners and other short dimensions, which on a tiny
-    grid would make the grid itself look less than large.
+    grid would make the grid itself look less than large. `population` is the number of particles or cells in the
+    largest array that the program takes, gives or transforms. Its pairs may be far more.
     """
 
     largest: int
     bulk: float = math.inf
+    population: float = math.inf
 
     def is_small(self, size: int) -> bool:
         """Small tensors are replicated without a thought."""
@@ -28,6 +30,10 @@ class Scale:
     def is_large(self, size: int) -> bool:
         """Large tensors are split if they can be at all, and reported if they are not."""
         return not self.is_small(size) and (size**3 > self.largest**2 or 2 * size > self.bulk)
+
+    def is_reported(self, size: int) -> bool:
+        """Whether copies on several devices are reported: it is large, or as large as the particles or grid."""
+        return self.is_large(size) or 2 * size > self.population or size**3 > 4**3 * self.population**2
 
     @property
     def latency(self) -> float:

@@ -149,7 +149,14 @@ def scale_of(graph: Graph, at_least: int) -> Scale:
     shapes = {tensor.shape for tensor in graph.tensors()}
     long = (slots([Split(dim, 1, size, ()) for dim, size in enumerate(shape)]) for shape in shapes)
     bulk = max([1, *(math.prod(digit.size for digit in digits) for digits in long)])
-    return Scale(max([at_least, *map(math.prod, shapes)]), bulk)
+    largest = max([at_least, *map(math.prod, shapes)])
+    grids = (op.inputs[0] for op, _ in graph.walk() if isinstance(op, ops.Fft | ops.Indexing) and not op.einsum)
+    drawn = (op.output for op, _ in graph.walk() if isinstance(op, ops.RandomBits))
+    state = {tensor.shape for tensor in (*graph.inputs, *graph.outputs, *grids, *drawn)}
+    population = max((math.prod(n for n in shape if 16 * n >= max(shape)) for shape in state if shape), default=0)
+    # A few numbers that go in or out, or a table, are no population.
+    is_population = population > SHORT**2 and 16 * population**2 >= largest
+    return Scale(largest, bulk, population if is_population else math.inf)
 
 
 def _merges(one: Shape, other: Shape) -> Iterator[tuple[int, Shape]]:

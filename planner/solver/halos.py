@@ -61,9 +61,11 @@ class HaloSizer:
         for dim, width in zip(self.dims, widths):
             size, block = layout.shape[dim], layout.local_shape[dim]
             fitted[dim] = min(width, ceil_div(size - block, 2))
-            if reach is not None and block + 2 * fitted[dim] < size:
+            if not self.lattice:
+                staying *= min((block + 2 * fitted[dim]) / size, 1)
+            elif reach is not None and block + 2 * fitted[dim] < size:
                 staying *= 1 - float(share_past(max(fitted[dim] - 0.5, 0), reach, block, size))
-        strays = None if reach is None or not self.lattice else round(1 - staying, 4)
+        strays = None if reach is None and self.lattice else round(1 - staying, 4)
         return replace(self.bare, widths=tuple(fitted), strays=strays)
 
     def _default_widths(self) -> list[int]:

@@ -36,7 +36,11 @@ def row_operands(op: Op, rows: Layout) -> tuple[Layout, ...]:
 
 
 class IndexingWays:
-    def __init__(self, op: ops.Indexing, candidates: Candidates, costs: Costs, target: Target) -> None:
+    def __init__(
+        self, op: ops.Indexing, candidates: Candidates, costs: Costs, target: Target, has_cells: bool
+    ) -> None:
+        """The op `has_cells` unless its indices are row numbers."""
+        self._has_cells = has_cells
         self._op, self._how = op, op.how if isinstance(op, ops.Put) else ""
         self._candidates, self._costs, self._widths, self._reach = candidates, costs, target.halo, target.reach
         self._grid = op.inputs[0]
@@ -133,9 +137,10 @@ class IndexingWays:
             dims = [i for i, digit in enumerate(digits) if digit.dim in self._op.indexed]
             if layout is None or not all(map(layout.is_blocked, dims)):
                 continue
-            lattice = self._aligned_lattice(layout, dims, rows)
+            lattice = self._aligned_lattice(layout, dims, rows) if self._has_cells else None
             places = tuple((digit.dim, digit.stride) for digit in digits)
-            bare = Halo(layout, places, (0,) * len(digits), tuple(dim for dim in dims if layout.splits_of(dim)))
+            routed = tuple(dim for dim in dims if layout.splits_of(dim))
+            bare = Halo(layout, places, (0,) * len(digits), routed, has_cells=self._has_cells)
             sizer = HaloSizer(bare, dims, lattice, rows.local_size, self._grid.dtype.itemsize, self._costs)
             halo, cost = sizer.best(self._reach)
             if not isinstance(self._widths, str):

@@ -11,6 +11,7 @@ layout share its price. The cheaper answer stands.
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -29,6 +30,7 @@ from planner.solver.candidates import Candidates
 from planner.solver.demands import Demand
 from planner.solver.fft_paths import FftPaths
 from planner.solver.indexing import IndexingWays, row_operands
+from planner.solver.locality import by_row_number
 from planner.solver.neighbourhood import ops_around
 from planner.solver.problem import Choice, Options, Problem
 from planner.solver.strategies import Strategy
@@ -97,8 +99,14 @@ class _Solver:
         self.readouts: dict[Op, Callable[[], tuple[int, Strategy]]] = {}
 
     def run(self, graph: Graph, arguments: Sequence[Layout | None], results: Sequence[Layout | None]) -> Solution:
+        self.by_row_number = by_row_number(graph)
+        # The files of one catalogue are large together, however many there are.
+        together = Counter[Hashable]()
+        for tensor in graph.inputs:
+            together[tensor.shape[1:], tensor.dtype] += tensor.size
         for tensor, given in zip(graph.inputs, arguments):
-            if not given and self.scale.is_large(tensor.size):
+            is_large = self.scale.is_large(together[tensor.shape[1:], tensor.dtype])
+            if not given and is_large and not self.scale.is_small(tensor.size):
                 given = next(iter(self.candidates.for_catalogue(tensor.shape)), None)
             outside = self.ports[tensor] = self.boundary(tensor, given)
             if given or not self.scale.is_small(tensor.size):
@@ -305,8 +313,8 @@ class _Solver:
 
     def indexing(self, op: ops.Indexing, trips: float) -> None:
         grid, *per_row = op.inputs
-        key = op.key
-        ways = self.cache.setdefault(key, IndexingWays(op, self.candidates, self.costs, self.target))
+        key = op.key, (has_cells := op not in self.by_row_number)
+        ways = self.cache.setdefault(key, IndexingWays(op, self.candidates, self.costs, self.target, has_cells))
         like = Tensor(op.rows.shape, grid.dtype)
         rows = self.open_choice(like, trips, self.layouts_of(t for t in per_row if t.shape == like.shape))
         if (key, rows.options) not in self.cache:

@@ -30,6 +30,8 @@ def applied(function: str, primitive: Primitive | None, dtype: Any, operands: Se
         return compat.bind(primitive.handle, primitive.params, *operands)[0]
     if function == "convert_element_type":
         return compat.converted(operands[0], dtype)
+    if function == "bitcast_convert_type":
+        return lax.bitcast_convert_type(operands[0], dtype)
     return (_BY_NAME.get(function) or getattr(lax, function))(*operands)
 
 

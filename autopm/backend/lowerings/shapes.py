@@ -8,7 +8,7 @@ from jax import Array, lax
 
 from autopm.backend.registry import lowering
 from autopm.runtime import movement
-from autopm.runtime.blocks import is_key, on_key_data
+from autopm.runtime.blocks import is_key, on_bits
 from planner.ir import ops
 from planner.ir.graph import Op
 
@@ -31,7 +31,7 @@ def broadcast(op: ops.Broadcast, block: Array) -> Array:
 @lowering(ops.Move)
 def move(op: ops.Move, *operands: Array) -> Array:
     layout, dim, sources, fill = op.output.layout, op.axis, op.sources, op.fill
-    schedule = op.strips.schedule([source.layout for source in sources], layout)
+    schedule = op.schedule
 
     def run(*data: Array) -> Array:
         def moved(value: Array) -> Array:
@@ -41,7 +41,7 @@ def move(op: ops.Move, *operands: Array) -> Array:
             return jnp.stack([moved(word)[..., i] for i, word in enumerate(data[-1])], -1)
         return moved(data[-1] if fill else jnp.zeros((), data[0].dtype))
 
-    return on_key_data(run, operands)
+    return on_bits(run, operands)
 
 
 @lowering(ops.Copy)

@@ -31,6 +31,12 @@ class Callback(Op):
     def dims(self) -> Pinned:
         return self.layouts
 
+    def scratch_bytes(self) -> int:
+        """A block on its way to the host. The whole array is only there."""
+        return 2 * max(
+            (tensor.local_bytes for tensor in self.inputs[: self.operands] if tensor.layout.splits), default=0
+        )
+
     @cached_property
     def key(self) -> Hashable:
         return self.kind, id(self.function), self.types
@@ -50,6 +56,9 @@ class FromHost(Op):
     def dims(self) -> Einsum:
         streamed = Streamed(0 if self.is_rare else self.output.nbytes, 1)
         return Einsum(((),), (tuple(range(self.output.ndim)),), exchange=streamed)
+
+    def scratch_bytes(self) -> int:
+        return 2 * self.output.local_bytes
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 
 from planner.comm.exchanges import Finalists, Shear
@@ -53,6 +54,14 @@ class Sort(Op):
     def dims(self) -> Einsum:
         labels = (tuple(range(self.inputs[0].ndim)),) * len(self.inputs)
         return Einsum(labels, labels, "", (self.axis,), Shear(self.axis))
+
+    def scratch_bytes(self) -> int:
+        """Two copies of the operands and their first places, whatever the number of phases."""
+        return (
+            2 * sum(x.local_bytes for x in self.inputs) + 8 * self.outputs[0].layout.local_size
+            if self.traffic
+            else 0
+        )
 
     def batched(self) -> Op:
         return self.but(axis=self.axis + 1)
@@ -121,3 +130,9 @@ class Unpool(Sliding):
     """The transpose of `AtExtremes`."""
 
     kind = "unpool"
+
+    def scratch_bytes(self) -> int:
+        """XLA pads the operand, and gives each element of it an index for each dimension."""
+        operand, padding = self.inputs[1], self.primitive.params["padding"]
+        padded = math.prod(size + sum(own) for size, own in zip(operand.layout.local_shape, padding))
+        return padded * (operand.dtype.itemsize + 4 * operand.ndim) + super().scratch_bytes()

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from planner.comm.movement import Segment, Strips, moved_values
+from planner.comm.movement import Schedule, Segment, Strips, moved_values
 from planner.ir.dims import Einsum, pointwise
 from planner.ir.graph import Op
 from planner.ir.rows import Cells, Row, RowOp
@@ -108,6 +108,16 @@ class Move(RowOp):
     def dims(self) -> Einsum:
         labels = tuple(range(self.output.ndim))
         return Einsum(tuple(labels[: t.ndim] for t in self.inputs), (labels,), "", (self.axis,), self.strips)
+
+    @property
+    def schedule(self) -> Schedule:
+        """Once it is laid out."""
+        return self.strips.schedule([source.layout for source in self.sources], self.output.layout)
+
+    def scratch_bytes(self) -> int:
+        if not self.traffic:
+            return 0
+        return self.schedule.in_transit * self.output.local_bytes // self.schedule.length
 
     def batched(self) -> Op:
         return self.but(axis=self.axis + 1)

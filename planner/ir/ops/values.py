@@ -91,6 +91,10 @@ class Gamma(Op):
     def dims(self) -> Einsum:
         return pointwise([self.output.shape] * 2, self.output.shape)
 
+    def scratch_bytes(self) -> int:
+        """The keys and trial values that its two rejection loops carry."""
+        return self.output.layout.local_size * (48 + 10 * self.output.dtype.itemsize)
+
     def batched(self) -> Op:
         return self
 

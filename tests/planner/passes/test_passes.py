@@ -417,11 +417,14 @@ def test_a_long_set_finds_its_last_writes():
         %17: bool[64] = eq %16 %12
         %18: bool[64] = and %4 %17
         %19: bool[64] = ge %15 %5
-        %20: f32[] = constant[-0.0]
-        %21: f32[64] = broadcast[axes=()] %20
-        %22: f32[64] = select_n %19 %0 %21
-        %23: f32[64] = put[*; sum] %22 %7 %18 %2
-        return %23
+        %20: u32[64] = bitcast_convert_type %0
+        %21: u32[64] = bitcast_convert_type %2
+        %22: u32[] = constant[0]
+        %23: u32[64] = broadcast[axes=()] %22
+        %24: u32[64] = select_n %19 %20 %23
+        %25: u32[64] = put[*; sum] %24 %7 %18 %21
+        %26: f32[64] = bitcast_convert_type %25
+        return %26
         """,
     )
 
