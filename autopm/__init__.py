@@ -9,7 +9,14 @@ from autopm.api.parallel import parallelize
 from autopm.api.plans import Plan, load_plan
 from autopm.api.profiling import Profile
 from autopm.api.ranking import rank_meshes
-from autopm.api.review import AnnotationError, MemoryLimitError, PlanWarning, ReplicationError, ReplicationWarning
+from autopm.api.review import (
+    AnnotationError,
+    IntegerOverflowError,
+    MemoryLimitError,
+    PlanWarning,
+    ReplicationError,
+    ReplicationWarning,
+)
 from autopm.api.storing import store
 from autopm.api.validation import validate
 from autopm.runtime.operators import Block
@@ -20,6 +27,7 @@ __all__ = [
     "AnnotationError",
     "Block",
     "Finding",
+    "IntegerOverflowError",
     "Layout",
     "MemoryLimitError",
     "Operator",

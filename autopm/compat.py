@@ -5,6 +5,8 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
+import threading
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -18,6 +20,7 @@ from jax._src import core as _core
 from jax._src import debugging as _debugging
 from jax._src import dispatch as _dispatch
 from jax._src import distributed as _distributed
+from jax._src import effects as _effects
 from jax._src import lib as _lib
 from jax._src import mesh as _mesh
 from jax._src import util as _util
@@ -28,7 +31,7 @@ from jax._src.interpreters import pxla as _pxla
 from jax._src.lax import lax as _lax
 from jax._src.lib import xla_client as _xla_client
 from jax.extend import core
-from jax.interpreters import batching, mlir
+from jax.interpreters import ad, batching, mlir
 
 VERSION = jax.__version_info__
 # Some 200 collective programs in flight exhaust the CPU client's threads, which then wait for each other.
@@ -81,6 +84,28 @@ def clear_with_jax(cache: Any) -> None:
     _util.register_cache(cache, "autopm")
 
 
+_wrappers = Counter[core.Primitive]()  # how many blocks, on any thread, want each primitive's rule wrapped
+_wrapping = threading.Lock()
+
+
+@contextlib.contextmanager
+def wrapped_transpose(primitive: core.Primitive, wrapper: Callable[..., Any]) -> Iterator[None]:
+    """Inside the block, the primitive's transpose rule is `wrapper(original rule, *args, **params)`."""
+    rules = ad.primitive_transposes
+    with _wrapping:
+        if not _wrappers[primitive]:
+            rules[primitive] = functools.partial(wrapper, rules[primitive])
+        _wrappers[primitive] += 1
+        original = rules[primitive].args[0]  # type: ignore[attr-defined]
+    try:
+        yield
+    finally:
+        with _wrapping:
+            _wrappers[primitive] -= 1
+            if not _wrappers[primitive]:
+                rules[primitive] = original
+
+
 def written_in_jax(primitive: core.Primitive) -> Callable[..., Any] | None:
     """The function of operands and params that a primitive is lowered through, if that is how it is lowered."""
     rule = getattr(_mlir._lowerings.get(primitive), "rule", None)
@@ -121,6 +146,12 @@ def frames(equation: Equation) -> Iterator[tuple[str, Callable[[], int]]]:
     if (traceback := equation.source_info.traceback) is not None:
         for code, offset in zip(*traceback.raw_frames()):
             yield code.co_filename, lambda code=code, offset=offset: traceback.code_addr2line(code, offset)  # type: ignore[misc]
+
+
+def is_transposed(equation: Equation) -> bool:
+    """Whether a backward pass made the equation."""
+    names = equation.source_info.name_stack.stack
+    return any(type(each).__name__ == "Transform" and each.name == "transpose" for each in names)
 
 
 def is_partitionable(equation: Equation) -> bool:
@@ -179,6 +210,11 @@ def unordered_effects(effects: Any) -> set[Any]:
 def has_effects(effects: Any) -> bool:
     """JAX also counts the use of a named axis as one."""
     return any(not isinstance(each, _core.NamedAxisEffect) for each in effects)
+
+
+def are_ordered(effects: Any) -> bool:
+    """Whether a callback or a print among these effects has `ordered=True`."""
+    return any(map(_effects.ordered_effects.contains, effects))
 
 
 def named_axes(effects: Any) -> set[Hashable]:

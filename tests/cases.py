@@ -3,14 +3,13 @@
 import warnings
 
 import jax
-import pytest
 
 import autopm
 from tests.helpers import assert_close, mesh_of, planned_ops
 
 # Neither axis divides the tests' sizes. The random programs try other meshes.
 UNEVEN = (3, 2)
-MESHES = [pytest.param(UNEVEN, marks=pytest.mark.core), (2, 2, 2)]
+MESHES = [UNEVEN, (2, 2, 2)]
 
 
 def cut(x, mesh, first=0):

@@ -10,7 +10,9 @@ QUICK_COMPILER = [
     "--xla_llvm_disable_expensive_passes=true",
     *(["--xla_cpu_use_fusion_emitters=false"] if version("jaxlib").startswith("0.10.") else []),
 ]
-os.environ.setdefault("XLA_FLAGS", " ".join(QUICK_COMPILER))
+# Devices that wait for each other for ever should end the run, and not only after autopm's hours.
+IMPATIENT = "--xla_cpu_collective_call_terminate_timeout_seconds=300"
+os.environ.setdefault("XLA_FLAGS", " ".join([*QUICK_COMPILER, IMPATIENT]))
 
 # Several test processes share any accelerator.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")

@@ -58,7 +58,13 @@ if __name__ == "__main__":
     seen["rows"] = [[device.process_index for device in row] for row in mesh.devices]
     with h5py.File(f"open-{me}.h5", "w") as file:
         seen["open"] = refusal(grid, file.create_dataset("grid", SHAPE, float))
-    seen["shape"] = refusal([grid * 0, grid], ["grid.npy", np.zeros(SHAPE[me:])])
+    seen["shape"] = refusal([grid * 0, grid], ["grid.npy", np.memmap(f"own-{me}", float, "w+", shape=SHAPE[me:])])
+    seen["map"] = refusal(grid, np.memmap(f"own-{me}", float, "w+", shape=SHAPE))
+    with jax.enable_x64(False):
+        try:
+            autopm.parallelize(jnp.max, mesh)(np.load("ids.npy", mmap_mode="r"))
+        except (OSError, ValueError) as error:
+            seen["ids"] = str(error)
     cluster.DEFAULT_WAIT = 1
     time.sleep(3 * (me == 0))
     seen["late"] = refusal(grid, "late.npy")

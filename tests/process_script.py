@@ -107,6 +107,13 @@ def disagreements():
         "trips": refusal(lambda x: jax.lax.fori_loop(0, 2 + odd, lambda _, x: x / x.sum(), x), x),
         "none": refusal(jnp.sum, x),
     }
+    found["large argument"] = refusal(jnp.sum, table)
+    draw = autopm.parallelize(lambda key: jax.random.normal(key, SHAPE), mesh())
+    try:
+        draw(jax.random.key(0))
+        draw(jax.random.key(int(odd)))
+    except RuntimeError as error:
+        found["later seed"] = str(error)
     try:
         jax.jit(nested)(autopm.parallelize(jnp.negative, mesh())(x))
     except RuntimeError as error:

@@ -10,7 +10,6 @@ from bench.__main__ import main, publish
 from tests.helpers import mesh_of
 
 
-@pytest.mark.core
 def test_moved_bytes_count_known_trips_only():
     def shift(x):
         return jnp.sin(lax.ppermute(x, "x", [(0, 1), (1, 0)]))

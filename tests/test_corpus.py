@@ -14,7 +14,7 @@ from bench.hlo import peak_bytes
 from tests.helpers import assert_close, assert_same, collectives, mesh_of, noise, planned_ops
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*indivisible-boundary", "ignore:.*pkg_resources")
-core, slow = pytest.mark.core, pytest.mark.slow
+slow = pytest.mark.slow
 SLOW_PEERS = ("exponax_ks", "jaxpm_diffrax_rel", "jaxpm_grad_abs", "jaxpm_lpt", "jaxpm_scan_abs")
 CORPUS = ["catalogue", "chunked", "force", "inference", "lightcone", "nbody", "runaway", "stencils", "waves"]
 PEERS = [
@@ -49,10 +49,10 @@ def abstract(build, n):
 @pytest.mark.parametrize(
     ("name", "n", "mesh", "halo"),
     [
-        pytest.param("force", 16, (2, 2), "auto", marks=core),
-        pytest.param("runaway", 18, (4, 2), 1, marks=core),
+        ("force", 16, (2, 2), "auto"),
+        ("runaway", 18, (4, 2), 1),
         ("nbody", 16, (2, 4), "auto"),
-        pytest.param("stencils", 18, (4, 2), "auto", marks=core),
+        ("stencils", 18, (4, 2), "auto"),
         ("waves", 16, (2, 2), "auto"),
         ("force", 16, (1, 1), "auto"),
         pytest.param("runaway", 18, (5,), 2, marks=slow),
@@ -119,7 +119,6 @@ def test_a_gradient_taken_outside_needs_the_memory_of_one_taken_inside(name, arg
     assert sizes[0] < 1.3 * sizes[1]
 
 
-@core
 def test_force_has_no_gather_and_reduces_only_counts():
     fn, args = force.build(32)
     run = autopm.parallelize(fn, mesh_of(2, 2), halo=2)

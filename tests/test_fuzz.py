@@ -8,9 +8,9 @@ from tests.fuzz import programs
 from tests.fuzz.runner import verdicts
 
 ONCE_FAILED = [156, 165, 243, 343, 427, 489, 560, 1271, 3911, 4588, 10038, 10045, 10057, 10171, 10262, 11060]
-ONCE_FAILED += [13295, 13568, 13697, 16263, 16803, 17841, 21412, 22074, 23941]
+ONCE_FAILED += [13295, 13568, 13697, 16263, 16803, 17841, 21312, 21412, 22074, 22075, 23941]
 ONCE_FAILED += [pytest.param(seed, marks=pytest.mark.slow) for seed in (24417, 29945, 30067, 30119)]
-SEEDS = [*ONCE_FAILED, *(pytest.param(seed, marks=pytest.mark.core) for seed in range(10_000, 10_008))]
+SEEDS = [*ONCE_FAILED, *range(10_000, 10_008)]
 SEEDS += range(30_000, 30_003)
 
 

@@ -11,8 +11,8 @@ import jax
 from jax.sharding import AbstractMesh
 
 from autopm import compat
-from autopm.api import reading, trees
-from autopm.api.overflow import advice_on_overflow
+from autopm.api import reading, snapshots, trees
+from autopm.api.overflow import tracing_at_full_size
 
 
 @dataclass(frozen=True)
@@ -53,13 +53,23 @@ def positional_names(fn: Callable[..., Any]) -> list[str]:
 
 
 class Call(NamedTuple):
-    """`static` and the pytree of the other arguments are keyed by position or keyword."""
+    """`static` and the pytree of the other arguments are keyed by position or keyword.
+
+    `state` has a snapshot of each of its `static_values`.
+    """
 
     static: tuple[tuple[int | str, type, Any], ...]
     keys: tuple[int | str, ...]
     tree: Any
     types: tuple[tuple[tuple[int, ...], Any, bool], ...]
     context: Hashable
+    state: tuple[Hashable, ...] = ()
+
+    @property
+    def static_values(self) -> dict[int | str, tuple[Any, ...]]:
+        """By argument: the static ones, then what is static inside the others."""
+        inside = {key: trees.static_values(tree) for key, tree in zip(self.keys, self.tree.children())}
+        return {key: (value,) for key, _, value in self.static} | inside
 
     def arguments(self, leaves: Sequence[Any]) -> tuple[list[Any], dict[str, Any]]:
         given = dict(zip(self.keys, self.tree.unflatten(leaves))) | {key: value for key, _, value in self.static}
@@ -116,6 +126,9 @@ def flatten_like(call: Call, fn: Callable[..., Any], args: Sequence[Any], kwargs
     leaves, tree = trees.flatten([given[key] for key in call.keys])
     if tree != call.tree:
         raise TypeError(f"This was compiled for arguments of the structure {call.tree}, but got {tree}.")
+    now = call._replace(static=(), tree=tree).static_values
+    if snapshots.of_arguments(now, "the compiled function") != call.state[len(call.static) :]:
+        raise TypeError("A static value in the arguments has changed since this was compiled. Lower it again.")
     return leaves
 
 
@@ -143,7 +156,7 @@ def trace(fn: Callable[..., Any], call: Call, mesh: AbstractMesh) -> tuple[compa
 
     def flat(*leaves: Any) -> list[Any]:
         args, kwargs = call.arguments(leaves)
-        with advice_on_overflow():
+        with tracing_at_full_size():
             results, tree = trees.flatten(fn(*args, **kwargs))
         structures.append(tree)
         return results

@@ -17,10 +17,11 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
-from jax.sharding import Mesh
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from autopm import compat
-from autopm.api.fingerprint import Part, digest, fingerprint
+from autopm.api.fingerprint import Part, argument_parts, digest, fingerprint
 from autopm.settings import Settings
 from planner.ir.graph import Graph
 
@@ -31,14 +32,32 @@ GAVE_UP = "gave up"
 _turns: defaultdict[tuple[int, ...], Iterator[int]] = defaultdict(itertools.count)
 
 
-def agree(
-    settings: Settings, name: str, graph: Graph, constants: Sequence[Any] = (), arguments: Sequence[Any] = ()
-) -> None:
+def agree(settings: Settings, name: str, graph: Graph, constants: Sequence[Any] = ()) -> None:
     """Raises on every process of the mesh unless all of them have this program, and come in time."""
     if not isinstance(settings.devices, Mesh) or not settings.devices.is_multi_process:
         return
-    group = tuple(sorted({device.process_index for device in settings.devices.devices.flat}))
-    compare(name, group, lambda: fingerprint(settings, graph, constants, arguments))
+    compare(name, processes_of(settings.devices), lambda: fingerprint(settings, graph, constants))
+
+
+def agree_on_arguments(devices: Mesh, name: str, arguments: Sequence[Any]) -> None:
+    """Raises on every process unless all of them pass the same values from their own memory.
+
+    This is done for each call, so the digests meet in one small collective. Only if they differ does the
+    coordinator find out where.
+    """
+    if not devices.is_multi_process or not _patience() or not (parts := argument_parts(arguments)):
+        return
+    word = np.array([int(_summary(parts)[:7], 16)], np.int32)
+    sharding = NamedSharding(devices, PartitionSpec(devices.axis_names))
+    if _differ(jax.make_array_from_callback((devices.size,), sharding, lambda _: word)):
+        compare(name, processes_of(devices), lambda: parts)
+
+
+_differ = jax.jit(lambda words: words.min() != words.max())
+
+
+def processes_of(devices: Mesh) -> tuple[int, ...]:
+    return tuple(sorted({device.process_index for device in devices.devices.flat}))
 
 
 def compare(name: str, group: tuple[int, ...], parts: Callable[[], list[Part]]) -> None:
@@ -66,6 +85,16 @@ def on_all(group: tuple[int, ...], action: Callable[[], object], in_turn: bool =
     problem = meeting.after(len(group) - 1)
     if failure or problem:
         raise failure or OSError(problem)
+
+
+def from_leader(group: tuple[int, ...], value: str) -> str:
+    """The value that the group's first process has."""
+    if len(group) < 2:
+        return value
+    meeting = _Meeting(group, LONGEST_WAIT)
+    if jax.process_index() == group[0]:
+        meeting.done(0, value)
+    return meeting.after(0)
 
 
 def _patience() -> float:

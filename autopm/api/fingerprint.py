@@ -24,8 +24,8 @@ from planner.ir.graph import Graph, Op
 from planner.ir.primitive import Primitive
 from planner.ir.tensor import Tensor
 
-# Seeds and parameters are compared; of a larger argument a process should read only its own blocks.
-SMALL_ARGUMENT = 1024
+# A file of up to so many elements is read whole to compare it.
+SMALL_FILE = 1024
 
 
 class Part(NamedTuple):
@@ -37,9 +37,7 @@ def digest(value: Any) -> str:
     return hashlib.sha256(repr(_plain(value)).encode()).hexdigest()[:20]
 
 
-def fingerprint(
-    settings: Settings, graph: Graph, constants: Sequence[Any] = (), arguments: Sequence[Any] = ()
-) -> list[Part]:
+def fingerprint(settings: Settings, graph: Graph, constants: Sequence[Any] = ()) -> list[Part]:
     """Causes come before their effects, so the first part that differs is the one to report."""
     target, devices = settings.target, settings.devices
     options = {
@@ -57,16 +55,19 @@ def fingerprint(
         parts.append(Part("the order of the mesh's devices", digest(devices.device_ids)))
     parts += [Part(f"the option {name}={value!r}", digest(value)) for name, value in options.items()]
     parts += [Part(f"an input {tensor}", digest(str(tensor))) for tensor in graph.inputs]
-    parts += [
-        Part(
-            f"the value of argument leaf {i}",
-            digest(reading.whole(argument) if reading.is_stored(argument) else argument),
-        )
-        for i, argument in enumerate(arguments)
-        if math.prod(np.shape(argument)) <= SMALL_ARGUMENT
-    ]
     parts += [Part(f"the values of a constant of shape {np.shape(each)}", digest(each)) for each in constants]
     return [*parts, *_steps(graph, {})]
+
+
+def argument_parts(arguments: Sequence[Any]) -> list[Part]:
+    """Of the arguments that each process has its own copy of. A large file is left out: each reads only a part."""
+    parts = []
+    for i, argument in enumerate(arguments):
+        is_file, is_shared = reading.is_stored(argument), not getattr(argument, "is_fully_addressable", True)
+        if not is_shared and not (is_file and math.prod(argument.shape) > SMALL_FILE):
+            value = reading.whole(argument) if is_file else argument
+            parts.append(Part(f"the value of argument leaf {i}", digest(value)))
+    return parts
 
 
 def _steps(graph: Graph, numbers: dict[Tensor, int]) -> Iterator[Part]:

@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 from autopm import compat
+from autopm.frontend.rules.reductions import may_repeat_initial_value, not_neutral
 from planner.ir import ops
 from planner.ir.findings import Finding
 from planner.ir.graph import Graph
@@ -18,15 +19,13 @@ def initial_values(traced: Graph) -> Iterator[Finding]:
     values = {op.output: op.value for op in every if isinstance(op, ops.Constant)}
     for op in (op for op in every if isinstance(op, ops.CustomReduce)):
         starts = op.inputs[len(op.outputs) :]
-        if not all(start in values for start in starts):
-            fault = "is computed, and so may not be neutral"
-        elif _changes_when_repeated(op, [values[start] for start in starts]):
-            fault = "is not neutral"
-        else:
-            continue
-        message = f"The initial value of lax.reduce {fault}. XLA may use it more or less often than on one device."
-        remedy = "Start from a neutral constant, such as 0 for a sum, and combine the result with your value."
-        yield Finding("warning", "initial-value", op.source, message, remedy)
+        is_long = may_repeat_initial_value(op.inputs[0], op.primitive.params["dimensions"])
+        if (
+            is_long
+            and all(start in values for start in starts)
+            and _changes_when_repeated(op, [values[x] for x in starts])
+        ):
+            yield not_neutral(op.source)
 
 
 def _changes_when_repeated(op: ops.CustomReduce, starts: Sequence[np.ndarray]) -> bool:

@@ -14,7 +14,7 @@ from jax.sharding import Mesh, NamedSharding
 
 from autopm import compat, meshes
 from autopm.api import annotations as annotating
-from autopm.api import calls, plans, reading, transforms, trees
+from autopm.api import calls, plans, reading, review, snapshots, transforms, trees
 from autopm.api.calls import Selection
 from autopm.api.profiling import Profile, profile_of
 from autopm.api.program import Prepared, Program
@@ -55,7 +55,7 @@ def parallelize(
             or one for each grid dimension. Too few cost time, never correctness.
         reach: The rms displacement along an axis that you expect, in cells. The planner chooses the halo, the
             layout and the size of the strays' rounds for it. `profile(...).reach` measures it.
-        memory_limit: What one device may hold, in bytes or as in "70GiB". The planner meets it by doing work
+        memory_limit: What one device may hold, in bytes or as in "56GiB". The planner meets it by doing work
             again, as `jax.checkpoint` would, or raises `MemoryLimitError` before anything runs.
         in_specs, out_specs: Annotations of the arguments and results, as pytree prefixes.
         strict: Raise instead of warning when an op has to run on gathered operands.
@@ -80,6 +80,7 @@ def parallelize(
 
     def settings(mesh: meshes.AnyMesh) -> Settings:
         target, devices = meshes.resolve(mesh, width)
+        review.check_memory_limit(limit, devices)
         return Settings(replace(target, reach=reach), devices, strict, fft, kernels, options, limit)
 
     given = None if mesh is None else settings(mesh)
@@ -144,7 +145,10 @@ class Parallel:
             donate_argnames=tuple(donated.names),
             compiler_options=dict(compiler_options) or None,
         )
-        self._plain: Any = self._jit(fn)
+        # `jit` remembers traces by the function, so each state of the static values gets a function of its own.
+        self._plain: Any = functools.lru_cache(MAX_SIGNATURES)(
+            lambda state: self._jit(functools.wraps(fn, updated=())(functools.partial(fn)) if state else fn)
+        )
 
     def __get__(self, instance: object, _: type | None = None) -> Any:
         return self if instance is None else functools.partial(self, instance)
@@ -152,41 +156,52 @@ class Parallel:
     def __repr__(self) -> str:
         return f"<parallel function {self._name}>"
 
-    def _is_plain(self, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
-        """Whether there is no mesh, and `jit` takes these arguments."""
+    def _without_mesh(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """The plainly jitted function, if there is no mesh and `jit` takes these arguments; else `None`."""
         if isinstance(self._settings, Settings) or compat.ambient_mesh() is not None:
-            return False
+            return None
         given: list[tuple[int | str, Any]] = [*enumerate(args), *kwargs.items()]
-        traced = [value for key, value in given if not self._static.has(key, len(args))]
-        return all(trees.is_array(leaf) and not reading.is_stored(leaf) for leaf in jax.tree.leaves(traced))
+        leaves, tree = jax.tree.flatten([value for key, value in given if not self._static.has(key, len(args))])
+        if not all(trees.is_array(leaf) and not reading.is_stored(leaf) for leaf in leaves):
+            return None
+        reading.check_in_memory(self._name, leaves)
+        static = [value for key, value in given if self._static.has(key, len(args))]
+        if all(map(snapshots.is_plain_value, (*static, *trees.static_values(tree)))):
+            return self._plain(())
+        call, _ = calls.flatten(self._name, self._static, args, kwargs)
+        return self._plain(self._as_it_is_now(call).state)
+
+    def _as_it_is_now(self, call: calls.Call) -> calls.Call:
+        return call._replace(state=snapshots.of_arguments(call.static_values, self._name))
 
     def _prepare(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Prepared:
         settings = self._settings
         if not isinstance(settings, Settings):
             settings = settings(compat.ambient_mesh() or Mesh(jax.local_devices()[:1], ("x",)))
         call, leaves = calls.flatten(self._name, self._static, args, kwargs)
-        programs = self._programs.entries
+        call, programs = self._as_it_is_now(call), self._programs.entries
         with self._programs.lock:
             if (key := (call, settings)) in programs:
                 programs.move_to_end(key)
                 program, results = programs[key]
                 return Prepared(program, leaves, call, results)
             trace, results = calls.trace(self._fn, call, settings.abstract_mesh)
-            tracers = trace.tracers
+            # Tracing may fill a cache inside a static value. The next call finds it so, and needs no new trace.
+            call, tracers = self._as_it_is_now(call), trace.tracers
             program = Program(
                 trace, settings, self._name, [len(tracers) + i for i in call.leaves_of(self._donated)]
             )
             if not tracers:
-                programs[key] = program, results
-                if len(programs) > MAX_SIGNATURES:
+                programs[key] = programs[call, settings] = program, results
+                while len(programs) > MAX_SIGNATURES:
                     programs.popitem(last=False)
         return Prepared(program, [*tracers, *leaves], call, results)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if jax.config.jax_disable_jit:  # type: ignore[attr-defined]
             return self._fn(*args, **kwargs)
-        if self._is_plain(args, kwargs):
-            return self._plain(*args, **kwargs)
+        if plain := self._without_mesh(args, kwargs):
+            return plain(*args, **kwargs)
         program, leaves, _, results = self._prepare(args, kwargs)
         _refuse_structs(self._name, leaves)
         return results.unflatten(transforms.call(program, leaves))
@@ -209,8 +224,8 @@ class Parallel:
 
     def trace(self, *args: Any, **kwargs: Any) -> Any:
         """As `jax.jit(fn).trace`, which `jax.export` uses. What it compiles wants arguments placed as planned."""
-        if self._is_plain(args, kwargs):
-            return self._plain.trace(*args, **kwargs)
+        if plain := self._without_mesh(args, kwargs):
+            return plain.trace(*args, **kwargs)
         program, _, call, _ = self._prepare(args, kwargs)
         inputs = program.graph.inputs[len(program.in_types) - len(call.types) :]
         shardings = [NamedSharding(program.settings.devices, meshes.outside_spec(each.layout)) for each in inputs]
@@ -225,12 +240,13 @@ class Parallel:
     def clear_cache(self) -> None:
         """Forgets all traces, plans and executables."""
         self._programs.cache_clear()
-        self._plain.clear_cache()
+        self._plain(()).clear_cache()
+        self._plain.cache_clear()
 
     def lower(self, *args: Any, **kwargs: Any) -> Any:
         """As `jax.jit(fn).lower`. A mesh without devices lowers for CUDA."""
-        if self._is_plain(args, kwargs):
-            return self._plain.lower(*args, **kwargs)
+        if plain := self._without_mesh(args, kwargs):
+            return plain.lower(*args, **kwargs)
         prepared = self._prepare(args, kwargs)
         has_devices = isinstance(prepared.program.settings.devices, Mesh)
         return Stage(

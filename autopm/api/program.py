@@ -18,9 +18,9 @@ from autopm.api import cluster, collector, debugging, reading, review
 from autopm.api.calls import Call
 from autopm.api.placement import padded, placed
 from autopm.backend import jaxdecomp
-from autopm.backend.emitter import Emitter
+from autopm.backend.emitter import Emitter, calls_host
 from autopm.backend.kernels import native
-from autopm.backend.launch import launch
+from autopm.backend.launch import launch, raise_from_devices
 from autopm.frontend.builder import Builder
 from autopm.frontend.importer import inline, survey, tensor_type
 from autopm.frontend.rules import families  # noqa: F401
@@ -202,13 +202,36 @@ class Program:
 
     def placed(self, args: Sequence[Any], first: int = 0) -> list[Array]:
         """As the executable takes them, from its input number `first` on."""
-        return list(map(placed, args, self.in_shardings[first:], self.in_shapes[first:]))
+        reading.check_in_memory(self.name, args)
+        if not any(map(reading.is_stored, args)):
+            return list(map(placed, args, self.in_shardings[first:], self.in_shapes[first:]))
+        # A fault in one process's block must raise in all, or the others would wait for it in a collective.
+        arrays = dict(enumerate(args))
+        files = [i for i, arg in arrays.items() if reading.is_stored(arg)]
+
+        def read() -> None:
+            arrays.update(
+                {i: placed(args[i], self.in_shardings[first + i], self.in_shapes[first + i]) for i in files}
+            )
+
+        cluster.on_all(cluster.processes_of(self.devices), read)
+        return self.placed(list(arrays.values()), first)
+
+    @cached_property
+    def _returns_status(self) -> bool:
+        """Whether the last result tells of failed checks. Unlike a callback, that compiles anywhere."""
+        return bool(review.checks(self.graph)) and not calls_host(self.graph)
 
     @collector.paused()
-    def distributed(self, *arrays: Array, emitter: Callable[[Settings], Emitter] = Emitter) -> list[Array]:
+    def distributed(
+        self, *arrays: Array, emitter: Callable[[Settings], Emitter] = Emitter, returns_status: bool = False
+    ) -> list[Array]:
         """The program on whole sharded arrays, constants included, for use under `jit`."""
-        results = launch(self.graph, self.settings, list(map(padded, arrays, self.in_shapes)), emitter)
-        return [compat.with_weak_type(result, aval.weak_type) for result, aval in zip(results, self.out_types)]
+        results, status = launch(self.graph, self.settings, list(map(padded, arrays, self.in_shapes)), emitter)
+        if status is not None and not returns_status:
+            raise_from_devices(status, results, self.graph, self.settings)
+        results = [compat.with_weak_type(result, aval.weak_type) for result, aval in zip(results, self.out_types)]
+        return [*results, status] if returns_status and status is not None else results
 
     @cached_property
     def executable(self) -> Callable[..., list[Array]]:
@@ -224,13 +247,13 @@ class Program:
         self, donated: Sequence[int], emitter: Callable[[Settings], Emitter] = Emitter
     ) -> Callable[..., list[Array]]:
         def run(*arrays: Array) -> list[Array]:
-            return self.distributed(*arrays, emitter=emitter)
+            return self.distributed(*arrays, emitter=emitter, returns_status=self._returns_status)
 
-        run.__name__ = self.name
+        run.__name__, status = self.name, [NamedSharding(self.settings.devices, jax.P())] * self._returns_status
         return jax.jit(
             run,
             in_shardings=self.in_shardings,
-            out_shardings=self.shardings(self.graph.outputs),
+            out_shardings=[*self.shardings(self.graph.outputs), *status],
             donate_argnums=donated,
             compiler_options=dict(self.settings.compiler_options) or None,
         )
@@ -277,11 +300,11 @@ class Program:
             )
         return self.settings.devices
 
-    def agree(self, args: Sequence[Any] = ()) -> None:
+    def agree(self) -> None:
         """Before its first run, the processes of a job check that they have the same program."""
         with _dispatch:
             if not self._agreed:
-                cluster.agree(self.settings, self.name, self.graph, self.optimised.constants, args)
+                cluster.agree(self.settings, self.name, self.graph, self.optimised.constants)
                 self._agreed = True
 
     def __call__(self, *args: Any, executable: Callable[..., list[Array]] | None = None) -> list[Array]:
@@ -291,13 +314,18 @@ class Program:
                 results = self(*args, executable=executable or self.sparing)
             debugging.check(results, tests, lambda: self.on_one_device(*args), self.name)
             return results
-        self.agree(args)
+        self.agree()
         with self.context():
             executable, constants = executable or self.executable, self.constants
             with _dispatch:
+                cluster.agree_on_arguments(self.devices, self.name, args)
                 results = executable(*self.placed(args), *constants)
-                if compat.CPU_QUEUE_CAN_DEADLOCK and platform == "cpu":
+                # Waiting keeps ordered callbacks ahead of those of the next call.
+                if (compat.CPU_QUEUE_CAN_DEADLOCK and platform == "cpu") or compat.are_ordered(self.jaxpr.effects):
                     jax.block_until_ready(results)
+        if self._returns_status:
+            *results, status = results
+            review.enforce_checks(status, self.graph, self.settings)
         return results
 
 

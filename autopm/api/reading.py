@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -10,6 +11,8 @@ import numpy as np
 from jax import Array
 from jax.sharding import NamedSharding
 
+from autopm import casting
+from autopm.frontend.specs import caller
 from planner.sharding.layout import Shape
 
 
@@ -34,8 +37,25 @@ def struct_of(stored: Any) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(tuple(stored.shape), jax.dtypes.canonicalize_dtype(stored.dtype.newbyteorder("=")))
 
 
+def _read(stored: Any, index: Any) -> np.ndarray:
+    """The elements as their library gives them, once it is known that JAX's type for them changes none."""
+    dtype = struct_of(stored).dtype
+    name = f"{caller()}: the {type(stored).__name__} of {stored.dtype.name}{list(stored.shape)} that is passed in"
+    casting.check_fits(values := casting.unmasked(stored[index], name), dtype, name)
+    return values.real if dtype.kind != "c" else values
+
+
 def whole(stored: Any) -> np.ndarray:
-    return np.asarray(stored[...], struct_of(stored).dtype)
+    return _read(stored, ...).astype(struct_of(stored).dtype, copy=False)
+
+
+def check_in_memory(function: str, leaves: Sequence[Any]) -> None:
+    """JAX narrows NumPy's 64-bit arrays without a word, unless x64 is on."""
+    in_memory = (leaf for leaf in leaves if isinstance(leaf, np.ndarray | np.generic) and not is_stored(leaf))
+    for leaf in in_memory:
+        if leaf.dtype.kind in "iufc" and (dtype := jax.dtypes.canonicalize_dtype(leaf.dtype)) != leaf.dtype:
+            name = f"{caller()}: the argument of shape {leaf.shape} to {function}"
+            casting.check_fits(np.asarray(leaf), dtype, name)
 
 
 def in_blocks(stored: Any, sharding: NamedSharding, shape: Shape) -> Array:
@@ -49,7 +69,7 @@ def in_blocks(stored: Any, sharding: NamedSharding, shape: Shape) -> Array:
         ]
         found = np.zeros(extents, dtype)
         if all(span.stop > span.start for span in spans):
-            found[tuple(slice(span.stop - span.start) for span in spans)] = stored[tuple(spans)]
+            found[tuple(slice(span.stop - span.start) for span in spans)] = _read(stored, tuple(spans))
         return found
 
     places = {

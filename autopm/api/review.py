@@ -6,15 +6,22 @@ import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
+import numpy as np
+from jax import Array
+from jax.sharding import AbstractMesh, Mesh
+
+from autopm import compat
 from autopm.api.initial_values import initial_values
 from autopm.frontend.specs import caller
+from autopm.runtime import host
 from autopm.settings import Settings
 from planner.analysis.annotation_costs import forced_reshards, padding
 from planner.analysis.memory import Peak
 from planner.analysis.replication import REPLICATED_OP, replication
-from planner.analysis.wrapping import wrapping
+from planner.ir import ops
 from planner.ir.findings import Finding
 from planner.ir.graph import Graph
+from planner.passes.overflow import INTEGER_OVERFLOW
 from planner.sharding.mesh import MAX_DEVICES, ProcessMesh
 from planner.sharding.scale import Scale
 from planner.words import in_bytes
@@ -25,7 +32,7 @@ LINES = 4
 
 
 class PlanWarning(UserWarning):
-    """The program runs, but wastes memory or traffic, or may outgrow its integers or count a value twice."""
+    """The program runs, but wastes memory or traffic."""
 
 
 class ReplicationWarning(PlanWarning):
@@ -42,7 +49,11 @@ class _Refusal(ValueError):
 
 
 class AnnotationError(_Refusal):
-    """Annotations do not fit their tensors or the mesh. `findings` has every error."""
+    """The program or its annotations are at fault. `findings` has every error."""
+
+
+class IntegerOverflowError(AnnotationError, OverflowError):
+    """A 32-bit index or count outgrows its type. `findings` has the lines."""
 
 
 class ReplicationError(_Refusal):
@@ -51,6 +62,21 @@ class ReplicationError(_Refusal):
 
 class MemoryLimitError(_Refusal):
     """No plan fits the `memory_limit`. Its one finding says what would."""
+
+
+def check_memory_limit(limit: float | None, devices: Mesh | AbstractMesh) -> None:
+    """A plan can use only what JAX has taken of each device. CPUs report no such figure."""
+    if limit is None or not isinstance(devices, Mesh):
+        return
+    stats = (device.memory_stats() or {} for device in devices.devices.flat if compat.is_local(device))
+    taken = min((each["bytes_limit"] for each in stats if each.get("bytes_limit")), default=limit)
+    if limit > taken:
+        message = f"memory_limit is {in_bytes(limit)}, but JAX has taken only {in_bytes(taken)} of each device."
+        remedy = (
+            "It takes 75% by default. Lower the limit, or set the environment variable "
+            "XLA_PYTHON_CLIENT_MEM_FRACTION, to 0.95 for example, before JAX starts."
+        )
+        raise MemoryLimitError([Finding("error", MEMORY_LIMIT, caller(), message, remedy)])
 
 
 def excess(peak: Peak, settings: Settings, least_on: Callable[[ProcessMesh], int]) -> list[Finding]:
@@ -89,11 +115,21 @@ def _enough(
     return None
 
 
+def checks(graph: Graph) -> list[ops.Check]:
+    return [op for op, _ in graph.walk() if isinstance(op, ops.Check)]
+
+
+def enforce_checks(status: Array, graph: Graph, settings: Settings) -> None:
+    """Waits for the status of a run, and raises the finding of the check that failed in it, if one did."""
+    if text := host.text_of(np.asarray(status)):
+        enforce([next(each.finding for each in checks(graph) if str(each.finding).startswith(text))], settings)
+
+
 def review(
     traced: Graph, planned: Graph, scale: Scale, settings: Settings, replan: Callable[[Graph], Graph]
 ) -> list[Finding]:
     found = [
-        *wrapping(traced),
+        *(check.finding for check in checks(traced) if check.is_certain),
         *initial_values(traced),
         *replication(planned, scale, settings.mesh),
         *padding(traced),
@@ -112,7 +148,7 @@ def review(
 def enforce(findings: Sequence[Finding], settings: Settings) -> None:
     errors = [finding for finding in findings if finding.severity == "error"]
     if faulty := [error for error in errors if error.code not in (REPLICATED_OP, MEMORY_LIMIT)]:
-        raise AnnotationError(faulty)
+        raise (IntegerOverflowError if faulty[0].code == INTEGER_OVERFLOW else AnnotationError)(faulty)
     if gathers := [error for error in errors if error.code == REPLICATED_OP]:
         raise ReplicationError(gathers)
     if errors:

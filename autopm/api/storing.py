@@ -12,20 +12,28 @@ import jax
 import numpy as np
 from jax import Array
 
-from autopm.api import cluster
+from autopm import casting
+from autopm.api import cluster, npy
 from autopm.api.fingerprint import Part, digest
 from autopm.api.npy import NpyFile
-
-# Libraries that keep a picture of their file in each process, which another's writes make wrong.
-ONE_WRITER = ("h5py", "h5netcdf", "netCDF4", "tables")
+from autopm.api.targets import (
+    ONE_WRITER,
+    check_target,
+    dtype_of,
+    is_memory_map,
+    is_parallel_hdf5,
+    library_of,
+    shares_no_chunk,
+)
+from autopm.frontend.specs import caller
 
 
 def store(arrays: Any, targets: Any) -> None:
     """Writes each block of each array once, from a process that holds it: `store(density, "density.npy")`.
 
-    `targets` is a pytree like `arrays`. A target is a path that ends in `.npy`, anything that has the array's
-    shape and takes slice assignment, or a function that gives a context manager for such a thing. Each process
-    opens that in its turn, which is the way to share an HDF5 file. All processes that hold blocks must call this.
+    `targets` is a pytree like `arrays`. A target is a path that ends in `.npy`, a dataset or memory map of the
+    array's shape, or a function that gives a context manager for one. Each process opens that in its turn, which
+    is the way to share an HDF5 file. All processes that hold blocks must call this.
 
     A path gets its file only when all the arrays are whole. Whatever fails in one process raises in all.
     """
@@ -45,10 +53,13 @@ def store(arrays: Any, targets: Any) -> None:
     ]
     cluster.compare("store", group, lambda: [Part(text, digest(text)) for text in described])
     jobs: list[_Job] = []
-    cluster.on_all(group, lambda: jobs.extend(_Job(*each, group) for each in zip(names, values, given)))
+    writer, names = cluster.from_leader(group, npy.new_writer()), [f"{name} at {caller()}" for name in names]
+    cluster.on_all(group, lambda: jobs.extend(_Job(*each, group, writer) for each in zip(names, values, given)))
     files = [job.target for job in jobs if isinstance(job.target, NpyFile)]
-    if len({file.path for file in files}) < len(files):
-        raise ValueError("store got the same path for two arrays. Give each a file of its own.")
+    direct = (job.target for job in jobs if not job.is_opener)
+    places = [target.path if isinstance(target, NpyFile) else id(target) for target in direct]
+    if len(set(places)) < len(places):
+        raise ValueError("store got the same path or target for two arrays. Give each one of its own.")
     own = files * (jax.process_index() == group[0])
     try:
         cluster.on_all(group, lambda: list(map(NpyFile.begin, own)))
@@ -63,7 +74,7 @@ def store(arrays: Any, targets: Any) -> None:
 def _checked(name: str, leaf: Any) -> Array | np.ndarray:
     if isinstance(leaf, jax.core.Tracer):
         raise TypeError(f"store cannot write {name} while it is traced. Return it, and store it outside.")
-    value = leaf if isinstance(leaf, Array) else np.asarray(leaf)
+    value = leaf if isinstance(leaf, Array) else casting.unmasked(leaf, name)
     if not jax.dtypes.issubdtype(value.dtype, np.number) and value.dtype != bool:
         raise TypeError(
             f"store writes arrays of numbers, but {name} is of {value.dtype}. For keys, store their key_data."
@@ -76,52 +87,51 @@ def _label(target: Any) -> str:
 
 
 class _Job:
-    def __init__(self, name: str, array: Array | np.ndarray, target: Any, group: tuple[int, ...]) -> None:
+    def __init__(
+        self, name: str, array: Array | np.ndarray, target: Any, group: tuple[int, ...], writer: str
+    ) -> None:
         self.name, self.array, self.target, self.group = name, array, target, group
         self.is_opener = callable(target) and not hasattr(target, "__setitem__")
         if isinstance(target, str | os.PathLike):
-            self.target = self._file(os.fspath(target))
+            self.target = self._file(os.fspath(target), writer)
         elif not self.is_opener:
             self._check(target)
-            is_parallel = getattr(getattr(target, "file", None), "driver", "") == "mpio"
-            if len(group) > 1 and type(target).__module__.partition(".")[0] in ONE_WRITER and not is_parallel:
+            if len(group) > 1 and library_of(target) in ONE_WRITER and not is_parallel_hdf5(target):
                 raise ValueError(
                     f"Several processes would corrupt the HDF5 file that is open for {name}. Close it, and pass a "
                     "context manager's function that opens it and gives the dataset: they will take turns."
                 )
+            if is_memory_map(target) and not npy.is_on_this_host(writer):
+                raise ValueError(
+                    f"Hosts would write over each other's part of a page in the memory map for {name}. Pass the "
+                    "path of a .npy file instead."
+                )
 
-    def _file(self, path: str) -> NpyFile:
+    def _file(self, path: str, writer: str) -> NpyFile:
         if not path.endswith(".npy") or os.path.isdir(path):
             raise ValueError(
                 f"store takes a path that ends in .npy, not {path!r}. For HDF5 or Zarr, pass the dataset."
             )
         if np.dtype(self.array.dtype.str) != self.array.dtype:
             raise TypeError(f"A .npy file cannot hold {self.array.dtype}. Convert {self.name} to float32.")
-        return NpyFile(path, self.array.shape, self.array.dtype, self.group[0])
+        return NpyFile(path, self.array.shape, self.array.dtype, writer)
 
     def _check(self, target: Any) -> None:
-        if isinstance(target, Array) or not hasattr(target, "__setitem__"):
-            raise TypeError(
-                f"The target of {self.name} is a {type(target).__name__}, which takes no slice assignment."
-            )
-        if (shape := tuple(getattr(target, "shape", self.array.shape))) != self.array.shape:
-            raise ValueError(f"{self.name} has the shape {self.array.shape}, but its target has {shape}.")
-        dtype = getattr(target, "dtype", None)
-        if isinstance(dtype, np.dtype) and not np.can_cast(self.array.dtype, dtype, "same_kind"):
-            raise TypeError(
-                f"{self.name} is {self.array.dtype}, which its target of {dtype} cannot hold. Convert it first."
-            )
+        check_target(self.name, self.array, target)
+        dtype = dtype_of(target)
+        if dtype is None or dtype == self.array.dtype:
+            return
+        for _, block in self._blocks():
+            if (value := casting.first_changed(np.asarray(block), dtype)) is not None:
+                raise ValueError(
+                    f"{self.name} holds {value}, which would change in its target of {dtype.name}. "
+                    f"Make the target {self.array.dtype}."
+                )
 
     @functools.cached_property
     def takes_turns(self) -> bool:
-        """Unless no two processes touch one chunk, as Zarr names them."""
-        if isinstance(self.target, NpyFile):
-            return False
-        chunks = getattr(self.target, "shards", None) or getattr(self.target, "chunks", None)
-        if not chunks or not isinstance(self.array, Array) or not type(self.target).__module__.startswith("zarr"):
-            return True
-        block = self.array.sharding.shard_shape(self.array.shape)
-        return any(own % chunk and own != size for own, chunk, size in zip(block, chunks, self.array.shape))
+        is_shared = isinstance(self.target, NpyFile) or is_parallel_hdf5(self.target)
+        return not is_shared and not shares_no_chunk(self.target, self.array)
 
     def _blocks(self) -> Iterator[tuple[tuple[slice, ...], Any]]:
         array = self.array
@@ -141,8 +151,10 @@ class _Job:
     def write(self) -> None:
         opener: Callable[[], Any] = self.target if self.is_opener else lambda: contextlib.nullcontext(self.target)
         with opener() as target:
-            self._check(target)
+            if self.is_opener:
+                self._check(target)
             for index, block in self._blocks():
                 if block.size:
                     target[index] = np.asarray(block)
-            getattr(target, "flush", lambda: None)()
+            if not is_parallel_hdf5(target):  # which refuses to flush one dataset; closing the file does it
+                getattr(target, "flush", lambda: None)()

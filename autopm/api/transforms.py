@@ -24,8 +24,8 @@ from jax.interpreters import ad, mlir
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 from autopm import compat
-from autopm.api import reading, staging
-from autopm.api.overflow import advice_on_overflow
+from autopm.api import reading, review, staging
+from autopm.api.overflow import tracing_at_full_size
 from autopm.api.program import Program
 from autopm.frontend.builder import Builder
 from autopm.frontend.importer import DELICATE, inline
@@ -63,7 +63,7 @@ class Variant:
     def program(self) -> Program:
         if self.fn is None:
             return self.root
-        with compat.mesh_context(), advice_on_overflow():
+        with compat.mesh_context(), tracing_at_full_size():
             trace = compat.full_trace(self.fn, *map(_struct, self.in_types))
         return Program(trace, self.root.settings, self.root.name, root=self.root if self.is_derivative else None)
 
@@ -97,6 +97,7 @@ def call(program: Program, args: Sequence[Any]) -> list[Array]:
     with _lock:
         program.variant = program.variant or Variant(program, None, program.in_types, program.out_types)
     variant, devices = program.variant, program.settings.devices
+    reading.check_in_memory(program.name, args)
     args = [_read(program, at, arg) if reading.is_stored(arg) else arg for at, arg in enumerate(args)]
     ambient = jax.sharding.get_abstract_mesh()
     if ambient.manual_axes:
@@ -161,6 +162,11 @@ def _exported(program: Program, platforms: Sequence[str]) -> Program:
     settings = program.settings
     if settings.kernels == "native":
         raise ValueError(f'{program.name} has kernels="native", which cannot be exported. Pass kernels="auto".')
+    if checks := review.checks(program.graph):
+        raise ValueError(
+            f"{checks[0].source}: {program.name} checks for [{checks[0].finding.code}] as it runs, which an "
+            f"export cannot do. {checks[0].finding.remedy}"
+        )
     if list(platforms) != [settings.platform]:
         raise ValueError(
             f"{program.name} is planned for {settings.platform}, not for {', '.join(platforms)}. "

@@ -45,6 +45,14 @@ def flatten(value: Any) -> tuple[list[Any], Any]:
     return [leaf for leaf, flag in zip(leaves, flags) if flag], MixedTree(tree, fixed)
 
 
+def static_values(tree: Any) -> tuple[Any, ...]:
+    """The leaves of a `flatten`ed tree that are no arrays, and the auxiliary data of its nodes."""
+    found = [value for *_, value in tree.fixed] if isinstance(tree, MixedTree) else []
+    if (whole := tree.whole if isinstance(tree, MixedTree) else tree).num_nodes > whole.num_leaves:
+        whole.walk(lambda _, data: found.append(data), lambda leaf: leaf, range(whole.num_leaves))
+    return tuple(each for each in found if each is not None)
+
+
 def is_array(leaf: Any) -> bool:
     """Whatever has a shape and a dtype counts, so that an array which JAX cannot take is refused, not static."""
     return isinstance(leaf, int | float | complex) or (

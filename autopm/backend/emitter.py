@@ -16,20 +16,36 @@ from autopm.backend.lowerings.operators import host_operator
 from autopm.backend.regions import run_region
 from autopm.backend.registry import lower
 from autopm.backend.strays import run_exchange, run_route
+from autopm.meshes import padded_shape
 from autopm.runtime import combine, fft, host, reshard
 from autopm.runtime.blocks import is_key, masked
 from autopm.settings import Settings
 from planner.ir import ops
 from planner.ir.graph import Graph, Op
 from planner.ir.tensor import Tensor
+from planner.kernel.program import index_type
 from planner.kernel.region import Region
 from planner.kernel.strays import StrayExchange, StrayRoute
 
 Env = Mapping[Tensor, Any]
 
 
-def calls_host(steps: Sequence[Op]) -> bool:
-    return any(op.calls_host or any(calls_host(body.ops) for body in op.bodies) for op in steps)
+def calls_host(graph: Graph) -> bool:
+    return any(op.calls_host for op, _ in graph.walk())
+
+
+def can_fail(steps: Sequence[Op]) -> bool:
+    """Whether any of these ops, or of those in their bodies, calls the host or checks something."""
+    return any(
+        op.calls_host or isinstance(op, ops.Check) or any(can_fail(body.ops) for body in op.bodies) for op in steps
+    )
+
+
+def _types_used(op: Op) -> list[Any]:
+    """Those of the op's tensors, and that of the positions along their dimensions."""
+    tensors = (*op.inputs, *op.outputs)
+    longest = max((size for tensor in tensors for size in padded_shape(tensor.layout)), default=0)
+    return [index_type(0 if op.bodies else longest), *(tensor.dtype for tensor in tensors)]
 
 
 def _is_on_host(block: Array) -> bool:
@@ -48,11 +64,15 @@ def _operands(op: Op, env: Env) -> list[Array]:
 
 
 class Emitter:
-    """`status` is that of the calls to the host so far, if there were any. Loops end early once one has failed."""
+    """`status` is that of the checks and the calls to the host so far, if there were any.
+
+    If it `stops_scans`, they end early once one has failed. While loops always do.
+    """
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self.status: Array | None = None
+        self.stops_scans = False
         self.fetched: dict[Tensor, set[int]] = {}  # by a callback's ticket, the large results that are read
 
     def run(self, graph: Graph, blocks: Sequence[Array], outer: Env, fetched: int | None = None) -> list[Array]:
@@ -60,7 +80,7 @@ class Emitter:
         self.note_fetches(graph)
         env = {tensor: outer[tensor] for tensor in graph.captures} | dict(zip(graph.inputs, blocks))
         for op in graph.ops:
-            with compat.keeping(tensor.dtype for tensor in (*op.inputs, *op.outputs)):
+            with compat.keeping(_types_used(op)):
                 results = self.lower(op, _operands(op, env), env)
                 for tensor, block in zip(op.outputs, results, strict=True):
                     env[tensor] = self.checked(op, tensor, block)
@@ -74,7 +94,7 @@ class Emitter:
                 self.fetched.setdefault(op.inputs[0], set()).add(op.index)
 
     def lower(self, op: Op, blocks: list[Array], env: Env) -> Sequence[Array]:
-        if self.status is None and calls_host([op]):
+        if self.status is None and can_fail([op]):
             self.status = host.all_well()
         match op:
             case Region():
@@ -97,6 +117,10 @@ class Emitter:
                 return [reshard.take_step(blocks[0], op.step, is_cpu=self.settings.platform == "cpu")]
             case ops.Callback():
                 return self.callback(op, blocks)
+            case ops.Check():
+                assert self.status is not None
+                self.status = host.failing_unless(blocks[0], str(op.finding), self.status)
+                return blocks
             case ops.FromHost():
                 return [host.deliver(blocks[0], op.index, op.output.layout, op.output.dtype)]
             case ops.HostOperator():
@@ -138,17 +162,17 @@ class Emitter:
         return after, results
 
     def scan(self, op: ops.Scan, blocks: list[Array], env: Env) -> list[Array]:
-        carries = op.carries
+        carries, stops = op.carries, self.stops_scans and self.status is not None
 
         def step(state: tuple[Array | None, list[Array]], xs: list[Array]) -> tuple[Any, list[Array]]:
             status, results = self.run_from(
-                state[0], op.bodies[0], [*state[1], *xs], env, carries if state[0] is None else None
+                state[0], op.bodies[0], [*state[1], *xs], env, None if stops else carries
             )
             return (status, results[:carries]), results[carries:]
 
         start, xs = (self.status, blocks[:carries]), blocks[carries:]
-        if self.status is None:
-            (_, state), ys = lax.scan(step, start, xs, op.length, op.reverse, op.unroll)
+        if not stops:
+            (self.status, state), ys = lax.scan(step, start, xs, op.length, op.reverse, op.unroll)
         else:
             ys = [self.blank(tensor) for tensor in op.outputs[carries:]]
             (self.status, state), ys = _scan_while_well(step, start, xs, ys, op.length, op.reverse)

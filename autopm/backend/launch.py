@@ -14,7 +14,7 @@ from jax import Array, lax
 from jax.sharding import NamedSharding, PartitionSpec
 
 from autopm import compat
-from autopm.backend.emitter import Emitter, Env, calls_host
+from autopm.backend.emitter import Emitter, Env, calls_host, can_fail
 from autopm.backend.kernels import native
 from autopm.meshes import padded_shape, partition_spec
 from autopm.runtime import host
@@ -26,20 +26,25 @@ from planner.ir.tensor import Tensor
 
 def launch(
     graph: Graph, settings: Settings, arrays: Sequence[Array], emitter: Callable[[Settings], Emitter] = Emitter
-) -> list[Array]:
-    """The graph on whole sharded arrays, for use under `jit`."""
+) -> tuple[list[Array], Array | None]:
+    """The graph on whole sharded arrays, for use under `jit`. Gives its results, and its status if it can fail."""
     launcher = _Launcher(emitter(settings))
+    launcher.stops_scans = launcher.inner.stops_scans = calls_host(graph)
     arrays = [compat.with_weak_type(array, False) for array in arrays]
     if any(map(_has_global, graph.ops)):
         results = launcher.run(graph, arrays, {})
     else:
         results = launcher.on_each_device(graph, arrays)
-    if launcher.status is not None:
-        specs = (PartitionSpec(), _specs(graph.outputs))
-        jax.shard_map(
-            host.raise_unless_well, mesh=settings.devices, in_specs=specs, out_specs=None, check_vma=False
-        )(launcher.status, results)
-    return native.when_compiled(results)
+    return native.when_compiled(results), launcher.status
+
+
+def raise_from_devices(status: Array, results: Sequence[Array], graph: Graph, settings: Settings) -> None:
+    """Makes the program raise JAX's runtime error if its status tells of a failure."""
+    specs = (PartitionSpec(), _specs(graph.outputs))
+    on_each = jax.shard_map(
+        host.raise_unless_well, mesh=settings.devices, in_specs=specs, out_specs=None, check_vma=False
+    )
+    on_each(status, results)
 
 
 def _has_global(op: Op) -> bool:
@@ -87,7 +92,7 @@ class _Launcher(Emitter):
         return [env[tensor] for tensor in graph.outputs]
 
     def on_each_device(self, graph: Graph, arrays: Sequence[Array]) -> list[Array]:
-        if self.status is None and calls_host(graph.ops):
+        if self.status is None and can_fail(graph.ops):
             self.status = host.all_well()
 
         def on_blocks(status: Array | None, blocks: list[Array | None]) -> tuple[Array | None, list[Array | None]]:

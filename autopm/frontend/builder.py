@@ -24,6 +24,7 @@ class Builder(builder.Builder):
         self.settings = settings
         self.findings: list[Finding] = []
         self.decomposing = False
+        self.is_backward = False  # whether the current equation belongs to a backward pass
         self.offloads = False  # whether anything has gone to the host's memory yet
         self.lone_axes: tuple[Hashable, ...] = ()  # of the user's own `shard_map`s around the current equation
         self.repeats: Any = None  # a jaxpr whose effects have happened, and which this program runs again

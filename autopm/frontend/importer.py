@@ -83,7 +83,7 @@ def inline(
             builder.closed_over(atom.val, tensor_type(atom.aval)) if isinstance(atom, core.Literal) else env[atom]
         )
 
-    outer, was_decomposing = builder.place, builder.decomposing
+    outer, was_decomposing, was_backward = builder.place, builder.decomposing, builder.is_backward
     builder.decomposing = own or builder.decomposing
     for each in jaxpr.eqns:
         if not builder.decomposing:
@@ -91,11 +91,13 @@ def inline(
             builder.place = Place(each.primitive.name, source, origin, chunk_of(each, outer.chunk))
         results = tuple(tensor_type(var.aval) for var in each.outvars)
         operands, effectful = tuple(map(read, each.invars)), compat.has_effects(each.effects)
+        builder.is_backward = was_backward or (effectful and compat.is_transposed(each))
         equation = Equation(
             each.primitive, each.params, operands, results, effectful, compat.is_partitionable(each)
         )
         env.update(zip(each.outvars, translate(builder, equation), strict=True))
     builder.place, builder.decomposing = outer._replace(origin=builder.place.origin), was_decomposing
+    builder.is_backward = was_backward
     return list(map(read, jaxpr.outvars))
 
 

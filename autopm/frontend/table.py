@@ -40,7 +40,8 @@ A primitive that JAX lowers through other JAX code is replaced by that code. Tha
 ## Random programs
 
 `python -m tests.fuzz --start 0 --count 500` writes a program for each seed, runs it on one device and on a mesh of
-up to 8, and prints those that differ, crash or hang. It also counts those that gathered a large operand. The
+up to 8, and prints those that differ, crash, hang, or need far more memory than their plan says.
+It also counts those that gathered a large operand. The
 programs mix the families above with gradients, annotations, awkward sizes, NaN and indices out of range. Each
 skips a random set of passes and picks a kind of kernel. Seeds from 10,000 add signed zeros, half precision, long
 sums, maps with control flow and inner settings. Seeds from 30,000 are mostly counted loops, padded chunks,

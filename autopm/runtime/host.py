@@ -6,6 +6,9 @@ reads the status of the one before, which also keeps the calls in order.
 
 CPU devices can hold every thread of JAX's CPU client while they wait for a call, so a call that
 used that client could wait for ever. Blocks arrive as NumPy arrays, and users' code runs on a spare device.
+
+XLA aborts the process when a device has waited a minute in a collective. So users' code runs on a thread of its
+own, and the device that waits for it goes back to meet the others every few seconds.
 """
 
 from __future__ import annotations
@@ -15,6 +18,7 @@ import itertools
 import os
 import traceback
 from collections.abc import Callable, Collection, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any
 
 import jax
@@ -23,8 +27,9 @@ import numpy as np
 from jax import Array, ShapeDtypeStruct, lax
 
 from autopm import compat
+from autopm.casting import for_jax
 from autopm.runtime.blocks import is_key, position
-from autopm.runtime.combine import from_device
+from autopm.runtime.combine import everywhere_max, from_device
 from planner.sharding.layout import Layout
 from planner.sharding.mesh import ProcessMesh
 
@@ -35,6 +40,10 @@ _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 # Whole arrays on their way in or out, by ticket and position. Several runs may be under way.
 _held: dict[int, dict[int, Any]] = {}
 _tickets = itertools.count()
+# A device waits so many seconds at a time for a call.
+PATIENCE = 2.0
+_running: dict[int, Future[list[Any]]] = {}
+_workers = ThreadPoolExecutor(2**10, "autopm-callback")
 _host_call = compat.numpy_callback_primitive("autopm_host_call")
 
 
@@ -50,11 +59,24 @@ def is_well(status: Array) -> Array:
     return status[0] == 0
 
 
+def failing_unless(holds: Array, text: str, status: Array) -> Array:
+    """The status after a check. An earlier failure stays."""
+    return jnp.where(holds | ~is_well(status), status, _as_status(text))
+
+
+def text_of(status: np.ndarray) -> str:
+    return status.tobytes().rstrip(b"\0").decode(errors="ignore")
+
+
+def _as_status(text: str) -> np.ndarray:
+    return np.frombuffer(text.encode(errors="replace")[: STATUS.size].ljust(STATUS.size, b"\0"), np.uint8)
+
+
 def raise_unless_well(status: Array, results: Sequence[Array]) -> None:
     """Raises on all devices, once they have their `results` and so have left every collective."""
 
     def fail(text: np.ndarray, *_: np.ndarray) -> list[Any]:
-        raise CallbackError(text.tobytes().rstrip(b"\0").decode(errors="ignore"))
+        raise CallbackError(text_of(text))
 
     # An index that XLA cannot know makes it wait for all of each result.
     at = status[0].astype(np.int32)
@@ -96,7 +118,7 @@ def call_once(
 
     returned = [TICKET, *(types[i] for i in direct)]
     values = (_data(operands[i][0]) for i in whole)
-    found = _when(active, _caught(run, label, returned), [STATUS, *returned], ticket, *values)
+    found = _patiently(active, _caught(run, label, returned), [STATUS, *returned], mesh, ticket, *values)
     failure, ticket, *results = (from_device(value, 0, mesh, mesh.live_axes) for value in found)
     return status | failure, ticket, results
 
@@ -135,7 +157,9 @@ def call_for_each_block(
     """Runs `fn(device, *blocks)` on each device's own host; of those that agree along `axes`, only the first."""
     copies = tuple(axis for axis in mesh.live_axes if axis not in axes)
     active, device = (position(mesh, copies) == 0) & is_well(status), position(mesh, mesh.live_axes)
-    failure, *results = _when(active, _caught(fn, label, types), [STATUS, *types], device, *map(_data, blocks))
+    failure, *results = _patiently(
+        active, _caught(fn, label, types), [STATUS, *types], mesh, device, *map(_data, blocks)
+    )
     first = lax.pmin(jnp.where(is_well(failure), mesh.size, device), mesh.names(mesh.live_axes))
     shared = [from_device(result, 0, mesh, copies) if copies else result for result in results]
     return status | from_device(failure, first, mesh, mesh.live_axes), shared
@@ -143,7 +167,7 @@ def call_for_each_block(
 
 def checked(results: Sequence[Any], types: Sequence[ShapeDtypeStruct]) -> list[np.ndarray]:
     arrays = [np.asarray(result) for result in results]
-    arrays = [array.astype(jax.dtypes.canonicalize_dtype(array.dtype), copy=False) for array in arrays]
+    arrays = [for_jax(array, "Its result") for array in arrays]
     if described(arrays) != described(types):
         raise TypeError(f"It returned {described(arrays)}, but has to return {described(types)}.")
     return arrays
@@ -173,27 +197,60 @@ def _when(
     )
 
 
+def _patiently(
+    active: Array, fn: Callable[..., list[Any]], types: Sequence[ShapeDtypeStruct], mesh: ProcessMesh, *args: Any
+) -> list[Array]:
+    """As `_when`, for an `fn` that may take any time and keep its operands. Ticket 0 says that it has finished."""
+
+    def start(*operands: np.ndarray) -> list[Any]:
+        copies = list(map(np.array, operands))
+        try:
+            _running[ticket := _new_ticket()] = _workers.submit(fn, *copies)
+        except RuntimeError:  # Python is exiting and starts no more threads, but JAX still waits for the call
+            return [np.int32(0), *fn(*copies)]
+        return resume(ticket)
+
+    def resume(ticket: Any) -> list[Any]:
+        if wait([_running[int(ticket)]], PATIENCE).done:
+            return [np.int32(0), *_running.pop(int(ticket)).result()]
+        return [np.int32(ticket), *(np.zeros(each.shape, each.dtype) for each in types)]
+
+    def wait_again(state: list[Array]) -> list[Array]:
+        ticket, *results = lax.cond(
+            state[1] != 0, lambda: _host_call.bind(state[1], fn=resume, types=(TICKET, *types)), lambda: state[1:]
+        )
+        return [everywhere_max(ticket, mesh), ticket, *results]
+
+    ticket, *results = _when(active, start, [TICKET, *types], *args)
+    return lax.while_loop(
+        lambda state: state[0] != 0, wait_again, [everywhere_max(ticket, mesh), ticket, *results]
+    )[2:]
+
+
+def _new_ticket() -> int:
+    return next(_tickets) % (2**31 - 1) + 1
+
+
 def _caught(
     fn: Callable[..., Sequence[Any]], label: str, types: Sequence[ShapeDtypeStruct]
 ) -> Callable[..., list[Any]]:
-    """`fn`, on operands that it may keep, with a status in front of its results."""
+    """`fn`, with a status in front of its results."""
 
     def run(*args: np.ndarray) -> list[Any]:
         try:
             with jax.default_device(compat.spare_cpu()), compat.mesh_context():
-                return [np.zeros(STATUS.shape, STATUS.dtype), *fn(*map(np.array, args))]
+                return [np.zeros(STATUS.shape, STATUS.dtype), *fn(*args)]
         except BaseException as error:
             frames = [f for f in traceback.extract_tb(error.__traceback__) if not f.filename.startswith(_PACKAGE)]
             text = f"{label} failed with {type(error).__name__}: {error}\n"
             text += "".join(traceback.format_list(frames[-3:]))
-            data = text.encode(errors="replace")[: STATUS.size].ljust(STATUS.size, b"\0")
-            return [np.frombuffer(data, np.uint8), *(np.zeros(each.shape, each.dtype) for each in types)]
+            return [_as_status(text), *(np.zeros(each.shape, each.dtype) for each in types)]
 
     return run
 
 
 def _open(arrays: dict[int, Any] | None = None) -> list[Any]:
-    ticket = next(_tickets) % (2**31 - 1) + 1
+    ticket = _new_ticket()
     _held[ticket] = arrays or {}
     return [np.int32(ticket)]
 

@@ -29,6 +29,7 @@ from planner.passes.merging import (
     split_concatenations,
     transform_in_place,
 )
+from planner.passes.overflow import check_overflow
 from planner.passes.padding import trim_padding
 from planner.passes.pieces import join_pieces
 from planner.passes.prune import prune
@@ -69,6 +70,7 @@ BEFORE_LAYOUTS = (
     join_pieces,
     trim_padding,
     split_concatenations,
+    check_overflow,
     last_write_wins,
     reduce_components_first,
     delegate_transforms,

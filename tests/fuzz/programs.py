@@ -14,6 +14,7 @@ import jax
 import numpy as np
 
 import autopm
+from autopm.api.program import held_bytes
 from planner import budget
 from planner.passes.order import PASSES
 from planner.passes.rewriting import Thrift
@@ -26,6 +27,8 @@ from tests.helpers import mesh_of
 
 MESHES = [(2,), (3,), (4,), (5,), (8,), (2, 2), (2, 2), (2, 3), (3, 2), (4, 2), (2, 4), (1, 4), (3, 1)]
 MESHES += [(2, 2, 2), (2, 1, 3)]
+# XLA may need so many times `peak_bytes`, and so much more for buffers whose size does not follow the arrays'.
+MOST_UNDERESTIMATE, FIXED_BYTES = 3, 2**15
 LIBRARY = dict(inspect.getmembers(library, inspect.isfunction))
 
 
@@ -135,7 +138,11 @@ def judge(program):
             warnings.simplefilter("ignore")
             run = distribute(fn if program.outer_gradient else transform(fn))
             got = (transform(run) if program.outer_gradient else run)(*args)
-            gathers = _gathers(run._prepare(args, {}).program)
+            planned = run._prepare(args, {}).program
+            gathers, estimate, held = _gathers(planned), planned.planned.peak_bytes, _held_bytes(planned, args)
+        assert held <= MOST_UNDERESTIMATE * estimate + FIXED_BYTES, (
+            f"peak_bytes is {estimate}, but XLA needs {held}"
+        )
         try:
             _compare(program, got, want)
         except AssertionError:
@@ -144,6 +151,12 @@ def judge(program):
     except Exception:
         return Verdict(traceback.format_exc(limit=-5))
     return Verdict("", gathers, program.sizes is None)
+
+
+def _held_bytes(program, args):
+    """Lowered as the call was, so that JAX's caches spare a second compilation."""
+    with program.context():
+        return held_bytes(program.executable.lower(*program.placed(args), *program.constants).compile())
 
 
 def _compare(program, got, want):

@@ -16,6 +16,7 @@ from autopm.runtime.blocks import masked
 from autopm.runtime.combine import from_device, identity
 from planner.ir import ops
 from planner.ir.graph import Op
+from planner.kernel.program import index_type
 
 
 @lowering(ops.Constant)
@@ -36,11 +37,7 @@ def neutral(op: ops.Identity) -> Array:
 
 @lowering(ops.Iota)
 def iota(op: Op) -> Array:
-    layout, dtype = op.output.layout, op.output.dtype
-    if layout.shape[0] < 2**31:
-        return blocks.global_index(layout, 0).astype(dtype)
-    wide = np.int64 if jax.config.jax_enable_x64 else dtype  # type: ignore[attr-defined]
-    return blocks.global_index(layout, 0, wide).astype(dtype)
+    return blocks.global_index(op.output.layout, 0, index_type(op.output.size)).astype(op.output.dtype)
 
 
 @lowering(ops.RandomBits)

@@ -88,7 +88,8 @@ def has_happened(builder: Builder, equation: Equation) -> bool:
     if builder.repeats not in _effects:
         _effects[builder.repeats] = set(_marks_in(builder.repeats, Source()))
     name, params = equation.primitive.name, equation.params
-    return not _effects[builder.repeats].isdisjoint([_mark(name, params, builder.source), _likeness(name, params)])
+    marks = _mark(name, params, builder.source), _likeness(name, params)
+    return not _effects[builder.repeats].isdisjoint((mark, builder.is_backward) for mark in marks)
 
 
 def _mark(name: str, params: dict[str, Any], source: Source) -> Hashable:
@@ -105,14 +106,19 @@ def _likeness(name: str, params: dict[str, Any]) -> Hashable:
     return name, params.get("fmt"), repr(params.get("static_args")), getattr(fn, "__code__", id(fn))
 
 
-def _marks_in(jaxpr: compat.Jaxpr, enclosing: Source, is_custom: bool = False) -> Iterator[Hashable]:
+def _marks_in(
+    jaxpr: compat.Jaxpr, enclosing: Source, is_custom: bool = False, in_backward: bool = False
+) -> Iterator[Hashable]:
+    """A backward rule may use the callback of the forward pass, so each mark says which pass it is in."""
     for each in compat.opened(jaxpr)[0].eqns:
         if each.effects:
             name, source = each.primitive.name, best_source(compat.frames(each), enclosing)
-            yield _likeness(name, each.params) if is_custom else _mark(name, each.params, source)
+            is_backward = in_backward or compat.is_transposed(each)
+            yield _likeness(name, each.params) if is_custom else _mark(name, each.params, source), is_backward
             nested = [each.params["variant"].root.jaxpr] if "variant" in each.params else []
             for body in (*core.jaxprs_in_params(each.params), *nested):
-                yield from _marks_in(body, source, is_custom or name in ("custom_jvp_call", "custom_vjp_call"))
+                has_rule = is_custom or name in ("custom_jvp_call", "custom_vjp_call")
+                yield from _marks_in(body, source, has_rule, is_backward)
 
 
 def unrepeatable(builder: Builder, equation: Equation) -> Sequence[Tensor]:

@@ -70,6 +70,8 @@ def poisson(builder: Builder, equation: Equation) -> list[Tensor]:
 
 @rule("rng_uniform", how="gathers: it has no key, so one device draws for all", always=True)
 def keyless(builder: Builder, equation: Equation) -> Sequence[Tensor]:
+    if builder.repeats is not None:  # a derivative would get other numbers than the forward pass had
+        return builder.add(ops.Unrepeatable(), [], equation.results)
     # Marked as an effect so that two draws are not taken for one.
     return builder.add(ops.KeylessUniform(effectful=True), equation.inputs, equation.results)
 

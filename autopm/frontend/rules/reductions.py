@@ -8,13 +8,15 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
+from autopm import compat
 from autopm.frontend.builder import Builder
 from autopm.frontend.importer import bound, emit, expand
 from autopm.frontend.registry import Equation, rule
 from autopm.runtime.combine import BINARY, identity
 from planner.ir import make, ops
 from planner.ir.dims import Einsum
-from planner.ir.tensor import Tensor
+from planner.ir.findings import Finding
+from planner.ir.tensor import Source, Tensor
 
 
 @rule(*(f"reduce_{how}" for how in BINARY), how="local, then an all-reduce; padding is masked", always=True)
@@ -30,6 +32,7 @@ def reduce(builder: Builder, equation: Equation) -> Tensor:
     "cummin",
     "cumlogsumexp",
     how="local, then merged with the totals of the earlier blocks",
+    always=True,  # a running sum of a few large counts may overflow
 )
 def cumulative(builder: Builder, equation: Equation) -> Sequence[Tensor]:
     how, params = equation.primitive.name.removeprefix("cum"), equation.params
@@ -53,4 +56,24 @@ def general_reduce(builder: Builder, equation: Equation) -> Sequence[Tensor]:
     dims, count = equation.params["dimensions"], len(equation.results)
     labels = tuple(None if dim in dims else dim for dim in range(equation.inputs[0].ndim))
     kept = tuple(label for label in labels if label is not None)
+    is_known = all(start in builder.values for start in equation.inputs[count:])  # then planning checks it
+    if may_repeat_initial_value(equation.inputs[0], dims) and not is_known:
+        (holds,) = expand(builder, _is_repeatable, *equation.inputs[count:], combine=equation.params["jaxpr"])
+        builder.add(ops.Check(not_neutral(builder.source), effectful=True), [holds], [holds.type])
     return bound(builder, equation, Einsum((labels,) * count + ((),) * count, (kept,) * count), ops.CustomReduce)
+
+
+def may_repeat_initial_value(x: Tensor, dims: Sequence[int]) -> bool:
+    """XLA cuts a longer dimension into runs of 32, and may start each from the initial value."""
+    return any(x.shape[dim] > 32 for dim in dims)
+
+
+def _is_repeatable(*starts: Array, combine: compat.Jaxpr) -> Array:
+    twice = compat.evaluate(combine, *starts, *starts)
+    return jnp.stack([(a == b) | ((a != a) & (b != b)) for a, b in zip(starts, twice)]).all()
+
+
+def not_neutral(source: Source) -> Finding:
+    message = "The initial value of lax.reduce is not neutral, and how often XLA uses it depends on the shape."
+    remedy = "Start from a neutral constant, such as 0 for a sum, and combine the result with your value."
+    return Finding("error", "initial-value", source, message, remedy)

@@ -83,7 +83,10 @@ def _least(keys: Array, indices: Array, k: int, dim: int) -> list[Array]:
     places = jnp.where(chosen, jnp.cumsum(chosen, dim, np.int32) - 1, k)
     at = [places if d == dim else lax.broadcasted_iota(np.int32, keys.shape, d) for d in range(keys.ndim)]
     shape = (*keys.shape[:dim], k, *keys.shape[dim + 1 :])
-    return [jnp.zeros(shape, each.dtype).at[tuple(at)].add(each, mode="drop") for each in (keys, indices)]
+    # Each place gets one value. A maximum needs no second pass, as a set does, and no check for overflow.
+    return [
+        jnp.full(shape, np.iinfo(x.dtype).min, x.dtype).at[tuple(at)].max(x, mode="drop") for x in (keys, indices)
+    ]
 
 
 @rule("approx_top_k", how="line by line; for few lines the exact `top_k`, in which ties go to the lower index")

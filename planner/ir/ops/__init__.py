@@ -2,7 +2,7 @@
 
 from planner.ir.ops.arithmetic import COMBINERS, Cumulative, Dot, Elementwise, Reduce
 from planner.ir.ops.auxiliary import Combine, HaloExchange, HaloFill, HaloFold, Identity, Reshard
-from planner.ir.ops.control import WHILE_TRIPS, Cond, Loop, Map, Scan, While
+from planner.ir.ops.control import WHILE_TRIPS, Check, Cond, Loop, Map, Scan, While
 from planner.ir.ops.host import (
     Callback,
     FromHost,
@@ -48,6 +48,7 @@ __all__ = [
     "Bind",
     "Broadcast",
     "Callback",
+    "Check",
     "Combine",
     "Cond",
     "Constant",

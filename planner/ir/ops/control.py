@@ -1,10 +1,11 @@
-"""Loops and branches."""
+"""Loops, branches and checks."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 
 from planner.ir.dims import Einsum, Labels
+from planner.ir.findings import Finding
 from planner.ir.graph import Op
 from planner.ir.tensor import Tensor
 
@@ -82,3 +83,18 @@ class Map(Op):
 
     def __str__(self) -> str:
         return f"map[{self.each}]"
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Check(Op):
+    """`holds -> holds`, a scalar. Unless it is true, the call raises this `finding`.
+
+    If it `is_certain` to fail, planning raises already.
+    """
+
+    finding: Finding
+    is_certain: bool = False
+    kind = "check"
+
+    def __str__(self) -> str:
+        return f"check[{self.finding.code}]"

@@ -33,13 +33,13 @@ def smooth(x):
 @pytest.mark.parametrize(
     ("spec", "mapping"),
     [
-        pytest.param([-1, 1, 0], [-1, 1, 0], marks=pytest.mark.core),
+        ([-1, 1, 0], [-1, 1, 0]),
         ((1, -1, 0), [1, -1, 0]),
         (np.array([1, 0, -1]), [1, 0, -1]),
         ([None, "x", "y"], [-1, 0, 1]),
         ([("y", "x"), None, None], [(1, 0), -1, -1]),
         ([-1, -1, (0, 1)], [-1, -1, (0, 1)]),
-        pytest.param(P("y", "x"), [1, 0, -1], marks=pytest.mark.core),
+        (P("y", "x"), [1, 0, -1]),
         (P(), [-1, -1, -1]),
         (["x", -1, None], [0, -1, -1]),
         (NamedSharding(mesh_of(4, 2), P(None, "y", "x")), [-1, 1, 0]),
@@ -59,7 +59,6 @@ def test_none_and_unconstrained_leave_the_choice_to_the_planner():
     assert annotated(run, GRID) == [[1, -1, 0]]
 
 
-@pytest.mark.core
 def test_annotations_do_nothing_outside_parallelize():
     def marked(x, power):
         x = shard_op(lambda a, p: a**p if a.sum() > -np.inf else a, [[9], None, None], "no", 2)(x, p=power)
@@ -74,7 +73,6 @@ def test_annotations_do_nothing_outside_parallelize():
     assert_close(jax.vmap(lambda row: shard_tensor(row, [0, 1]))(x), x)
 
 
-@pytest.mark.core
 @pytest.mark.parametrize("transform", [jax.grad, lambda f: jax.grad(jax.checkpoint(f)), jax.jit, jax.checkpoint])
 def test_annotations_survive_transformations(transform):
     run = assert_same(transform(lambda x: jnp.sin(shard_tensor(x * x, [-1, 1, 0])).sum()), GRID)
@@ -89,7 +87,6 @@ def test_tangents_and_cotangents_are_annotated_too():
         assert annotated(assert_same(derivative, GRID), GRID) == [[-1, 1, 0]] * 2
 
 
-@pytest.mark.core
 @pytest.mark.parametrize(("axis", "mapping"), [(0, [1, -1, 0]), (1, [-1, 1, 0]), (2, [-1, 0, 1])])
 def test_the_planner_may_split_the_dimension_of_vmap(axis, mapping):
     fn = jax.vmap(lambda plane: shard_tensor(plane * 2, [-1, 0]) + 1, axis, axis)
@@ -105,7 +102,7 @@ def test_nested_vmaps():
 @pytest.mark.parametrize(
     "loop",
     [
-        pytest.param(lambda step, x: lax.scan(lambda c, _: (step(c), c), x, length=3), marks=pytest.mark.core),
+        (lambda step, x: lax.scan(lambda c, _: (step(c), c), x, length=3)),
         lambda step, x: lax.while_loop(lambda c: c[0] < 3, lambda c: (c[0] + 1, step(c[1])), (0, x)),
         lambda step, x: lax.cond(x.sum() > -np.inf, step, jnp.negative, x),
         lambda step, x: jax.grad(lambda x: lax.fori_loop(0, 3, lambda _, c: step(c), x).sum())(x),
@@ -136,7 +133,6 @@ def test_annotated_particles_are_painted_and_read():
     assert annotated(assert_same(fn, GRID, cells), GRID, cells) == [[(1, 0), -1], [(0, 1)], [-1, 0, 1]]
 
 
-@pytest.mark.core
 @pytest.mark.parametrize("bare", [False, True])
 def test_a_sharding_constraint_is_an_annotation(bare):
     spec = P(None, "y", "x") if bare else NamedSharding(mesh_of(2, 2), P(None, "y", "x"))
@@ -155,7 +151,6 @@ def test_reshard_is_an_annotation():
     assert annotated(run, GRID) == [[1, -1, 0]]
 
 
-@pytest.mark.core
 def test_shard_op_takes_keywords_in_the_order_of_the_parameters():
     def mix(a, b, how, *, c):
         return {"add": a + b}[how], {"c": c * 2}
@@ -197,7 +192,7 @@ class State:
 @pytest.mark.parametrize(
     "in_specs",
     [
-        pytest.param((P("y", None, "x"), [-1, 1, 0]), marks=pytest.mark.core),
+        ((P("y", None, "x"), [-1, 1, 0])),
         (State([1, -1, 0], None), {"a": [-1, 1, 0], "b": ([-1, 1, 0], [-1, 1, 0])}),
         {"fields": P(None, "y", "x"), "state": {"density": ["y", None, "x"], "time": None}},
     ],

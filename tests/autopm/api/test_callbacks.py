@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import time
 import warnings
 
 import jax
@@ -46,7 +47,7 @@ def fails(match):
     autopm.parallelize(lambda: jax.debug.callback(lambda: None), mesh_of(8))()
 
 
-@pytest.mark.parametrize("mesh", [pytest.param((2, 3), marks=pytest.mark.core), (8,), (1, 1), (2, 2, 2)])
+@pytest.mark.parametrize("mesh", [(2, 3), (8,), (1, 1), (2, 2, 2)])
 def test_pure_callback_sees_and_returns_whole_arrays(mesh):
     def on_host(x, scale):
         return np.cumsum(np.asarray(x)).reshape(x.shape) * scale, np.int32(x.shape[0]), np.asarray(x) > 0
@@ -68,7 +69,6 @@ def test_an_unread_result_is_not_kept_on_the_host():
     assert not host._held
 
 
-@pytest.mark.core
 def test_large_arrays_and_jax_inside_the_callback(capsys):
     def fn(x):
         jax.debug.print("{}", x)
@@ -79,7 +79,6 @@ def test_large_arrays_and_jax_inside_the_callback(capsys):
     assert capsys.readouterr().out.count("[[[") == 2
 
 
-@pytest.mark.core
 def test_a_callback_computes_away_from_the_waiting_devices_and_may_keep_its_arrays():
     kept, clients = [], []
 
@@ -96,7 +95,6 @@ def test_a_callback_computes_away_from_the_waiting_devices_and_may_keep_its_arra
     assert_close(kept[0] + result * kept[1], 4 * x)
 
 
-@pytest.mark.core
 def test_flattened_complex_empty_and_boolean_operands():
     def make(record):
         def fn(x, key):
@@ -109,7 +107,6 @@ def test_flattened_complex_empty_and_boolean_operands():
     assert len(assert_same_calls(make, noise(7, 5, 6), jax.random.key(1), mesh=(2, 3))) == 1
 
 
-@pytest.mark.core
 def test_ordered_effects_fire_once_and_in_order_through_loops_and_branches():
     def make(record):
         say = functools.partial(io_callback, record, None, ordered=True)
@@ -165,7 +162,6 @@ def test_order_survives_a_paint_that_needs_a_later_callback():
     assert len(assert_same_calls(make, noise(8, 8, 8), cells)) == 2
 
 
-@pytest.mark.core
 def test_print_fires_once(capsys):
     def fn(x):
         jax.debug.print("{} of {shape}: {}", "sum", x.sum(), shape=x.shape[0], ordered=True)
@@ -230,7 +226,6 @@ def test_what_jax_refuses_stays_an_error():
         jax.vmap(ordered)(x)
 
 
-@pytest.mark.core
 def test_an_exception_reaches_the_caller_and_ends_all_loops():
     calls = []
 
@@ -337,3 +332,31 @@ def test_two_processes_call_once_and_both_hear_of_a_failure(tmp_path):
     said = jobs.finish(tmp_path, arguments, [jobs.environment(2, port)] * 2)
     assert [text.count("whole (8, 8, 8)") for text in said] == [3, 0]
     assert all("right True" in text and "caught True" in text for text in said), said
+
+
+@pytest.mark.parametrize("in_a_scan", [False, True])
+def test_a_backward_rule_may_use_the_callback_of_its_function(in_a_scan):
+    def make(record):
+        @jax.custom_vjp
+        def watched(x):
+            jax.debug.callback(record, x.sum())
+            return x
+
+        watched.defvjp(lambda x: (watched(x), None), lambda _, g: (jax.debug.callback(record, g.sum()) or g,))
+        if in_a_scan:
+            return lambda x: lax.scan(lambda x, _: (jnp.sin(watched(x)), None), x, length=2)[0].sum()
+        return lambda x: jnp.sin(watched(x)).sum()
+
+    assert len(assert_same_calls(make, noise(8, 8, 8), transform=jax.grad)) == 2 * (1 + in_a_scan)
+
+
+def test_ordered_callbacks_stay_ahead_of_the_next_call():
+    seen = []
+
+    def fn(x):
+        return (
+            io_callback(lambda x: time.sleep(float(x)) or seen.append(float(x)), None, x.mean(), ordered=True) or x
+        )
+
+    autopm.parallelize(fn, mesh_of(2))(np.full(64, 0.25))
+    assert seen == [0.25]

@@ -18,7 +18,6 @@ from autopm.api import parallel
 from bench.corpus import _pm
 from tests.helpers import assert_close, assert_same, collectives, mesh_of, noise
 
-pytestmark = pytest.mark.core
 X = noise(8, 8, 8)
 
 

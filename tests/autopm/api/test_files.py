@@ -3,6 +3,10 @@
 import contextlib
 import errno
 import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +15,7 @@ import pytest
 from jax import P
 
 import autopm
-from autopm.api import placement, storing
+from autopm.api import npy, placement, storing
 from tests.helpers import assert_close, mesh_of, noise
 from tests.planner.passes.printed import f32
 
@@ -58,12 +62,11 @@ def in_a_file(kind, data, folder):
 
 
 @pytest.mark.parametrize("order", "<>")
-@pytest.mark.parametrize("kind", [pytest.param("npy", marks=pytest.mark.core), "fortran", "hdf5", "zarr"])
+@pytest.mark.parametrize("kind", ["npy", "fortran", "hdf5", "zarr"])
 def test_any_file_gives_the_same(painter, kind, order, tmp_path):
     assert_close(painter(in_a_file(kind, POINTS.astype(f"{order}f8"), tmp_path)), paint(POINTS))
 
 
-@pytest.mark.core
 def test_a_catalogue_of_any_length_is_read_once_in_blocks(painter):
     stored = Counting(POINTS)
     assert_close(painter(stored), paint(POINTS))
@@ -111,7 +114,6 @@ def sharded(data, *spec):
     return jax.device_put(data, jax.NamedSharding(mesh_of(4, 2), P(*spec)))
 
 
-@pytest.mark.core
 @pytest.mark.parametrize("spec", [("x", "y"), (None, None, "x"), ("y",), ()])
 def test_each_block_is_stored_once(spec, tmp_path):
     added = Counting(np.zeros_like(GRID))
@@ -152,7 +154,7 @@ def test_a_bad_target_harms_no_file(array, target, message, tmp_path, monkeypatc
 
 
 def test_processes_open_a_file_in_turn_even_for_an_array_that_only_one_writes():
-    assert storing._Job("array", GRID, contextlib.nullcontext, (0, 1)).takes_turns
+    assert storing._Job("array", GRID, contextlib.nullcontext, (0, 1), npy.new_writer()).takes_turns
 
 
 def test_a_full_disk_harms_no_file_and_no_part_looks_whole(tmp_path, monkeypatch):
@@ -189,3 +191,135 @@ def test_a_catalogue_that_one_axis_divides_is_never_whole(mesh, axis, monkeypatc
     stored = Counting(points)
     assert_close(jax.jit(lambda: run(stored))(), paint(points))
     assert held == [(501, 3)] * 2 and stored.read == [1503] * 2
+
+
+def test_of_two_writers_one_wins_whole(tmp_path):
+    path, fields = tmp_path / "out.npy", [sharded(np.full((64, 64, 8), value), "x", "y") for value in (1.0, 2.0)]
+    with ThreadPoolExecutor(2) as pool:
+        for _ in range(8):
+            list(pool.map(autopm.store, fields, [path] * 2))
+            assert np.unique(np.load(path)).tolist() in ([1], [2]) and os.listdir(tmp_path) == ["out.npy"]
+
+
+def test_only_the_drafts_of_dead_writers_are_removed(tmp_path):
+    dead = subprocess.check_output([sys.executable, "-c", "import os; print(os.getpid())"], text=True).strip()
+    host, _, token = npy.new_writer().split("-")
+    writers = {
+        "dead": f"{host}-{dead}",
+        "alive": f"{host}-{os.getpid()}",
+        "far": "00000000-1",
+        "old": "00000000-2",
+    }
+    drafts = {name: tmp_path / f".out[1].npy.{writer}-{token}.partial" for name, writer in writers.items()}
+    for draft in drafts.values():
+        draft.touch()
+    os.utime(drafts["old"], (0, 0))
+    autopm.store(GRID, tmp_path / "out[1].npy")
+    assert [name for name, draft in drafts.items() if draft.exists()] == ["alive", "far"]
+
+
+def test_no_descriptor_can_read_and_blocks_are_written_under_a_lock(tmp_path, monkeypatch):
+    """Otherwise Linux's NFS client writes whole pages."""
+    fcntl, modes, locks, lock = pytest.importorskip("fcntl"), [], [], os.lockf
+    monkeypatch.setattr(os, "fsync", lambda file: modes.append(fcntl.fcntl(file, fcntl.F_GETFL) & os.O_ACCMODE))
+    monkeypatch.setattr(os, "lockf", lambda *args: locks.append(args[2]) or lock(*args))
+    autopm.store(sharded(GRID, "x", "y"), tmp_path / "out.npy")
+    assert (modes, locks) == ([os.O_WRONLY] * 10, [1] * 8)
+
+
+class Lazy(Counting):
+    """As dask's and xarray's arrays, which take an assignment and keep it to themselves."""
+
+    __array_ufunc__ = None
+
+
+@pytest.mark.parametrize("kind", ["npy", "hdf5", "zarr"])
+def test_what_would_not_reach_storage_is_refused(kind, tmp_path):
+    stack = in_a_file(kind, np.zeros((2, *GRID.shape)), tmp_path)
+    copies = [stack[1]]
+    if kind == "npy":
+        copies = [stack[1].copy(), stack[[1]][0], np.load(stack.filename, mmap_mode="c")[1], Lazy(stack[1])]
+        autopm.store([GRID, -GRID], [stack[0], np.asarray(stack)[1]])
+        np.testing.assert_array_equal(np.load(stack.filename), [GRID, -GRID])
+    for copy in copies:
+        for target in (copy, lambda copy=copy: contextlib.nullcontext(copy)):
+            with pytest.raises(TypeError, match=r"test_files.py:\d+ .* nothing would reach storage"):
+                autopm.store(GRID, target)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "target", "fitting", "changed"),
+    [
+        ("uint32", "int32", 2**31 - 1, 2**31),
+        ("int64", ">i4", -(2**31), 2**32),
+        ("int32", "uint64", 7, -1),
+        ("int32", "float32", 2**24, 2**24 + 1),
+        ("int64", "float64", 2**62, 2**53 + 1),
+        ("float64", "float32", np.inf, 1e300),
+        ("float32", "float16", 0.5, 1e5),
+    ],
+)
+def test_no_value_changes_on_its_way_out(dtype, target, fitting, changed, tmp_path):
+    stored, values = in_a_file("hdf5", np.zeros(GRID.shape, target), tmp_path), np.full(GRID.shape, fitting, dtype)
+    autopm.store(sharded(values, "x", "y"), stored)
+    with pytest.raises(ValueError, match="would change in its target"):
+        autopm.store(
+            sharded(
+                np.where(GRID.max() == GRID, np.array(changed, dtype), 0 * (values > 0).astype(dtype)), "x", "y"
+            ),
+            stored,
+        )
+    np.testing.assert_array_equal(stored[...], values)
+
+
+@pytest.mark.parametrize(("fitting", "changed"), [(2**31 - 1, 2**32), (np.uint64(2**32 - 1), 2**63), (0.5, 1e300)])
+@pytest.mark.parametrize("source", [Counting, np.asarray])
+def test_no_value_changes_on_its_way_in(source, fitting, changed):
+    with jax.enable_x64(False):
+        for run in (autopm.parallelize(jnp.max, mesh_of(2, 2)), autopm.parallelize(jnp.max)):
+            values = np.full(1003, fitting)
+            assert run(source(values)).item() == fitting
+            values[-1] = changed
+            for call in (run, lambda x, run=run: jax.jit(lambda: run(x))()):
+                with pytest.raises(ValueError, match=r"test_files.py:\d+: .* would change as .*x64.*float32"):
+                    call(source(values))
+
+
+def test_packed_and_masked_data_are_refused(tmp_path):
+    run, packed = autopm.parallelize(jnp.sum, mesh_of(2, 2)), Counting(GRID)
+    packed.dtype = np.dtype("int16")
+    with pytest.raises(ValueError, match="as packed data do"):
+        run(packed)
+    assert run(Counting(np.ma.masked_greater(GRID, 99))) == pytest.approx(GRID.sum())
+    masked = np.ma.masked_less(POINTS, 1)
+    for call in (
+        lambda: run(Counting(masked)),
+        lambda: run(masked),
+        lambda: autopm.store(masked, tmp_path / "x.npy"),
+    ):
+        with pytest.raises(ValueError, match="masked"):
+            call()
+
+
+def test_a_callback_cannot_narrow_its_result():
+    with jax.enable_x64(False):
+        assert autopm.runtime.host.checked([np.int64(9)], [jax.ShapeDtypeStruct((), "int32")]) == [9]
+        with pytest.raises(ValueError, match="would change as int32"):
+            autopm.runtime.host.checked([np.int64(2**40)], [jax.ShapeDtypeStruct((), "int32")])
+
+
+def test_a_dataset_of_parallel_hdf5_is_not_flushed():
+    target = Counting(np.zeros_like(GRID))
+    target.file, target.flush = SimpleNamespace(driver="mpio"), lambda: pytest.fail("parallel HDF5 refuses this")
+    autopm.store(sharded(GRID, "x", "y"), target)
+    np.testing.assert_array_equal(target.data, GRID)
+
+
+def test_a_zarr_array_with_irregular_chunks(tmp_path):
+    zarr = pytest.importorskip("zarr", minversion="3.2")
+    with zarr.config.set({"array.rectilinear_chunks": True}):
+        target = zarr.create_array(
+            tmp_path / "x.zarr", shape=GRID.shape, dtype=float, chunks=[[3, 5], [6], [1, 3]]
+        )
+        autopm.store(sharded(GRID, "x", "y"), target)
+        assert_close(autopm.parallelize(jnp.sin, mesh_of(2, 2))(target), np.sin(GRID))

@@ -10,7 +10,6 @@ from jax.experimental import checkify
 import autopm
 from tests.helpers import assert_close, mesh_of, noise
 
-pytestmark = pytest.mark.core
 GRID = noise(8, 8, 8)
 
 

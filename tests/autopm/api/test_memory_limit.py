@@ -66,7 +66,7 @@ def giving_up(monkeypatch):
     [
         (scanned, {"keeps_grids": True}),
         (counted, {}),
-        pytest.param(scanned, {"slots": 3}, marks=pytest.mark.core),
+        (scanned, {"slots": 3}),
         (checkpointed, {"slots": 2}),
         (counted, {"slots": 1, "is_lean": True}),
         (unrolled, {"slots": 3}),
@@ -160,7 +160,6 @@ def test_the_plan_says_what_is_alive_at_the_peak(tmp_path):
     assert autopm.load_plan(tmp_path / "plan.json").alive == plan.alive
 
 
-@pytest.mark.core
 def test_offloading_is_kept():
     policy = jax.checkpoint_policies.save_and_offload_only_these_names(
         names_which_can_be_saved=[],
@@ -182,7 +181,6 @@ def test_offloading_is_kept():
     assert plan_of(jax.grad(loss)).peak_bytes < 10 * 2**20
 
 
-@pytest.mark.core
 @pytest.mark.parametrize("n", [6, 7])
 def test_the_gradient_of_a_huge_real_transform(n, monkeypatch):
     def loss(x):
@@ -192,7 +190,7 @@ def test_the_gradient_of_a_huge_real_transform(n, monkeypatch):
     want = jax.grad(loss)(noise(4, n))
     monkeypatch.setattr(overflow, "TOO_MANY", 0)
     jax.clear_caches()
-    assert_close(jax.grad(loss)(noise(4, n)), want)
+    assert_close(autopm.parallelize(jax.grad(loss), mesh_of(2))(noise(4, n)), want)
 
 
 class TestTime:

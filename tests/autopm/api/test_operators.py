@@ -65,7 +65,7 @@ def kinds(run, *args):
 @pytest.mark.parametrize(
     ("mesh", "shape", "periodic", "reach"),
     [
-        pytest.param((2, 3), (7, 8, 5), True, 1, marks=pytest.mark.core),
+        ((2, 3), (7, 8, 5), True, 1),
         ((4, 2), (5, 7, 6), False, 3),
         ((8,), (9, 6, 6), True, 4),
         ((1, 1), (6, 6, 6), True, 1),
@@ -91,7 +91,6 @@ def test_derived_specs_follow_the_operand_and_the_plan_counts_the_halo():
     assert set(collectives(run, x)) == {"collective-permute", "all-reduce"}
 
 
-@pytest.mark.core
 def test_offset_extent_scalars_and_keywords():
     @autopm.Operator
     def ramp(x, slope, *, dim):
@@ -120,7 +119,6 @@ def test_prolog_and_epilog(derived):
     assert kinds(assert_same(spread, x, mesh=(2, 4)), x) == ["sharded_operator"]
 
 
-@pytest.mark.core
 def test_own_derivative_is_distributed_too():
     read, spread = stencil(kind="def_callback")
     read.defvjp(lambda x: (read(x), None), lambda _, g: (spread(g),))
@@ -182,7 +180,6 @@ def test_a_callback_is_told_its_slice_once_for_each_block():
     assert sorted(seen, key=lambda each: each[0]) == [(i, min(i + 2, 7), P("y")) for i in (0, 2, 4, 6)]
 
 
-@pytest.mark.core
 def test_a_callback_that_fails_on_one_block_hangs_nothing():
     root = autopm.Operator(jnp.sqrt)
 
@@ -211,7 +208,6 @@ def rolled():
     return roll
 
 
-@pytest.mark.core
 def test_global_in_loops_and_branches_with_any_layout_crossing():
     roll, log = rolled(), []
 
@@ -250,7 +246,7 @@ def test_a_rule_for_a_primitive(request):
 
 
 @pytest.mark.parametrize("nested", [False, True])
-@pytest.mark.parametrize("is_opaque", [False, pytest.param(True, marks=pytest.mark.core)])
+@pytest.mark.parametrize("is_opaque", [False, True])
 def test_custom_partitioning_just_works(is_opaque, nested):
     cube = opaque("test_cube", lambda x: x**3).bind if is_opaque else lambda x: x**3
     fn = custom_partitioning(lambda x: cube(x))

@@ -24,7 +24,6 @@ def assert_fits_a_screen(plan):
     assert len(lines) <= 40 and max(map(len, lines)) <= 120
 
 
-@pytest.mark.core
 def test_summary_has_totals_then_steps_by_line():
     head, _, columns, *rows = str(smooth_plan()).splitlines()
     assert re.fullmatch(r"smooth on mesh \(x=4, y=2\): .*iB a device, .*iB moved a call, nothing replicated", head)
@@ -65,7 +64,6 @@ def test_notebooks_get_a_table():
     assert "<table>" in page and line_of(smooth, 4) in page and "<script" not in page and "<style" not in page
 
 
-@pytest.mark.core
 def test_an_op_prints_its_distribution():
     def fn(x):
         doubled = autopm.shard_op(jnp.sin, [[1, 0, -1]], chunk_id=3, mesh=MESH)(x)
@@ -102,7 +100,6 @@ def test_why_names_the_op_that_wants_the_layout():
     assert all(op.why for op in corpus_plan("corpus.nbody").ops)
 
 
-@pytest.mark.core
 @pytest.mark.parametrize("make", [smooth_plan, lambda: corpus_plan("corpus.nbody")])
 def test_graph_has_every_op_and_no_cycle(make):
     plan = make()
@@ -134,7 +131,6 @@ def test_moved_bytes_count_trips_and_the_dearest_branch():
     assert looping.moved_bytes == 10 * (once + 4) and "counts as 10 trips" in str(looping)
 
 
-@pytest.mark.core
 def test_shardings_load_the_data_where_it_is_used():
     def fn(state, steps, *, weight):
         return {"field": jnp.fft.fftn(state["field"] * weight).real * steps, "mean": (state["gain"],)}
@@ -182,7 +178,6 @@ def test_a_pytree_that_refuses_shardings_stays_flat_and_pickles():
     assert pickle.loads(pickle.dumps(plan)) == plan
 
 
-@pytest.mark.core
 def test_plans_copy_pickle_and_compare():
     plan = autopm.parallelize(smooth, mesh_of(4, 2)).plan(grid(16, 16, 16))
     for twin in (copy.copy(plan), copy.deepcopy(plan), pickle.loads(pickle.dumps(plan))):
@@ -191,7 +186,6 @@ def test_plans_copy_pickle_and_compare():
     assert plan != autopm.parallelize(smooth, mesh_of(2, 4)).plan(grid(16, 16, 16))
 
 
-@pytest.mark.core
 def test_meshes_without_devices_plan_alike():
     for mesh in (AbstractMesh((4, 2), ("x", "y")), mesh_of(4, 2)):
         assert autopm.parallelize(smooth, mesh).plan(grid(16, 16, 16)) == smooth_plan()

@@ -13,7 +13,6 @@ from tests.planned import corpus_plan, smooth_plan
 MESH = autopm.ProcessMesh((4, 2))
 
 
-@pytest.mark.core
 @settings(max_examples=60)
 @given(st.permutations("xyz"), st.lists(st.integers(-1, 2), min_size=3, max_size=3), st.integers(1, 3))
 def test_layouts_agree_with_jax(names, dims, blocks):

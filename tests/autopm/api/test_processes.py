@@ -87,6 +87,8 @@ def test_effects_happen_once_in_the_job(job):
         ("table", r"values of a constant of shape \(16, 16, 16\)"),
         ("option", r"halo=2, .* halo=3"),
         ("seed", r"value of argument leaf 0"),
+        ("later seed", r"value of argument leaf 0"),
+        ("large argument", r"value of argument leaf 0"),
         ("trips", r"process_script.py:\d+"),
     ],
 )
@@ -119,7 +121,6 @@ def test_links_that_leave_a_host_are_dearest():
     assert costs[0] > costs[1] > costs[2] == 1
 
 
-@pytest.mark.core
 @pytest.mark.parametrize("slow", [0, 1])
 def test_the_heavier_transposes_stay_on_fast_links(slow):
     mesh = autopm.ProcessMesh((16, 16), link_costs=[8 if axis == slow else 1 for axis in (0, 1)])
@@ -155,33 +156,30 @@ def test_demo_under_slurm(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(not shutil.which("mpirun"), reason="needs Open MPI")
+@pytest.mark.skipif(not shutil.which("mpirun"), reason="needs Open MPI or MPICH")
 def test_demo_under_mpirun(tmp_path):
-    if "Open MPI) 4" not in subprocess.check_output(["mpirun", "--version"], text=True):
-        pytest.skip("needs Open MPI 4")
-    local = [
-        "--host",
-        "localhost:2",
-        "--bind-to",
-        "none",
-        "--mca",
-        "oob_tcp_if_include",
-        "lo",
-        "--mca",
-        "plm",
-        "isolated",
-    ]
-    root = ["--allow-run-as-root"] if os.geteuid() == 0 else []
-    command = ["mpirun", "-n", "2", "--timeout", str(jobs.PATIENCE), *local, *root, sys.executable, *DEMO]
-    port = jobs.free_port()
-    command += ["--coordinator", f"127.0.0.1:{port}"]
-    done = subprocess.run(command, env=jobs.environment(), cwd=tmp_path, capture_output=True, text=True)
+    version, options = subprocess.check_output(["mpirun", "--version"], text=True), ["-launcher", "fork"]
+    if "Open MPI) 4" not in version:
+        pytest.importorskip("mpi4py")
+    if "Open MPI" in version:
+        options = ["--host", "localhost:2", "--bind-to", "none", *["--allow-run-as-root"] * (os.geteuid() == 0)]
+    command = ["mpirun", "-n", "2", *options, sys.executable, *DEMO]
+    done = subprocess.run(
+        command,
+        env=jobs.environment(JAX_COORDINATOR_PORT=jobs.free_port()),
+        cwd=tmp_path,
+        capture_output=True,
+        text=True,
+        timeout=jobs.PATIENCE,
+    )
     assert done.returncode == 0, done.stderr
     assert_demo_ran(done.stdout, tmp_path, 2)
 
 
-@pytest.mark.parametrize("count", [20_003, pytest.param(20_000_003, marks=pytest.mark.slow)])
-def test_two_processes_paint_a_catalogue_from_files_and_store_the_grid(count, tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    ("count", "hosts"), [(20_003, 1), (20_003, 2), pytest.param(20_000_003, 1, marks=pytest.mark.slow)]
+)
+def test_two_processes_paint_a_catalogue_from_files_and_store_the_grid(count, hosts, tmp_path, monkeypatch):
     h5py, zarr = map(pytest.importorskip, ("h5py", "zarr"))
     from tests.file_script import SHAPE, paint
 
@@ -192,7 +190,14 @@ def test_two_processes_paint_a_catalogue_from_files_and_store_the_grid(count, tm
         file["points"] = points
     zarr.create_array("points.zarr", data=points, chunks=(count // 30, 3))
     zarr.create_array("grid.zarr", shape=SHAPE, dtype=float, chunks=SHAPE)  # both write its one chunk
-    jobs.finish(tmp_path, [["-m", "tests.file_script"]] * 2, jobs.slurm_tasks(2, devices=2))
+    np.save("ids.npy", np.arange(4096) << 20)  # only the second process's half outgrows 32 bits
+    script = [["-m", "tests.file_script"]] * 2
+    if hosts == 1:
+        jobs.finish(tmp_path, script, jobs.slurm_tasks(2, devices=2))
+    else:
+        with jobs.two_hosts() as (addresses, prefixes):
+            job = {"PMI_SIZE": 2, "JAX_COORDINATOR_ADDRESS": f"{addresses[0]}:7000"}
+            jobs.finish(tmp_path, script, [jobs.environment(2, PMI_RANK=i, **job) for i in range(2)], prefixes)
     with h5py.File("grid.h5") as file:
         grids = [np.load("grid.npy"), file["grid"][...], zarr.open_array("grid.zarr")[...]]
     assert_close(grids, [jax.jit(paint)(points)] * 3)
@@ -202,6 +207,8 @@ def test_two_processes_paint_a_catalogue_from_files_and_store_the_grid(count, tm
         assert seen["rows"] == [[0, 0], [1, 1]]
         assert "would corrupt the HDF5 file" in seen["open"]
         assert "its target has (64, 64)" in seen["shape"]
+        assert seen["map"] is None if hosts == 1 else "write over each other's part of a page" in seen["map"]
+        assert "holds the int64 2147483648, which would change as int32" in seen["ids"]
         assert "process 0 did not call it within 1 s" in seen["late"]
 
 

@@ -43,9 +43,7 @@ def run():
     return autopm.parallelize(blur, mesh_of(2, 2))
 
 
-@pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=[pytest.mark.core] * (" of " not in name)) for name in TRANSFORMS]
-)
+@pytest.mark.parametrize("name", TRANSFORMS)
 def test_as_on_one_device(run, name):
     assert_close(TRANSFORMS[name](run), TRANSFORMS[name](jax.jit(blur)))
 
@@ -54,7 +52,6 @@ def test_gradients_stay_sharded(run):
     assert jax.grad(loss_of(run))(X).addressable_shards[0].data.size == X.size // 4
 
 
-@pytest.mark.core
 def test_custom_rules_are_kept_with_their_while_loops():
     def settle(x):
         return jax.lax.while_loop(lambda y: abs(y).max() > 0.1, lambda y: y / 2, x)
@@ -84,7 +81,6 @@ def through_jaxdecomp(x, gain, steps):
     return gain * jnp.interp(smooth, jnp.linspace(-3, 3, 5), jnp.arange(5.0) ** 2), steps
 
 
-@pytest.mark.core
 @pytest.mark.parametrize("name", ["grad", "jvp", "grad of vmap"])
 @pytest.mark.slow
 def test_high_level_primitives_keep_their_rules(name):

@@ -90,9 +90,7 @@ def conversions():
 
 
 @pytest.mark.parametrize("way", ["one thread", "gpu"])
-@pytest.mark.parametrize(
-    "dtype", [pytest.param("float32", marks=pytest.mark.core), "float64", "float16", "bfloat16"]
-)
+@pytest.mark.parametrize("dtype", ["float32", "float64", "float16", "bfloat16"])
 def test_floats_agree_to_the_bit(dtype, way, written_as):
     written_as(way)
     unary = {name: getattr(lax, name) for name in ("floor", "ceil", "abs", "is_finite", "square", "round")}
@@ -104,9 +102,7 @@ def test_floats_agree_to_the_bit(dtype, way, written_as):
     assert_identical(on_pairs(functions, values_of(jnp.dtype(dtype)), jnp.dtype(dtype)))
 
 
-@pytest.mark.parametrize(
-    "dtype", [pytest.param("int32", marks=pytest.mark.core), "int8", "uint16", "uint32", "int64"]
-)
+@pytest.mark.parametrize("dtype", ["int32", "int8", "uint16", "uint32", "int64"])
 def test_integers_agree_to_the_bit(dtype):
     shifts = {name: getattr(lax, name) for name in ("shift_left", "shift_right_arithmetic", "shift_right_logical")}
     unary = {

@@ -15,9 +15,7 @@ def passes(run, *args):
     return [op for op in planned_ops(run, *args) if op.kind == "fft"]
 
 
-@pytest.mark.parametrize(
-    "mesh", [pytest.param((4, 2), marks=pytest.mark.core), (3,), pytest.param((2, 2, 2), marks=pytest.mark.slow)]
-)
+@pytest.mark.parametrize("mesh", [(4, 2), (3,), pytest.param((2, 2, 2), marks=pytest.mark.slow)])
 def test_every_kind_over_any_axes(mesh):
     def transforms(x, z):
         return (
@@ -33,13 +31,11 @@ def test_every_kind_over_any_axes(mesh):
     )
 
 
-@pytest.mark.core
 def test_an_fft_along_whole_rows_has_no_collective():
     run = assert_same(fft.fft, noise(8, 16), mesh=(4,))
     assert collectives(run, noise(8, 16)) == []
 
 
-@pytest.mark.core
 def test_padding_never_counts():
     def total(x):
         modes = fft.rfftn(x)
@@ -94,7 +90,7 @@ def test_a_local_fft_in_pieces_gives_the_same(monkeypatch):
 
 
 class TestComplexTransformsOfRealData:
-    @pytest.mark.parametrize("shape", [pytest.param((8, 10, 12), marks=pytest.mark.core), (9, 8, 7)])
+    @pytest.mark.parametrize("shape", [(8, 10, 12), (9, 8, 7)])
     def test_they_become_real_ones_whatever_the_kernel(self, shape):
         table = noise(*shape, seed=2) + 1j * noise(*shape, seed=3)
 

@@ -26,9 +26,9 @@ def all_kinds(x, k):
 @pytest.mark.parametrize(
     ("mesh", "shape"),
     [
-        pytest.param((2, 2), (4, 6, 10), marks=pytest.mark.core),
-        pytest.param((4, 1), (8, 5, 12), marks=pytest.mark.core),
-        pytest.param((1, 4), (5, 8, 12), marks=pytest.mark.core),
+        ((2, 2), (4, 6, 10)),
+        ((4, 1), (8, 5, 12)),
+        ((1, 4), (5, 8, 12)),
         ((2, 3), (4, 6, 9)),
         ((4, 2), (8, 8, 8)),
     ],
@@ -39,7 +39,6 @@ def test_each_kind_of_transform(mesh, shape):
     assert delegated(run, *args) == ["pfft3d", "pifft3d"] * 2
 
 
-@pytest.mark.core
 def test_jaxdecomp_runs_its_distributed_transform(monkeypatch):
     module, blocks = importlib.import_module("jaxdecomp._src.jax.fft"), []
     original = module._fft_pencils

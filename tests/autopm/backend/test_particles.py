@@ -29,7 +29,6 @@ def cloud(pos, shape, order):
     return tuple(jnp.moveaxis(cell, -1, 0)), jnp.exp(-((pos[..., None, :] - corner) ** 2).sum(-1))
 
 
-@pytest.mark.core
 def test_a_read_where_four_blocks_meet():
     i, j, _ = np.indices(SHAPE)
     pos = np.broadcast_to([7.5, 7.5, 0.0], (*SHAPE, 3))
@@ -44,7 +43,6 @@ def test_a_lattice_moved_past_two_slabs(halo):
     np.testing.assert_array_equal(run(np.full((*SHAPE, 3), 9.0)), 1.0)
 
 
-@pytest.mark.core
 def test_one_stray_on_one_device_under_grad():
     displacement = 0.2 * noise(*SHAPE, 3)
     displacement[1, 2, 3] = 8.3, 7.6, 0.4
@@ -144,7 +142,6 @@ def test_a_map_over_single_particles_is_split():
     assert "scan" not in kinds(run, noise(400, 3))
 
 
-@pytest.mark.core
 def test_a_clump_in_one_cell_and_positions_that_are_not_numbers():
     pos = np.full((2000, 3), 2.25)
     pos[::7] = 40 * noise(286, 3)
@@ -199,7 +196,6 @@ class TestProfile:
         assert "callback" not in run.lower(displacement).as_text()
 
 
-@pytest.mark.core
 @pytest.mark.parametrize("is_native", [True, False])
 def test_both_ways_to_rank_messages(is_native):
     owners, (_, ranks) = (
@@ -213,7 +209,6 @@ def test_both_ways_to_rank_messages(is_native):
     assert crowd == np.bincount(owners)[:5].max()
 
 
-@pytest.mark.core
 @pytest.mark.parametrize(("rows", "dtype"), [(5, np.uint8), (381, np.uint8), (64, np.uint16)])
 @pytest.mark.parametrize("is_native", [True, False])
 def test_both_ways_to_list_strays(is_native, rows, dtype):
@@ -231,7 +226,6 @@ def test_the_program_for_accelerators_gives_the_same(monkeypatch):
     assert_same(lambda d: _pm.force(_pm.lattice(SHAPE) + d, SHAPE), 3 * noise(*SHAPE, 3), halo=1)
 
 
-@pytest.mark.core
 def test_remainders_in_a_region_are_exact():
     values = np.resize([-16.0, -0.0, 0.0, 16.0, -17.25, 1e30, -1e-300, np.inf, np.nan, 15.999, 2.0**60], 4096)
 

@@ -47,7 +47,7 @@ def states():
 @pytest.mark.parametrize(
     ("mesh", "spec", "kernels"),
     [
-        pytest.param((8,), P("x"), "auto", marks=pytest.mark.core),
+        ((8,), P("x"), "auto"),
         ((2, 4), P(("y", "x")), "xla"),
         ((4, 2), P("y", "x"), "auto"),
     ],

@@ -60,7 +60,6 @@ def run(tmp_path, monkeypatch, capsys):
             del sys.modules[name]
 
 
-@pytest.mark.core
 def test_a_builder_plans_without_making_its_arrays(run):
     printed = run("plan sim.py:build --mesh 32x32 -n 8192")  # each of them would take 2 TiB
     assert "on mesh (x=32, y=32)" in printed.out and "sim.py:3" in printed.out and not printed.err
@@ -156,7 +155,6 @@ def test_halo_reaches_the_plan(run):
     assert "halo 3, strays" in run(f"plan {force}:build --mesh 2x2 -n 32 --halo 3").out
 
 
-@pytest.mark.core
 def test_check_exits_with_1_on_a_bad_annotation(run):
     lines = run("check sim.py:bad --mesh 2x2 --arg 8x8x8", 1).out.splitlines()
     assert [line[:16] for line in lines] == ["error: sim.py:9:", "error: sim.py:10", "2 errors, 0 warn"]

@@ -54,7 +54,6 @@ def test_command_reports_and_draws(tmp_path, capsys):
     assert imread(tmp_path / "[web].png")[200:400, 200:400, :3].std(axis=(0, 1)).min() > 0.01
 
 
-@pytest.mark.core
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [

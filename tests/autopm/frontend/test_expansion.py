@@ -19,7 +19,6 @@ def screened(u):
     return 7 * u - sum(jnp.roll(u, step, axis) for axis in range(3) for step in (-1, 1))
 
 
-@pytest.mark.core
 def test_a_primitive_that_is_lowered_through_jax_is_split():
     smooth = jax.extend.core.Primitive("smooth")
     smooth.def_abstract_eval(lambda x: x)
@@ -28,7 +27,6 @@ def test_a_primitive_that_is_lowered_through_jax_is_split():
     assert_same(lambda x: lax.map(smooth.bind, x.reshape(-1, 2, 2, 2)), GRID, strict=True)
 
 
-@pytest.mark.core
 def test_local_references():
     def sweep(u):
         total = jax.new_ref(u)
@@ -40,7 +38,6 @@ def test_local_references():
         autopm.parallelize(lambda ref: ref[...], mesh_of(2))(jax.new_ref(jnp.zeros(8)))
 
 
-@pytest.mark.core
 def test_a_map_of_the_user_over_one_device():
     def step(u):
         ring = lax.ppermute(u, "x", [(0, 0)])
@@ -54,7 +51,6 @@ def test_a_map_of_the_user_over_one_device():
         autopm.parallelize(lambda u: mapped(jnp.sin, 2)(u), mesh_of(2, 2))(GRID)
 
 
-@pytest.mark.core
 def test_double_precision_inside_a_single_precision_program():
     def excess(x):
         with jax.enable_x64(True):
@@ -70,7 +66,6 @@ def test_double_precision_inside_a_single_precision_program():
         assert_same(counted, np.arange(512, dtype="int32").reshape(8, 8, 8))
 
 
-@pytest.mark.core
 @pytest.mark.filterwarnings("ignore:.*random_bits has no rule")
 def test_the_older_random_stream_inside_a_program():
     def fields(key):

@@ -83,7 +83,6 @@ def test_a_set_of_a_few_planes():
     assert_same(lambda x, index: x[..., :7].at[index].set(1), noise(8, 12, 8), np.arange(13) % 5)
 
 
-@pytest.mark.core
 @pytest.mark.parametrize("dtype", [float, complex])
 def test_zeros_keep_their_sign(dtype):
     """It decides the sign of 1/density in an empty cell."""

@@ -8,7 +8,6 @@ from tests.cases import assert_scales, check, cut, ways
 from tests.helpers import assert_same, noise
 
 
-@pytest.mark.core
 def test_batches_of_matrices_are_split():
     def cases(a, b):
         a = cut(a, (1,))
@@ -67,7 +66,7 @@ SOLVERS = {
 @pytest.mark.parametrize(
     "solver",
     [
-        pytest.param("cg", marks=pytest.mark.core),
+        "cg",
         "bicgstab",
         pytest.param("gmres", marks=pytest.mark.slow),
         "root",

@@ -1,12 +1,10 @@
 import jax
-import pytest
 from jax import lax
 
 from autopm.frontend import table
 from autopm.frontend.registry import RULES
 from tests.jobs import ROOT
 
-pytestmark = pytest.mark.core
 EXPLAINED = {name for names in table.WITHOUT_RULE for name in names.split()}
 
 

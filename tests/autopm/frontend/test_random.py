@@ -13,7 +13,6 @@ from tests.cases import UNEVEN, assert_scales, check, cut, ways
 from tests.helpers import collectives, mesh_of, noise
 
 
-@pytest.mark.core
 @pytest.mark.parametrize("mesh", [(1,), (2, 2), (4, 2), (8,)])
 def test_one_key_gives_identical_bits_on_any_mesh(mesh, monkeypatch):
     # Poison between a product and a sum would keep XLA from fusing them, which changes the last bit.
@@ -70,7 +69,6 @@ def test_other_generators_are_gathered_and_reported(impl):
         np.testing.assert_array_equal(got, jax.jit(draw)(key))
 
 
-@pytest.mark.core
 def test_counters_run_past_32_bits_without_x64(monkeypatch):
     """The last block of an array of 10¹¹ elements, against counters worked out in 64 bits."""
     mesh, shape = autopm.ProcessMesh((1024, 1024)), (4096, 5120, 4999)

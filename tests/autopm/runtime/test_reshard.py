@@ -62,15 +62,12 @@ def assert_resharded(pairs, stacks):
         np.testing.assert_array_equal(np.asarray(got)[real], want[real], f"{source!r} to {target!r}")
 
 
-@pytest.mark.parametrize(
-    "sizes", [pytest.param(s, marks=[pytest.mark.core] * (s == (4, 2))) for s in MESHES], ids=str
-)
+@pytest.mark.parametrize("sizes", MESHES, ids=str)
 def test_any_reshard_keeps_the_data(sizes):
     pairs = affordable_pairs(sizes)
     assert_resharded(pairs, [blocks(source) for source, _ in pairs])
 
 
-@pytest.mark.core
 def test_a_partial_value_is_summed_on_the_way():
     pairs, stacks = [], []
     for source, target in affordable_pairs((2, 2, 2), routed=0):

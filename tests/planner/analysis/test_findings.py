@@ -76,7 +76,6 @@ ERRORS = [
 ]
 
 
-@pytest.mark.core
 @pytest.mark.parametrize(("code", "words", "fn"), ERRORS)
 def test_each_error_has_its_code_and_line(code, words, fn):
     finding = only(fn)
@@ -109,7 +108,6 @@ def test_errors_in_in_specs_name_the_line_of_parallelize():
     assert "in_specs" in found[0].message and "out_specs" in found[1].message
 
 
-@pytest.mark.core
 def test_validate_returns_everything_at_once_and_planning_raises_the_errors():
     def fn(x):
         x = mystery(x)
@@ -146,7 +144,6 @@ def test_a_sound_program_has_no_findings():
     assert validate(lambda x: lax.scan(step, x, length=5), ProcessMesh((8, 8)), GRID) == []
 
 
-@pytest.mark.core
 def test_an_op_without_a_rule_warns_once_with_its_line_and_bytes():
     x = noise(16, 16, 16)
     line, fn = here(), lambda x: mystery(mystery(jnp.sin(x)) * 2) + x
@@ -160,7 +157,6 @@ def test_an_op_without_a_rule_warns_once_with_its_line_and_bytes():
     )
 
 
-@pytest.mark.core
 def test_strict_raises_instead():
     line, run = here(), parallelize(lambda x: mystery(x), MESH, strict=True)
     with pytest.raises(autopm.ReplicationError, match=f"test_findings.py:{line}: mystery"):
@@ -204,7 +200,6 @@ def test_an_annotation_that_replicates_a_large_tensor(spec, words):
     assert validate(lambda x: shard_tensor(x[0, 0], [-1]), MESH, GRID) == []
 
 
-@pytest.mark.core
 def test_the_annotation_that_forces_a_reshard_in_a_loop_is_the_one_named():
     def step(_, x):
         x = shard_tensor(jnp.sin(x), [0, 1, -1])
@@ -256,31 +251,6 @@ HUGE = jax.ShapeDtypeStruct((2048,) * 3, np.float32)
 
 
 @pytest.mark.parametrize(
-    ("words", "fn"),
-    [
-        pytest.param("arange numbers", lambda x: jnp.arange(x.size).reshape(x.shape) * x, marks=pytest.mark.core),
-        ("argmax numbers", lambda x: x.argmax()),
-        ("argmin numbers", lambda x: x.argmin()),
-        ("A sum adds", lambda x: (x > 0).sum()),
-        ("A sum adds", lambda x: jnp.count_nonzero(x.reshape(-1, 8))),
-        ("cumsum adds", lambda x: jnp.cumsum(x.ravel() > 0)),
-    ],
-)
-def test_integers_that_would_wrap_silently(words, fn):
-    with jax.enable_x64(False):
-        finding = only(fn, HUGE)
-        assert validate(fn, MESH, jax.ShapeDtypeStruct((1024,) * 3, np.float32)) == []
-    assert (finding.severity, finding.code) == ("warning", "integer-overflow")
-    assert f"{words} 8,589,934,592 elements in int32" in finding.message
-    assert validate(fn, MESH, HUGE) == []
-
-
-def test_counts_along_one_dimension_do_not_wrap():
-    with jax.enable_x64(False):
-        assert validate(lambda x: ((x > 0).sum((0, 1)), x.argmax(0), x.sum()), MESH, HUGE) == []
-
-
-@pytest.mark.parametrize(
     "fn",
     [lambda x: x / x.size, lambda x: x.ravel()[jnp.arange(3)]],
 )
@@ -304,10 +274,18 @@ def test_the_manual_lists_every_code():
     assert set(re.findall(r"^\| `([a-z-]+)` \| (?:error|warning) ", page, re.M)) == codes
 
 
-@pytest.mark.core
-def test_an_initial_value_that_may_count_twice():
-    finding = only(lambda x: lax.reduce(x, np.float32(3), lambda a, b: a + b, (2,)))
-    assert (finding.severity, finding.code) == ("warning", "initial-value") and "not neutral" in finding.message
-    assert "is computed" in only(lambda x: lax.reduce(x, x.min(), lambda a, b: a + b, (2,))).message
+LINES = jax.ShapeDtypeStruct((16, 16, 64), np.float32)
+
+
+def test_an_initial_value_that_may_count_twice_is_an_error():
+    finding = only(lambda x: lax.reduce(x, np.float32(3), lambda a, b: a + b, (2,)), LINES)
+    assert (finding.severity, finding.code) == ("error", "initial-value") and "not neutral" in finding.message
     for start, how in ((0.0, jnp.hypot), (-jnp.inf, jnp.logaddexp), (3.0, jnp.fmax), (jnp.nan, jnp.fmin)):
-        assert not validate(lambda x: lax.reduce(x, jnp.array(start, x.dtype), how, (2,)), MESH, GRID)  # noqa: B023
+        assert not validate(lambda x: lax.reduce(x, jnp.array(start, x.dtype), how, (2,)), MESH, LINES)  # noqa: B023
+
+
+def test_a_computed_initial_value_is_checked_as_it_runs():
+    run, x = parallelize(lambda x, start: lax.reduce(x, start, jnp.hypot, (2,)), mesh_of(2, 2)), noise(8, 8, 64)
+    assert_close(run(x, np.float64(0)), np.linalg.norm(x, axis=2))
+    with pytest.raises(autopm.AnnotationError, match=rf"test_findings.py:{here() - 2}: .*\[initial-value\]"):
+        run(x, np.float64(3))

@@ -14,7 +14,7 @@ def as_users_run_it(monkeypatch):
         yield
 
 
-@pytest.mark.parametrize("name", [pytest.param("force", marks=pytest.mark.core), "nbody", "waves", "stencils"])
+@pytest.mark.parametrize("name", ["force", "nbody", "waves", "stencils"])
 def test_plans_predict_the_compiled_program(name):
     fns = []
     args = jax.eval_shape(lambda: (made := built(f"corpus.{name}", 128), fns.append(made[0]))[0][1])

@@ -18,6 +18,7 @@ EMITTED = {
     ops.Scan,
     ops.While,
     ops.Cond,
+    ops.Check,
     ops.Fft,
     ops.Reshard,
     ops.Callback,

@@ -125,7 +125,6 @@ def test_other_loops_are_exact(loop):
     assert_same(on_a_lattice(loop), GRID, DISPLACEMENT, halo=3)
 
 
-@pytest.mark.core
 @pytest.mark.parametrize(
     "step",
     [
@@ -155,7 +154,6 @@ def test_a_sum_over_pairs_is_not_widened_to_all_pairs(batch_size):
     assert plan.peak_bytes < 3 * 8 * args[0].size
 
 
-@pytest.mark.core
 @pytest.mark.parametrize("how", ["set", "add", "subtract", "multiply", "min"])
 def test_components_by_constant_indices(how):
     def fn(x, y):

@@ -51,14 +51,12 @@ def test_a_map_over_wide_rows_keeps_the_memory_that_it_saved():
     assert 4 * memory.temp_size_in_bytes < 2**18 * 256 * 4 / 10
 
 
-@pytest.mark.core
 @pytest.mark.filterwarnings("ignore:.*initial-value")
 @pytest.mark.parametrize("how", [lambda a, b: a + b, jnp.maximum])
 def test_an_initial_value_counts_once(how):
     assert_same(lambda x: lax.reduce(x, np.int32(9), how, (0,)), np.arange(-12, 12, dtype="int32").reshape(4, 6))
 
 
-@pytest.mark.core
 def test_each_key_of_a_map_draws_its_own_numbers():
     keys = jax.random.split(jax.random.key(1, impl="rbg"), 600)
     assert_same(lambda keys: lax.map(lambda key: jax.random.uniform(key, (2,)), keys), keys, strict=True)
@@ -86,13 +84,11 @@ def test_a_loop_in_a_branch_turns_only_for_the_rows_that_enter_it():
     assert [fault for _, _, fault, *_ in verdicts([0], 120, halvings)] == [""]
 
 
-@pytest.mark.core
 @pytest.mark.parametrize("cut", [jnp.angle, jnp.sqrt, jnp.log])
 def test_a_branch_cut_sees_the_zeros_of_a_complex_transform(cut):
     assert_same(lambda x: jnp.fft.ifftn(cut(jnp.fft.fftn(x)) * (1 + 1j)).real.mean(), GRID - 3)
 
 
-@pytest.mark.core
 @pytest.mark.parametrize(
     "inside",
     [lambda f, x: lax.fori_loop(0, 2, lambda _, y: f(y), x), lambda f, x: lax.cond(x.size > 0, f, abs, x)],
@@ -106,7 +102,6 @@ def test_a_product_with_a_mask_keeps_nan_and_the_sign_of_zero(inside):
     assert_same(masked, np.where(GRID < -1, np.nan, GRID))
 
 
-@pytest.mark.core
 @pytest.mark.parametrize("shape", [(4096,), (8, 512)])
 def test_a_mask_keeps_nan_when_its_loop_is_removed(shape):
     def masked(x):

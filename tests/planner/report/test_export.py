@@ -26,7 +26,6 @@ def loaded(tmp_path, data):
     return autopm.load_plan(path)
 
 
-@pytest.mark.core
 @pytest.mark.parametrize("make", [smooth_plan, hostile_plan, lambda: corpus_plan("corpus.nbody")])
 def test_json_reads_back(make, tmp_path):
     plan = make()
@@ -36,7 +35,6 @@ def test_json_reads_back(make, tmp_path):
     assert json.loads(text)["version"] == 1 and os.getcwd() not in text
 
 
-@pytest.mark.core
 def test_a_version_1_file_still_opens():
     plan = autopm.load_plan(STORED)
     assert (plan.name, plan.mesh) == ("kick", autopm.ProcessMesh((4, 2), ("x", "y")))

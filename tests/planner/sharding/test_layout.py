@@ -26,7 +26,6 @@ def random_shape(rng):
     return tuple(rng.choice([1, 3, 4, 7, 8, 12, 18, 24], rng.integers(1, 4)).tolist())
 
 
-@pytest.mark.core
 @pytest.mark.parametrize("sizes", MESHES, ids=str)
 def test_even_layouts_agree_with_devices_indices_map(sizes):
     rng, devices, mesh = np.random.default_rng(sizes), mesh_of(*sizes), ProcessMesh(sizes)

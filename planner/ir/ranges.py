@@ -1,0 +1,142 @@
+"""What is known of a tensor's values while planning: their bounds and, for integers, how they were put together.
+
+An integer is seen as a sum of *digits*, each an unknown times a constant stride. The flat cell id
+`(x * n + y) * n + z` has three, of strides n², n and 1. That tells a numbering, whose digits leave no wide gaps,
+from a hash such as `x * 73856093 + y * 19349663`.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+
+# In a numbering, a stride is at most so many times what the lower digits cover, as in `particle * 3`.
+WIDEST_GAP = 1024
+# No grid is longer than this along one axis.
+LONGEST_AXIS = 2**17
+# A digit that spans so little is the offset of a stencil's corner, and may be added to one of the same stride.
+STENCIL_SPAN = 8
+
+
+class Digit(NamedTuple):
+    """It adds one of `span + 1` consecutive multiples of `stride`. The span may be infinite."""
+
+    stride: int
+    span: float
+
+
+@dataclass(frozen=True)
+class Range:
+    """Bounds as they would be if nothing wrapped. By default nothing is known.
+
+    They are `is_tight` if the program is taken to reach them, as it does those of `arange(n)` or `x % n`.
+    A range `is_count` if it comes from a sum of many terms, and `is_hash` if its bits are meant to be arbitrary.
+    `total` bounds the sum of all elements, which for a histogram is far below `size * high`.
+    """
+
+    low: float = -math.inf
+    high: float = math.inf
+    digits: tuple[Digit, ...] = (Digit(1, math.inf),)
+    is_tight: bool = False
+    is_count: bool = False
+    is_hash: bool = False
+    total: float = math.inf
+
+    @classmethod
+    def between(cls, low: float, high: float, is_tight: bool = False, is_count: bool = False) -> Range:
+        if math.isnan(high - low):
+            return cls()
+        return cls(low, high, (Digit(1, high - low),) * (high > low), is_tight, is_count)
+
+    @classmethod
+    def of(cls, values: np.ndarray) -> Range:
+        """Evenly spaced integers are one digit."""
+        distinct = np.unique(values).tolist()
+        if not distinct or not all(map(math.isfinite, (distinct[0], distinct[-1]))):
+            return cls()
+        steps = {b - a for a, b in zip(distinct, distinct[1:])}  # noqa: RUF007
+        found = cls.between(distinct[0], distinct[-1], is_tight=len(steps) < 2)
+        is_digit = len(steps) == 1 and values.dtype.kind in "iu"
+        return replace(found, digits=(Digit(steps.pop(), len(distinct) - 1),)) if is_digit else found
+
+    @property
+    def constant(self) -> float | None:
+        return self.low if self.low == self.high else None
+
+    @property
+    def is_bounded(self) -> bool:
+        return math.isfinite(self.high - self.low)
+
+    @property
+    def loosened(self) -> Range:
+        """For some of the elements, or for several copies of them."""
+        return replace(self, is_tight=self.constant is not None, total=math.inf)
+
+    def fits(self, dtype: np.dtype) -> bool:
+        return np.iinfo(dtype).min <= self.low and self.high <= np.iinfo(dtype).max
+
+    def plus(self, other: Range) -> Range:
+        digits: list[Digit] = []
+        for digit in sorted((*self.digits, *other.digits)):
+            if digits and digits[-1].stride == digit.stride and digits[-1].span <= STENCIL_SPAN:
+                digit = Digit(digit.stride, digit.span + digits.pop().span)
+            elif digits and digits[-1].stride == digit.stride and math.isinf(digit.span):
+                digits.pop()
+            digits.append(digit)
+        # Digits that overlap may cancel, as in `i - i // n * n`.
+        is_tight = self.is_tight and other.is_tight and not overlap(digits, slack=2)
+        low, high = self.low + other.low, self.high + other.high
+        if len(digits) > 2 * STENCIL_SPAN:  # a long sum is no numbering, and need not be remembered
+            digits = [Digit(1, high - low)]
+        return Range(low, high, tuple(digits), is_tight, self.is_count or other.is_count)
+
+    def scaled(self, factor: float) -> Range:
+        if not factor:
+            return Range.between(0, 0, is_tight=True)
+        low, high = sorted((self.low * factor, self.high * factor))
+        strides = (max(digit.stride * int(abs(factor)), 1) for digit in self.digits)
+        digits = tuple(Digit(stride, digit.span) for stride, digit in zip(strides, self.digits))
+        return Range(low, high, digits, self.is_tight, self.is_count and abs(factor) <= LONGEST_AXIS)
+
+    def times(self, other: Range) -> Range:
+        if not (self.is_bounded and other.is_bounded):
+            return Range()
+        ends = [a * b for a in (self.low, self.high) for b in (other.low, other.high)]
+        return Range.between(min(ends), max(ends), is_count=self.is_count or other.is_count)
+
+    def as_a_numbering(self) -> float | None:
+        """How many numbers it spans, if it is a numbering. An axis of unknown length counts as the one before."""
+        covered, length = 1.0, 1.0
+        for digit, following in zip(self.digits, (*self.digits[1:], None)):
+            if digit.stride > WIDEST_GAP * covered:
+                return None
+            if math.isfinite(digit.span):
+                length = digit.span + 1
+            elif following and (length := following.stride / digit.stride) > LONGEST_AXIS:
+                return None
+            covered += digit.stride * (length - 1)
+        return covered
+
+
+def overlap(digits: Sequence[Digit], slack: float = 1) -> bool:
+    """Whether some digits, of those whose span is known, reach past `slack` times the stride of the next."""
+    covered = 0.0
+    for stride, span in sorted(digits):
+        if covered >= slack * stride:
+            return True
+        covered += stride * span if math.isfinite(span) else 0
+    return False
+
+
+def hull(ranges: Sequence[Range]) -> Range:
+    """Of a value that is any one of these."""
+    if len(set(ranges)) == 1:
+        return replace(ranges[0], total=math.inf)
+    if any(each.is_hash for each in ranges):
+        return Range(is_hash=True)
+    low, high = min(each.low for each in ranges), max(each.high for each in ranges)
+    return Range.between(low, high, is_count=any(each.is_count for each in ranges))
