@@ -1,7 +1,7 @@
 """Finds the initial conditions behind a mock survey, by gradient descent through a simulation, and draws them.
 
     python examples/reconstruct.py
-    srun python examples/reconstruct.py -n 1024 --steps 20 --memory-limit 70GiB
+    srun python examples/reconstruct.py -n 1024 --steps 20 --memory-limit 56GiB
 
 It needs Optax: pip install "autopm[examples]".
 """
@@ -30,7 +30,7 @@ def parse() -> argparse.Namespace:
     parser.add_argument("-n", type=int, default=32, help="cells and particles a side")
     parser.add_argument("--steps", type=int, default=3, help="of the simulation")
     parser.add_argument("--iterations", type=int, default=150, help="of the optimiser")
-    parser.add_argument("--memory-limit", help="of one device, such as 70GiB")
+    parser.add_argument("--memory-limit", help="of one device, such as 56GiB")
     parser.add_argument("--output", type=Path, default=Path("reconstruction.png"))
     options = parser.parse_args()
     if min(options.n, options.steps, options.iterations) < 1:
