@@ -1,15 +1,15 @@
 """Run single-device JAX particle-mesh simulations on many devices, unchanged."""
 
-from autopm.api import pickles  # noqa: F401
 from autopm.api.annotations import shard_op, shard_tensor
-from autopm.api.jobs import cluster_mesh
 from autopm.api.layouts import Layout
 from autopm.api.operators import Operator
 from autopm.api.parallel import parallelize
 from autopm.api.plans import Plan, load_plan
 from autopm.api.profiling import Profile
 from autopm.api.ranking import rank_meshes
-from autopm.api.review import (
+from autopm.api.validation import validate
+from autopm.cluster.jobs import cluster_mesh
+from autopm.driver.review import (
     AnnotationError,
     IntegerOverflowError,
     MemoryLimitError,
@@ -17,8 +17,7 @@ from autopm.api.review import (
     ReplicationError,
     ReplicationWarning,
 )
-from autopm.api.storing import store
-from autopm.api.validation import validate
+from autopm.io.storing import store
 from autopm.runtime.operators import Block
 from planner.ir.findings import Finding
 from planner.sharding.mesh import ProcessMesh

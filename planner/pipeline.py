@@ -8,12 +8,12 @@ from planner.analysis.validate import validate
 from planner.comm.costs import Costs
 from planner.ir import ops
 from planner.ir.graph import Graph
+from planner.lower.reshards import rewrite
 from planner.passes import order
 from planner.passes.rewriting import Context
 from planner.sharding.layout import Layout
 from planner.sharding.target import Target
 from planner.solver.candidates import Candidates, scale_of
-from planner.solver.rewrite import rewrite
 from planner.solver.solve import solve
 
 # Under a tight memory limit, a byte that is held counts so many times as much.

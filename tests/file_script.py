@@ -12,7 +12,7 @@ import numpy as np
 import zarr
 
 import autopm
-from autopm.api import cluster
+from autopm.cluster import agreement as cluster
 
 SHAPE = (64, 64, 64)
 

@@ -17,7 +17,7 @@ from jax.sharding import Mesh
 
 import autopm
 from autopm import meshes
-from autopm.api import cluster
+from autopm.cluster import agreement as cluster
 
 SHAPE = (16, 16, 16)
 

@@ -12,12 +12,12 @@ import jax
 import numpy as np
 
 from autopm import compat
-from autopm.api import prefixes
-from autopm.api.calls import Selection
-from autopm.api.prefixes import Share
+from autopm.driver.calls import Selection
 from autopm.frontend.annotating import Request, annotate_p
 from autopm.frontend.chunk_ids import in_chunk
 from autopm.frontend.specs import caller
+from autopm.transforms import prefixes
+from autopm.transforms.prefixes import Share
 
 Tree = TypeVar("Tree")
 

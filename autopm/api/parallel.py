@@ -14,12 +14,16 @@ from jax.sharding import Mesh, NamedSharding
 
 from autopm import compat, meshes
 from autopm.api import annotations as annotating
-from autopm.api import calls, plans, reading, review, snapshots, transforms, trees
-from autopm.api.calls import Selection
+from autopm.api import plans
 from autopm.api.profiling import Profile, profile_of
-from autopm.api.program import Prepared, Program
 from autopm.api.stages import Stage
+from autopm.driver import calls, review, snapshots
+from autopm.driver.calls import Selection
+from autopm.driver.program import Prepared, Program
+from autopm.io import reading
 from autopm.settings import Settings
+from autopm.transforms import primitive as transforms
+from autopm.transforms import trees
 from planner.sharding.mesh import ProcessMesh
 
 # Each holds a plan, an executable and its large constants.

@@ -17,8 +17,8 @@ from jax.sharding import AbstractMesh, Mesh, NamedSharding
 
 from autopm import meshes
 from autopm.api import layouts
-from autopm.api.program import Prepared
-from autopm.api.trees import leaf_names, rebuilt
+from autopm.driver.program import Prepared
+from autopm.transforms.trees import leaf_names, rebuilt
 from planner.analysis import timing
 from planner.report import graphviz, network, page, recorder, storage, summary
 from planner.report.records import PlanRecord, Port, Seconds

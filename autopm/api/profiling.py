@@ -15,16 +15,16 @@ import numpy as np
 from jax import Array, lax
 from jax.experimental import io_callback
 
-from autopm.api.program import Program
 from autopm.backend.emitter import Emitter
 from autopm.backend.regions import run_kernel
+from autopm.driver.program import Program
 from autopm.runtime.blocks import position
 from autopm.settings import Settings
 from planner.comm.reach import reach_of
 from planner.ir import ops
 from planner.ir.tensor import Source
-from planner.kernel.census import census_kernel
-from planner.kernel.region import Region, halo_of
+from planner.lower.particles.census import census_kernel
+from planner.lower.particles.region import Region, halo_of
 
 
 @dataclass(frozen=True)

@@ -8,10 +8,10 @@ import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from autopm.api import review
-from autopm.api.calls import parameters
 from autopm.api.parallel import on_mesh, settings_of
 from autopm.api.plans import Plan
+from autopm.driver import review
+from autopm.driver.calls import parameters
 from autopm.meshes import checked_bytes
 from planner.sharding.mesh import MAX_DEVICES, ProcessMesh
 from planner.words import in_bytes, table

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from autopm.api import calls
-from autopm.api.program import Prepared
+from autopm.driver import calls
+from autopm.driver.program import Prepared
 
 
 class Stage:

@@ -24,8 +24,8 @@ from planner.ir import ops
 from planner.ir.graph import Graph, Op
 from planner.ir.tensor import Tensor
 from planner.kernel.program import index_type
-from planner.kernel.region import Region
-from planner.kernel.strays import StrayExchange, StrayRoute
+from planner.lower.particles.region import Region
+from planner.lower.particles.strays import StrayExchange, StrayRoute
 
 Env = Mapping[Tensor, Any]
 

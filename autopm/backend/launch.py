@@ -15,7 +15,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from autopm import compat
 from autopm.backend.emitter import Emitter, Env, calls_host, can_fail
-from autopm.backend.kernels import native
+from autopm.backend.targets import native
 from autopm.meshes import padded_shape, partition_spec
 from autopm.runtime import host
 from autopm.settings import Settings

@@ -10,14 +10,14 @@ import numpy as np
 from jax import Array
 
 from autopm import compat
-from autopm.backend.kernels import native, xla
+from autopm.backend.targets import native, xla
 from autopm.runtime.blocks import position
 from autopm.runtime.indexing import counted_once
 from autopm.settings import Settings
-from planner.kernel.draft import Kernel, Position, Table
-from planner.kernel.home import DESTINATIONS, home_kernel
+from planner.kernel.builder import Kernel, Position, Table
 from planner.kernel.program import index_type
-from planner.kernel.region import Region
+from planner.lower.particles.home import DESTINATIONS, home_kernel
+from planner.lower.particles.region import Region
 
 Arrays = dict[Hashable, Array]
 

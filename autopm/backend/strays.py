@@ -7,15 +7,15 @@ from collections.abc import Sequence
 import jax
 from jax import Array
 
-from autopm.backend.kernels import searching
 from autopm.backend.regions import Arrays, run_kernel, with_types_of
+from autopm.backend.targets import searching
 from autopm.runtime import routing, strays
 from autopm.settings import Settings
-from planner.kernel.draft import Kernel
-from planner.kernel.listed import BEGINS, COUNTS, ORDER
-from planner.kernel.scattered import Delivery
-from planner.kernel.strays import ROUTE, StrayExchange, StrayRoute
-from planner.kernel.travel import ARRIVED, Trip
+from planner.kernel.builder import Kernel
+from planner.lower.particles.listed import BEGINS, COUNTS, ORDER
+from planner.lower.particles.scattered import Delivery
+from planner.lower.particles.strays import ROUTE, StrayExchange, StrayRoute
+from planner.lower.particles.travel import ARRIVED, Trip
 
 # Their name in XLA's profiles.
 SCOPE = "strays"

@@ -15,12 +15,13 @@ from typing import Any, TypeVar
 
 import jax
 
-from autopm.api import plans, ranking, review
+from autopm.api import plans, ranking
 from autopm.api.parallel import on_mesh
 from autopm.api.validation import validate
 from autopm.cli import targets, values
 from autopm.cli.targets import Job
 from autopm.cli.values import UsageError
+from autopm.driver import review
 from planner.ir.findings import Finding
 from planner.sharding.hardware import PRESETS
 from planner.sharding.mesh import ProcessMesh

@@ -16,10 +16,10 @@ from jax.experimental import multihost_utils
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
 
-from autopm.api import jobs
 from autopm.api.parallel import parallelize
-from autopm.api.program import held_bytes
+from autopm.cluster import jobs
 from autopm.demo import simulation
+from autopm.driver.program import held_bytes
 
 # Past this the run on one device is left out: it would take long, or not fit.
 LARGEST_COMPARED = 256

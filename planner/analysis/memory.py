@@ -19,8 +19,8 @@ from planner.ir import ops
 from planner.ir.findings import Alive
 from planner.ir.graph import Graph, Op
 from planner.ir.tensor import Source, Tensor, is_inexact
-from planner.kernel.region import Region
-from planner.kernel.strays import StrayExchange
+from planner.lower.particles.region import Region
+from planner.lower.particles.strays import StrayExchange
 from planner.sharding.scale import SHORT
 
 # Constants of fewer bytes than this are not counted.

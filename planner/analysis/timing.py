@@ -10,7 +10,7 @@ import numpy as np
 from planner.analysis.memory import stored
 from planner.ir import ops
 from planner.ir.graph import Graph, Op
-from planner.kernel.region import Region
+from planner.lower.particles.region import Region
 from planner.sharding.mesh import ProcessMesh
 
 # The share of a peak rate that real kernels and collectives reach.

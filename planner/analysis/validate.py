@@ -6,8 +6,8 @@ from planner.ir import ops
 from planner.ir.dims import Einsum
 from planner.ir.graph import Graph, Op
 from planner.ir.tensor import Tensor
-from planner.kernel.region import Region
-from planner.kernel.strays import StrayExchange
+from planner.lower.particles.region import Region
+from planner.lower.particles.strays import StrayExchange
 from planner.sharding.layout import Layout, digits_fit
 from planner.solver import strategies
 

@@ -6,22 +6,30 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 
 from planner.ir.graph import Graph
-from planner.passes.arithmetic import (
+from planner.lower.regions import form_regions, lone_regions
+from planner.lower.strays import route_strays
+from planner.passes.fft.delegation import delegate_transforms
+from planner.passes.fft.long_transforms import fold_long_transforms
+from planner.passes.fft.real_transforms import real_transforms
+from planner.passes.fft.serial import serialise_transforms
+from planner.passes.fft.shared_transforms import share_forward_passes, share_inverse_passes
+from planner.passes.indexing.last_write import last_write_wins
+from planner.passes.indexing.overflow import check_overflow
+from planner.passes.indexing.static_indexing import static_indexing
+from planner.passes.indexing.stencils import shift_stencils
+from planner.passes.remat.checkpoints import recompute_turns
+from planner.passes.remat.segments import recompute_segments, recompute_within_turns
+from planner.passes.rewriting import Context, Pass
+from planner.passes.simplify.arithmetic import (
     hide_constant_masks,
     hide_looped_masks,
     mask_products,
     reduce_components_first,
 )
-from planner.passes.checkpoints import recompute_turns
-from planner.passes.constants import fold_constants
-from planner.passes.counted import uncount
-from planner.passes.delegation import delegate_transforms
-from planner.passes.hoisting import hoist_invariants
-from planner.passes.last_write import last_write_wins
-from planner.passes.long_transforms import fold_long_transforms
-from planner.passes.loops import simplify_scans, unroll_searches, unroll_stencils
-from planner.passes.maps import split_maps
-from planner.passes.merging import (
+from planner.passes.simplify.constants import fold_constants
+from planner.passes.simplify.hoisting import hoist_invariants
+from planner.passes.simplify.loops import simplify_scans, unroll_searches, unroll_stencils
+from planner.passes.simplify.merging import (
     merge_gradient_sums,
     merge_moves,
     merge_shapes,
@@ -29,20 +37,12 @@ from planner.passes.merging import (
     split_concatenations,
     transform_in_place,
 )
-from planner.passes.overflow import check_overflow
-from planner.passes.padding import trim_padding
-from planner.passes.pieces import join_pieces
-from planner.passes.prune import prune
-from planner.passes.real_transforms import real_transforms
-from planner.passes.regions import form_regions, lone_regions
-from planner.passes.rewriting import Context, Pass
-from planner.passes.segments import recompute_segments, recompute_within_turns
-from planner.passes.serial import serialise_transforms
-from planner.passes.shared_transforms import share_forward_passes, share_inverse_passes
-from planner.passes.static_indexing import static_indexing
-from planner.passes.stencils import shift_stencils
-from planner.passes.strays import route_strays
-from planner.passes.unchunk import unchunk
+from planner.passes.simplify.prune import prune
+from planner.passes.vectorize.counted import uncount
+from planner.passes.vectorize.maps import split_maps
+from planner.passes.vectorize.padding import trim_padding
+from planner.passes.vectorize.pieces import join_pieces
+from planner.passes.vectorize.unchunk import unchunk
 
 BEFORE_LAYOUTS = (
     prune,

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from planner.ir.builder import AnOp, Builder, Place, Rule
 from planner.ir.graph import Graph, Op
 from planner.ir.tensor import Tensor
-from planner.kernel.region import CPU_TILE, Objection
+from planner.lower.particles.region import CPU_TILE, Objection
 from planner.sharding.mesh import ProcessMesh
 from planner.sharding.scale import Scale
 from planner.words import counted

@@ -13,8 +13,8 @@ from planner.ir import ops
 from planner.ir.dims import Derived, Pinned
 from planner.ir.graph import Graph, Op
 from planner.ir.tensor import Tensor
-from planner.kernel.region import Region
-from planner.kernel.strays import ROUTE, StrayExchange, StrayRoute
+from planner.lower.particles.region import Region
+from planner.lower.particles.strays import ROUTE, StrayExchange, StrayRoute
 from planner.sharding.scale import Scale
 
 ANNOTATION, DEMAND, ALIGNMENT, BOUNDARY, CHOICE = range(5)

@@ -12,8 +12,8 @@ from planner.ir import ops
 from planner.ir.findings import Alive, Finding
 from planner.ir.graph import Graph, Op
 from planner.ir.tensor import Source, Tensor
-from planner.kernel.region import Region
-from planner.kernel.strays import StrayExchange
+from planner.lower.particles.region import Region
+from planner.lower.particles.strays import StrayExchange
 from planner.report.reasons import reasons
 from planner.report.records import Body, OpRecord, PlanRecord, Port, TensorRecord
 from planner.sharding.layout import Layout

@@ -8,8 +8,8 @@ import pytest
 
 import autopm
 from autopm import timeouts
-from autopm.backend.kernels.llvm import handlers as loading
-from autopm.backend.kernels.llvm.handlers import handlers
+from autopm.backend.targets.llvm import handlers as loading
+from autopm.backend.targets.llvm.handlers import handlers
 from tests import jobs
 from tests.helpers import assert_close, assert_same, mesh_of, noise
 

@@ -14,7 +14,7 @@ import jax
 import numpy as np
 
 import autopm
-from autopm.api.program import held_bytes
+from autopm.driver.program import held_bytes
 from planner import budget
 from planner.passes.order import PASSES
 from planner.passes.rewriting import Thrift

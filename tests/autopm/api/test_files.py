@@ -15,7 +15,8 @@ import pytest
 from jax import P
 
 import autopm
-from autopm.api import npy, placement, storing
+from autopm.driver import placement
+from autopm.io import npy, storing
 from tests.helpers import assert_close, mesh_of, noise
 from tests.planner.passes.printed import f32
 

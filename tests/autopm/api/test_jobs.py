@@ -9,7 +9,7 @@ import jax
 import pytest
 
 import autopm
-from autopm.api import jobs, launchers
+from autopm.cluster import jobs, launchers
 
 
 @dataclass(frozen=True)

@@ -10,10 +10,10 @@ from jax import lax
 from jax.ad_checkpoint import checkpoint_name
 
 import autopm
-from autopm.api import overflow
-from autopm.api.program import Program
+from autopm.driver import overflow
+from autopm.driver.program import Program
 from bench import hlo
-from planner.passes import revolve
+from planner.passes.remat import revolve
 from planner.passes.rewriting import Thrift
 from tests.helpers import assert_close, assert_same, mesh_of, noise
 from tests.planner.passes.printed import f32

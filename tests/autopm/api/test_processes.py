@@ -20,7 +20,7 @@ import pytest
 
 import autopm
 from autopm import meshes
-from autopm.api import cluster
+from autopm.cluster import agreement as cluster
 from autopm.demo import simulation
 from tests import jobs
 from tests.helpers import assert_close, planned_ops

@@ -1,7 +1,7 @@
 import pytest
 
-from autopm.backend.kernels.llvm import body, ffi, host, ptx
-from autopm.backend.kernels.llvm.code import Code
+from autopm.backend.targets.llvm import body, ffi, host, ptx
+from autopm.backend.targets.llvm.code import Code
 
 
 class ThreadByThread:

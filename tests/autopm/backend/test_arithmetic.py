@@ -10,8 +10,8 @@ import pytest
 from jax import lax
 
 import autopm
-from autopm.backend.kernels.llvm import arithmetic
-from planner.kernel.region import Region
+from autopm.backend.targets.llvm import arithmetic
+from planner.lower.particles.region import Region
 from tests.helpers import mesh_of, planned_ops
 
 FLOATS = [0.0, 0.5, 1.0, 1.5, 2.5, 3.0, 0.49999997, 1e-3, 0.1, 7.0, 15.999, 16.0, 255.5, 256.0, 32768.0, 6e4]

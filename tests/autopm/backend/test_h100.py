@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import pytest
 
 import autopm
-from autopm.backend.kernels.llvm import ptx
+from autopm.backend.targets.llvm import ptx
 from bench import h100, hlo
 from bench.contenders import shapes_only
 from tests.helpers import planned_ops

@@ -13,10 +13,10 @@ import pytest
 from jax import lax
 
 import autopm
-from autopm.backend.kernels.llvm import ffi, host
-from autopm.backend.kernels.llvm.handlers import handlers
+from autopm.backend.targets.llvm import ffi, host
+from autopm.backend.targets.llvm.handlers import handlers
 from bench.corpus import _pm
-from planner.kernel.draft import Draft
+from planner.kernel.builder import Draft
 from planner.kernel.program import Buffer, Paint, Store
 from tests.helpers import assert_close, assert_same, mesh_of, noise
 from tests.jobs import ROOT

@@ -9,7 +9,7 @@ import pytest
 from jax import P
 
 import autopm
-from autopm.backend.kernels import native, searching
+from autopm.backend.targets import native, searching
 from bench.corpus import _pm
 from tests.helpers import assert_same, mesh_of, noise, planned_ops
 

@@ -13,8 +13,8 @@ from jax import lax
 
 import autopm
 from autopm import compat
-from autopm.backend.kernels import native
-from autopm.backend.kernels.llvm import ffi
+from autopm.backend.targets import native
+from autopm.backend.targets.llvm import ffi
 from autopm.runtime import fft
 from bench.corpus import _pm
 from tests.helpers import assert_close, assert_same, mesh_of, noise

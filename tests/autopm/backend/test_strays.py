@@ -10,7 +10,7 @@ import autopm
 from bench.corpus import _pm
 from planner.comm import parcels
 from planner.comm.reach import mean_distance, reach_of, share_past
-from planner.kernel.strays import StrayExchange
+from planner.lower.particles.strays import StrayExchange
 from planner.sharding.mesh import ProcessMesh
 from tests.helpers import assert_close, assert_same, collectives, mesh_of, noise, planned_ops
 

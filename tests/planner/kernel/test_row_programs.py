@@ -8,10 +8,10 @@ import numpy as np
 
 import autopm
 from bench.corpus import _pm
-from planner.kernel.home import home_kernel
 from planner.kernel.program import Load
-from planner.kernel.region import Region
-from planner.kernel.scattered import scattered_stages
+from planner.lower.particles.home import home_kernel
+from planner.lower.particles.region import Region
+from planner.lower.particles.scattered import scattered_stages
 from tests.helpers import planned_ops
 from tests.planner.passes.printed import f32
 

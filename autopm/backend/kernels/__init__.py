@@ -1,1 +1,0 @@
-"""The two interpreters of row programs: XLA's loop over tiles, and generated code."""

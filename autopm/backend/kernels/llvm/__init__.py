@@ -1,1 +1,0 @@
-"""Row programs as machine code for the host, and as PTX."""

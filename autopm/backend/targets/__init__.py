@@ -1,0 +1,1 @@
+"""The kernel targets, which run kernel programs: XLA, CPU and CUDA."""

@@ -1,0 +1,1 @@
+"""Joins the processes of a job, and checks that they agree."""

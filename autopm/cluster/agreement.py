@@ -1,0 +1,180 @@
+"""The processes of a job check that they are about to run the same program.
+
+Collectives of different programs wait for each other for ever, or mix unrelated data. So before a
+program first runs, each process leaves a digest of it with `jax.distributed`'s coordinator, and the
+mesh's first process compares them and leaves a verdict.
+"""
+
+from __future__ import annotations
+
+import itertools
+import json
+import math
+import os
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from autopm import compat
+from autopm.cluster.fingerprint import Part, argument_parts, digest, fingerprint
+from autopm.settings import Settings
+from planner.ir.graph import Graph
+
+WAIT_VARIABLE = "AUTOPM_AGREE_SECONDS"
+DEFAULT_WAIT, LONGEST_WAIT = 600.0, 1e6
+GAVE_UP = "gave up"
+# How often each group of processes has met.
+_turns: defaultdict[tuple[int, ...], Iterator[int]] = defaultdict(itertools.count)
+
+
+def agree(settings: Settings, name: str, graph: Graph, constants: Sequence[Any] = ()) -> None:
+    """Raises on every process of the mesh unless all of them have this program, and come in time."""
+    if not isinstance(settings.devices, Mesh) or not settings.devices.is_multi_process:
+        return
+    compare(name, processes_of(settings.devices), lambda: fingerprint(settings, graph, constants))
+
+
+def agree_on_arguments(devices: Mesh, name: str, arguments: Sequence[Any]) -> None:
+    """Raises on every process unless all of them pass the same values from their own memory.
+
+    This is done for each call, so the digests meet in one small collective. Only if they differ does the
+    coordinator find out where.
+    """
+    if not devices.is_multi_process or not _patience() or not (parts := argument_parts(arguments)):
+        return
+    word = np.array([int(_summary(parts)[:7], 16)], np.int32)
+    sharding = NamedSharding(devices, PartitionSpec(devices.axis_names))
+    if _differ(jax.make_array_from_callback((devices.size,), sharding, lambda _: word)):
+        compare(name, processes_of(devices), lambda: parts)
+
+
+_differ = jax.jit(lambda words: words.min() != words.max())
+
+
+def processes_of(devices: Mesh) -> tuple[int, ...]:
+    return tuple(sorted({device.process_index for device in devices.devices.flat}))
+
+
+def compare(name: str, group: tuple[int, ...], parts: Callable[[], list[Part]]) -> None:
+    if len(group) < 2 or compat.job_store() is None or jax.process_index() not in group or not _patience():
+        return
+    meeting, (leader, *others) = _Meeting(group, _patience()), group
+    problem = meeting.lead(parts(), others) if jax.process_index() == leader else meeting.attend(parts(), leader)
+    if problem:
+        raise RuntimeError(f"{name} cannot run: {problem}")
+
+
+def on_all(group: tuple[int, ...], action: Callable[[], object], in_turn: bool = False) -> None:
+    """Each process acts, all at once or in turn, and returns when all have. If one fails, all raise."""
+    if len(group) < 2:
+        action()
+        return
+    meeting, place, failure = _Meeting(group, LONGEST_WAIT), group.index(jax.process_index()), None
+    problem = meeting.after(place - 1) if in_turn else ""
+    if not problem:
+        try:
+            action()
+        except Exception as error:
+            failure, problem = error, f"Process {group[place]} failed: {error}"
+    meeting.done(place, meeting.after(place - 1) or problem)
+    problem = meeting.after(len(group) - 1)
+    if failure or problem:
+        raise failure or OSError(problem)
+
+
+def from_leader(group: tuple[int, ...], value: str) -> str:
+    """The value that the group's first process has."""
+    if len(group) < 2:
+        return value
+    meeting = _Meeting(group, LONGEST_WAIT)
+    if jax.process_index() == group[0]:
+        meeting.done(0, value)
+    return meeting.after(0)
+
+
+def _patience() -> float:
+    given = os.environ.get(WAIT_VARIABLE) or DEFAULT_WAIT
+    try:
+        seconds = float(given)
+    except ValueError:
+        seconds = math.nan
+    if not 0 <= seconds <= LONGEST_WAIT:
+        raise ValueError(f"{WAIT_VARIABLE} is up to a million seconds, or 0 for no check, not {given!r}.")
+    return seconds
+
+
+class _Meeting:
+    """Each side returns what is wrong, or nothing. Only a process that differs sends more than a digest."""
+
+    def __init__(self, group: tuple[int, ...], seconds: float) -> None:
+        self._store, self._prefix = compat.job_store(), f"autopm/{digest(group)}/{next(_turns[group])}"
+        self._me, self._seconds = jax.process_index(), seconds
+
+    def done(self, place: int, problem: str) -> None:
+        self._put(f"done/{place}", problem)
+
+    def after(self, place: int) -> str:
+        """The first problem of the processes up to this place. JAX ends the job if one of them dies."""
+        problem = "" if place < 0 else self._get(f"done/{place}", self._seconds)
+        return "A process never finished." if problem is None else problem
+
+    def lead(self, parts: list[Part], others: Sequence[int]) -> str:
+        own, deadline, problem = _summary(parts), time.monotonic() + self._seconds, ""
+        self._put("expected", own)
+        for other in others:
+            answer = self._get(f"answer/{other}", deadline - time.monotonic())
+            if answer != own:
+                late = other if answer is None else self._me if answer == GAVE_UP else None
+                problem = self._difference(parts, other, answer) if late is None else self._absent(late)
+                break
+        self._put("verdict", problem)
+        return problem
+
+    def attend(self, parts: list[Part], leader: int) -> str:
+        if (expected := self._get("expected", self._seconds)) is None:
+            self._put(f"answer/{self._me}", GAVE_UP)
+            return self._absent(leader)
+        self._put(f"answer/{self._me}", expected if expected == _summary(parts) else parts)
+        verdict = self._get("verdict", 2 * self._seconds)
+        return self._absent(leader) if verdict is None else verdict
+
+    def _put(self, key: str, value: Any) -> None:
+        self._store.key_value_set(f"{self._prefix}/{key}", json.dumps(value))
+
+    def _get(self, key: str, seconds: float) -> Any:
+        try:
+            text = self._store.blocking_key_value_get(f"{self._prefix}/{key}", int(1000 * max(seconds, 1)))
+        except jax.errors.JaxRuntimeError as error:
+            if "DEADLINE_EXCEEDED" not in str(error):
+                raise
+            return None
+        return json.loads(text)
+
+    def _absent(self, process: int) -> str:
+        return (
+            f"process {process} did not call it within {self._seconds:g} s. Every process of the mesh must "
+            f"make the same calls in the same order. If that one is only slow, set {WAIT_VARIABLE} higher."
+        )
+
+    def _difference(self, parts: list[Part], other: int, others: list[Part]) -> str:
+        pairs = itertools.zip_longest(parts, others, fillvalue=("nothing more", ""))
+        ours, theirs = next((ours[0], theirs[0]) for ours, theirs in pairs if ours[1] != theirs[1])
+        where = (
+            f"in {ours}"
+            if ours == theirs
+            else f"where process {self._me} has {ours}, and process {other} has {theirs}"
+        )
+        return (
+            f"processes {self._me} and {other} traced different programs. They first differ {where}. "
+            "Give all processes the same code, options, shapes and seeds, and let none of these depend on "
+            "jax.process_index()."
+        )
+
+
+def _summary(parts: list[Part]) -> str:
+    return digest([value for _, value in parts])

@@ -1,0 +1,1 @@
+"""Traces, plans, checks, compiles and caches a function."""

@@ -1,0 +1,181 @@
+"""From a call with pytrees and static arguments to a jaxpr of flat ones."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+from jax.sharding import AbstractMesh
+
+from autopm import compat
+from autopm.driver import snapshots
+from autopm.driver.overflow import tracing_at_full_size
+from autopm.io import reading
+from autopm.transforms import trees
+
+
+@dataclass(frozen=True)
+class Selection:
+    """Arguments named by position or by keyword; as with `jit`, either implies the other."""
+
+    numbers: frozenset[int]
+    names: frozenset[str]
+
+    @classmethod
+    def of(
+        cls,
+        fn: Callable[..., Any],
+        option: str,
+        numbers: int | Iterable[int] | None,
+        names: str | Iterable[str] | None,
+    ) -> Selection:
+        jax.jit(fn, **{f"{option}_argnums": numbers, f"{option}_argnames": names})  # type: ignore[call-overload]  # raises if they are bad
+        at = {numbers} if isinstance(numbers, int) else set(numbers or ())
+        called = {names} if isinstance(names, str) else set(names or ())
+        either = {i: each.name for i, each in enumerate(parameters(fn)) if each.kind is each.POSITIONAL_OR_KEYWORD}
+        both = {i: name for i, name in either.items() if i in at or name in called}
+        return cls(frozenset({*at, *both}), frozenset({*called, *both.values()}))
+
+    def has(self, key: int | str, count: int) -> bool:
+        return key in self.names if isinstance(key, str) else key in self.numbers or key - count in self.numbers
+
+
+def parameters(fn: Callable[..., Any]) -> list[inspect.Parameter]:
+    try:
+        return list(inspect.signature(fn).parameters.values())
+    except (TypeError, ValueError):
+        return []
+
+
+def positional_names(fn: Callable[..., Any]) -> list[str]:
+    return [each.name for each in parameters(fn) if each.kind <= each.POSITIONAL_OR_KEYWORD]
+
+
+class Call(NamedTuple):
+    """`static` and the pytree of the other arguments are keyed by position or keyword.
+
+    `state` has a snapshot of each of its `static_values`.
+    """
+
+    static: tuple[tuple[int | str, type, Any], ...]
+    keys: tuple[int | str, ...]
+    tree: Any
+    types: tuple[tuple[tuple[int, ...], Any, bool], ...]
+    context: Hashable
+    state: tuple[Hashable, ...] = ()
+
+    @property
+    def static_values(self) -> dict[int | str, tuple[Any, ...]]:
+        """By argument: the static ones, then what is static inside the others."""
+        inside = {key: trees.static_values(tree) for key, tree in zip(self.keys, self.tree.children())}
+        return {key: (value,) for key, _, value in self.static} | inside
+
+    def arguments(self, leaves: Sequence[Any]) -> tuple[list[Any], dict[str, Any]]:
+        given = dict(zip(self.keys, self.tree.unflatten(leaves))) | {key: value for key, _, value in self.static}
+        positions = sorted(key for key in given if isinstance(key, int))
+        return [given[key] for key in positions], {key: given[key] for key in given if isinstance(key, str)}
+
+    def leaves_of(self, selection: Selection) -> list[int]:
+        count = sum(isinstance(key, int) for key in (*self.keys, *(key for key, *_ in self.static)))
+        owners = (key for key, child in zip(self.keys, self.tree.children()) for _ in range(child.num_leaves))
+        return [i for i, key in enumerate(owners) if selection.has(key, count)]
+
+
+def flatten(name: str, static: Selection, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Call, list[Any]]:
+    given: dict[int | str, Any] = {**dict(enumerate(args)), **dict(sorted(kwargs.items()))}  # type: ignore[dict-item]
+    fixed = tuple((key, type(value), value) for key, value in given.items() if static.has(key, len(args)))
+    for key, _, value in fixed:
+        try:
+            hash(value)
+        except TypeError:
+            raise ValueError(
+                f"Static argument {key!r} of {name} is a {type(value).__name__}, which cannot be hashed. "
+                "Pass a hashable value, such as a tuple, or do not mark it static."
+            ) from None
+        del given[key]
+    leaves, tree = trees.flatten(list(given.values()))
+    try:
+        types = tuple(map(_type, leaves))
+        hash(tree)
+    except TypeError:
+        raise TypeError(_not_an_array(name, given)) from None
+    if any(isinstance(leaf, jax.Ref) for leaf in leaves):
+        raise TypeError(f"{name} got a mutable reference. Pass its value, ref[...], and return the new one.")
+    if any(
+        not isinstance(size, int) and jax.export.is_symbolic_dim(size) for shape, *_ in types for size in shape
+    ):
+        raise ValueError(f"{name} got a symbolic shape, but a plan needs sizes. Export it once for each shape.")
+    return Call(fixed, tuple(given), tree, types, compat.tracing_context()), leaves
+
+
+def flatten_like(call: Call, fn: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
+    """The arrays of a call to what was compiled for `call`. As in JAX, static arguments are left out of it."""
+    names = positional_names(fn)
+    places = {key: names.index(key) if key in names else key for key in call.keys}
+    in_order = sorted((key for key in call.keys if isinstance(places[key], int)), key=places.__getitem__)
+    keywords = {names[key] if isinstance(key, int) and key < len(names) else key: key for key in call.keys}
+    given = dict(zip(in_order, args)) | {
+        keywords[name]: value for name, value in kwargs.items() if name in keywords
+    }
+    if not len(args) + len(kwargs) == len(given) == len(call.keys):
+        raise TypeError(
+            f"This was compiled for the arguments ({', '.join(map(str, keywords))}), but got {len(args)} "
+            f"by position and ({', '.join(kwargs)}) by keyword. Pass each once, and leave out the static ones."
+        )
+    leaves, tree = trees.flatten([given[key] for key in call.keys])
+    if tree != call.tree:
+        raise TypeError(f"This was compiled for arguments of the structure {call.tree}, but got {tree}.")
+    now = call._replace(static=(), tree=tree).static_values
+    if snapshots.of_arguments(now, "the compiled function") != call.state[len(call.static) :]:
+        raise TypeError("A static value in the arguments has changed since this was compiled. Lower it again.")
+    return leaves
+
+
+def _type(leaf: Any) -> tuple[tuple[int, ...], Any, bool]:
+    aval = jax.typeof(reading.struct_of(leaf) if reading.is_stored(leaf) else leaf)
+    return aval.shape, aval.dtype, aval.weak_type
+
+
+def _not_an_array(name: str, given: dict[int | str, Any]) -> str:
+    for key, value in given.items():
+        for path, leaf in jax.tree.leaves_with_path(value):
+            try:
+                _type(leaf) if trees.is_array(leaf) else hash(leaf)
+            except TypeError:
+                return (
+                    f"Argument {key!r}{jax.tree_util.keystr(path)} of {name} is a {type(leaf).__name__}, which "
+                    "is not an array that JAX takes, and cannot be static. Pass an array or a hashable value."
+                )
+    raise AssertionError
+
+
+def trace(fn: Callable[..., Any], call: Call, mesh: AbstractMesh) -> tuple[compat.Trace, Any]:
+    """The one-device trace, and the results' pytree."""
+    structures = []
+
+    def flat(*leaves: Any) -> list[Any]:
+        args, kwargs = call.arguments(leaves)
+        with tracing_at_full_size():
+            results, tree = trees.flatten(fn(*args, **kwargs))
+        structures.append(tree)
+        return results
+
+    flat.__name__ = getattr(fn, "__name__", "function")
+    names = dict(enumerate(positional_names(fn)))
+    stems = (key if isinstance(key, str) else names.get(key, f"args[{key}]") for key in call.keys)
+    compat.pose_as(
+        flat, fn, [name for each in zip(stems, call.tree.children()) for name in trees.leaf_names(*each)]
+    )
+    types = [jax.ShapeDtypeStruct(shape, dtype, weak_type=weak) for shape, dtype, weak in call.types]
+    try:
+        with compat.mesh_context():
+            return compat.full_trace(flat, *types), structures[-1]
+    except RuntimeError as error:
+        if "PartitionSpec" not in str(error):
+            raise
+    # Only a sharding constraint with a bare PartitionSpec needs the mesh, which otherwise leaks into types.
+    with compat.mesh_context(mesh):
+        return compat.full_trace(flat, *types), structures[-1]

@@ -1,0 +1,92 @@
+"""Arguments and constants reach their shardings without any device, or any other process, holding them whole."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.sharding import NamedSharding
+
+from autopm import compat, meshes
+from autopm.io import reading
+from autopm.runtime.blocks import on_key_data
+from autopm.runtime.reshard import take_step
+from planner.comm.reshard import steps_between
+from planner.sharding.layout import Layout, Shape
+
+
+def padded(array: Array, shape: Shape) -> Array:
+    def pad(data: Array) -> Array:
+        widths = [(0, new - old) for old, new in zip(array.shape, shape)]
+        return jnp.pad(data, [*widths, *[(0, 0)] * (data.ndim - len(shape))])
+
+    return array if array.shape == shape else on_key_data(pad, [array])
+
+
+@functools.lru_cache(64)
+def _padder(shape: Shape, sharding: NamedSharding) -> Callable[[Array], Array]:
+    return jax.jit(functools.partial(padded, shape=shape), out_shardings=sharding)
+
+
+def placed(value: Any, sharding: NamedSharding, shape: Shape) -> Array:
+    """A catalogue that the mesh does not divide is filled up to `shape`."""
+    is_short = np.shape(value) != shape
+    if reading.is_stored(value) or (is_short and not isinstance(value, Array)):
+        return reading.in_blocks(value, sharding, shape)
+    if is_short and value.sharding.device_set == sharding.device_set:
+        return _padder(shape, sharding)(_on_mesh_of(value, sharding))
+    value = padded(value, shape) if is_short else value
+    if isinstance(value, Array) and value.sharding == sharding:
+        return value
+    if sharding.is_fully_addressable:
+        return jax.device_put(value, sharding)
+    if isinstance(value, Array) and not value.is_fully_addressable:
+        return _moved(value, sharding)
+
+    def by_blocks(data: Any) -> Array:
+        host = np.asarray(data)  # a memory map stays one, so only this process's blocks are read
+        dtype = jax.dtypes.canonicalize_dtype(host.dtype)
+        return jax.make_array_from_callback(host.shape, sharding, lambda block: np.asarray(host[block], dtype))
+
+    array = on_key_data(by_blocks, [value]) if hasattr(value, "dtype") else by_blocks(value)
+    return compat.with_weak_type(array, jax.typeof(value).weak_type)
+
+
+def _on_mesh_of(array: Array, target: NamedSharding) -> Array:
+    """A jitted function wants its argument on its own devices, in their order. It stays split if it can."""
+    given = array.sharding
+    if isinstance(given, NamedSharding) and given.mesh == target.mesh:
+        return array
+    mesh = meshes.resolve(target.mesh, "auto")[0].mesh
+    spec = meshes.outside_spec(Layout.blocks(mesh, array.shape, meshes.spec_axes(target.spec, mesh)))
+    return placed(array, NamedSharding(target.mesh, spec), array.shape)
+
+
+def _moved(array: Array, target: NamedSharding) -> Array:
+    """Between processes `device_put` leaves the move to XLA, which may gather the whole array on each device."""
+    given = array.sharding
+    if isinstance(given, NamedSharding) and not given.is_equivalent_to(target, array.ndim):
+        source = NamedSharding(target.mesh, given.spec) if given.mesh.shape == target.mesh.shape else None
+        if source and source.is_equivalent_to(given, array.ndim):
+            return _reshard(array.shape, source, target)(jax.device_put(array, source))
+    return jax.device_put(array, target)
+
+
+@functools.lru_cache(64)
+def _reshard(shape: Shape, source: NamedSharding, target: NamedSharding) -> Callable[[Array], Array]:
+    mesh = meshes.resolve(target.mesh, "auto")[0].mesh
+    start, end = (Layout.blocks(mesh, shape, meshes.spec_axes(each.spec, mesh)) for each in (source, target))
+
+    def reshard(block: Array) -> Array:
+        moved = functools.reduce(take_step, steps_between(start, end), block)
+        return compat.with_weak_type(moved, jax.typeof(block).weak_type)
+
+    return jax.jit(
+        jax.shard_map(reshard, mesh=target.mesh, in_specs=source.spec, out_specs=target.spec, check_vma=False),
+        out_shardings=target,
+    )

@@ -1,0 +1,158 @@
+"""What a program's findings lead to: an error, a warning, or nothing."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+import numpy as np
+from jax import Array
+from jax.sharding import AbstractMesh, Mesh
+
+from autopm import compat
+from autopm.driver.initial_values import initial_values
+from autopm.frontend.specs import caller
+from autopm.runtime import host
+from autopm.settings import Settings
+from planner.analysis.annotation_costs import forced_reshards, padding
+from planner.analysis.memory import Peak
+from planner.analysis.replication import REPLICATED_OP, replication
+from planner.ir import ops
+from planner.ir.findings import Finding
+from planner.ir.graph import Graph
+from planner.passes.indexing.overflow import INTEGER_OVERFLOW
+from planner.sharding.mesh import MAX_DEVICES, ProcessMesh
+from planner.sharding.scale import Scale
+from planner.words import in_bytes
+
+MEMORY_LIMIT = "memory-limit"
+# So many of the lines that hold the memory are named.
+LINES = 4
+
+
+class PlanWarning(UserWarning):
+    """The program runs, but wastes memory or traffic."""
+
+
+class ReplicationWarning(PlanWarning):
+    """An op runs whole on every device, on gathered operands."""
+
+
+class _Refusal(ValueError):
+    def __init__(self, findings: Sequence[Finding]) -> None:
+        super().__init__(findings)
+        self.findings = list(findings)
+
+    def __str__(self) -> str:
+        return "\n".join(map(str, self.findings))
+
+
+class AnnotationError(_Refusal):
+    """The program or its annotations are at fault. `findings` has every error."""
+
+
+class IntegerOverflowError(AnnotationError, OverflowError):
+    """A 32-bit index or count outgrows its type. `findings` has the lines."""
+
+
+class ReplicationError(_Refusal):
+    """Under `strict=True`, an op would run on gathered operands. `findings` has every such op."""
+
+
+class MemoryLimitError(_Refusal):
+    """No plan fits the `memory_limit`. Its one finding says what would."""
+
+
+def check_memory_limit(limit: float | None, devices: Mesh | AbstractMesh) -> None:
+    """A plan can use only what JAX has taken of each device. CPUs report no such figure."""
+    if limit is None or not isinstance(devices, Mesh):
+        return
+    stats = (device.memory_stats() or {} for device in devices.devices.flat if compat.is_local(device))
+    taken = min((each["bytes_limit"] for each in stats if each.get("bytes_limit")), default=limit)
+    if limit > taken:
+        message = f"memory_limit is {in_bytes(limit)}, but JAX has taken only {in_bytes(taken)} of each device."
+        remedy = (
+            "It takes 75% by default. Lower the limit, or set the environment variable "
+            "XLA_PYTHON_CLIENT_MEM_FRACTION, to 0.95 for example, before JAX starts."
+        )
+        raise MemoryLimitError([Finding("error", MEMORY_LIMIT, caller(), message, remedy)])
+
+
+def excess(peak: Peak, settings: Settings, least_on: Callable[[ProcessMesh], int]) -> list[Finding]:
+    """The finding of a plan that is past the limit, if it is."""
+    limit, mesh = settings.memory_limit, settings.mesh
+    if limit is None or peak.bytes <= limit:
+        return []
+    message = (
+        f"On the mesh {mesh} the least that a device needs is {in_bytes(peak.bytes)}, past the limit of "
+        f"{in_bytes(limit)}: {', '.join(map(str, peak.alive[:LINES]))}."
+    )
+    larger = _enough(mesh, peak.bytes, limit, least_on)
+    remedy = (
+        f"The smallest mesh that would do, by doubling, is {larger}." if larger else "More devices would not do."
+    )
+    source = next((each.source for each in peak.alive if each.source.file), None) or caller()
+    severity = "error" if settings.insists else "warning"
+    return [Finding(severity, MEMORY_LIMIT, source, message, f"{remedy} Or raise the limit, or donate arguments.")]
+
+
+def _enough(
+    mesh: ProcessMesh, least: float, limit: float, least_on: Callable[[ProcessMesh], int]
+) -> ProcessMesh | None:
+    """Twice the devices need at least half as much. It gives up when they save next to nothing."""
+    before = least
+    while 2 * mesh.size <= MAX_DEVICES:
+        shortest = mesh.shape.index(min(mesh.shape))
+        shape = [size * (1 + (axis == shortest)) for axis, size in enumerate(mesh.shape)]
+        mesh, least = ProcessMesh(shape, mesh.axis_names, hardware=mesh.hardware), least / 2
+        if least <= limit:
+            if (least := least_on(mesh)) <= limit:
+                return mesh
+            if least > 0.9 * before:
+                break
+            before = least
+    return None
+
+
+def checks(graph: Graph) -> list[ops.Check]:
+    return [op for op, _ in graph.walk() if isinstance(op, ops.Check)]
+
+
+def enforce_checks(status: Array, graph: Graph, settings: Settings) -> None:
+    """Waits for the status of a run, and raises the finding of the check that failed in it, if one did."""
+    if text := host.text_of(np.asarray(status)):
+        enforce([next(each.finding for each in checks(graph) if str(each.finding).startswith(text))], settings)
+
+
+def review(
+    traced: Graph, planned: Graph, scale: Scale, settings: Settings, replan: Callable[[Graph], Graph]
+) -> list[Finding]:
+    found = [
+        *(check.finding for check in checks(traced) if check.is_certain),
+        *initial_values(traced),
+        *replication(planned, scale, settings.mesh),
+        *padding(traced),
+        *forced_reshards(traced, planned, scale, replan),
+    ]
+    return [
+        replace(
+            finding,
+            severity="error" if settings.strict and finding.code == REPLICATED_OP else finding.severity,
+            source=finding.source if finding.source.file else caller(),
+        )
+        for finding in found
+    ]
+
+
+def enforce(findings: Sequence[Finding], settings: Settings) -> None:
+    errors = [finding for finding in findings if finding.severity == "error"]
+    if faulty := [error for error in errors if error.code not in (REPLICATED_OP, MEMORY_LIMIT)]:
+        raise (IntegerOverflowError if faulty[0].code == INTEGER_OVERFLOW else AnnotationError)(faulty)
+    if gathers := [error for error in errors if error.code == REPLICATED_OP]:
+        raise ReplicationError(gathers)
+    if errors:
+        raise MemoryLimitError(errors)
+    for finding in findings:
+        category = ReplicationWarning if finding.code == REPLICATED_OP else PlanWarning
+        warnings.warn_explicit(str(finding), category, *finding.source)

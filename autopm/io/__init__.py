@@ -1,0 +1,1 @@
+"""Reads arguments from files and writes results to files, block by block."""

@@ -1,0 +1,1 @@
+"""Parallel functions under JAX's transformations, and their pytrees."""

@@ -1,0 +1,259 @@
+"""Real FFTs where a program has complex ones on real data: half the work, memory and traffic.
+
+The real part of `ifftn(Y)` is `irfftn(H)`, where H(k) = (Y(k) + conj Y(-k)) / 2 on half of the modes.
+That holds for any Y, so nothing is assumed about the user's kernels. It pays when Y is elementwise
+in transforms of real fields, whose values at -k are the conjugates of those at k.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from planner.comm.movement import Segment
+from planner.ir import make, ops
+from planner.ir.builder import Builder
+from planner.ir.tensor import Tensor, Type, category
+from planner.passes.rewriting import rewrites
+from planner.passes.vectorize.widening import repeated
+
+# For each dimension: whether it runs over wavenumbers, and if so over all or half of them.
+Modes = tuple[str, ...]
+OTHER, ALL, HALF = "", "all", "half"
+# A longer way from transform to transform is left as it is.
+MAX_OPS = 250
+# A mode that is its own mirror image has the imaginary part +0, and its conjugate -0. These treat both alike,
+CONTINUOUS = frozenset(
+    "abs add add_any complex conj convert_element_type cos cosh eq exp expm1 ge gt imag is_finite le lt mul ne "  # noqa: SIM905
+    "neg real select_n sin sinh square sub tanh".split()
+)
+# nor do these on real numbers, though on complex ones they have branch cuts.
+CONTINUOUS_IF_REAL = frozenset(["asinh", "atan", "erf", "log", "log1p", "logistic", "max", "min", "sqrt"])
+
+
+class _Unsuitable(Exception):
+    pass
+
+
+@rewrites(ops.Elementwise)
+def real_transforms(builder: Builder, op: ops.Elementwise) -> Tensor | None:
+    """`ifftn(g(fftn(x))).real` becomes `irfftn(h(rfftn(x)))`, for real x.
+
+    Exact for finite modes, if g is elementwise, has no branch cut, and does not tell +0 from -0.
+    """
+    if op.function not in ("real", "imag"):
+        return None
+    (x,) = op.inputs
+    if given := _given_part(builder, x, op.function):
+        return given
+    with contextlib.suppress(_Unsuitable):
+        return (
+            None
+            if builder.scale.is_small(x.size)
+            else _part_of_transform(builder, x, op.function, op.output.dtype)
+        )
+    return None
+
+
+def _given_part(builder: Builder, x: Tensor, name: str) -> Tensor | None:
+    """A part of a number that was put together from its parts; the other may then be dead code."""
+    if op := builder.made_by(x, ops.Transpose) or builder.made_by(x, ops.Reshape):
+        inner = _given_part(builder, op.inputs[0], name)
+        if inner and isinstance(op, ops.Transpose):
+            return make.transpose(builder, inner, op.permutation)
+        return inner and make.reshape(builder, inner, x.shape)
+    pair = builder.applied(x, "complex")
+    return pair.inputs[name == "imag"] if pair and pair.inputs[name == "imag"].shape == x.shape else None
+
+
+def _real_factor(builder: Builder, op: ops.Elementwise) -> tuple[Tensor, np.ndarray]:
+    """The operand and the constant of a product with, or quotient by, a real constant."""
+    for x, by in (op.inputs, op.inputs[::-1])[: 1 + (op.function == "mul")]:
+        value = builder.uniform_value(by)
+        if value is not None and value.imag == 0 and x.shape == op.output.shape:
+            return x, value.real if op.function == "mul" else 1 / value.real
+    raise _Unsuitable
+
+
+def _part_of_transform(builder: Builder, x: Tensor, name: str, dtype: np.dtype) -> Tensor:
+    if moved := builder.made_by(x, ops.Transpose):
+        return make.transpose(
+            builder, _part_of_transform(builder, moved.inputs[0], name, dtype), moved.permutation
+        )
+    if scaling := builder.applied(x, "mul", "div"):
+        inner, factor = _real_factor(builder, scaling)
+        return make.scaled(builder, _part_of_transform(builder, inner, name, dtype), factor)
+    fft = builder.made_by(x, ops.Fft)
+    if not fft or min(x.shape[dim] for dim in fft.axes) < 2:
+        raise _Unsuitable
+    for real in reversed(fft.axes):
+        modes = tuple(HALF if dim == real else ALL if dim in fft.axes else OTHER for dim in range(x.ndim))
+        halves = _Halves(builder)
+        if fft.transform in ("fft", "ifft") and halves.suits(fft.inputs[0], modes):
+            break
+    else:
+        raise _Unsuitable
+    here, opposite = (halves(fft.inputs[0], modes, mirrored) for mirrored in (False, True))
+    # A forward transform is the inverse of the mirrored modes, times their number.
+    count = 1 if fft.transform == "ifft" else math.prod(x.shape[dim] for dim in fft.axes)
+    pair = (here, opposite) if fft.transform == "ifft" else (opposite, here)
+    # `irfft` divides by that number. Half of its exponent is made up before and half after, to stay in range.
+    after = 2.0 ** (count.bit_length() // 2)
+    hermitian = _hermitian(builder, *pair, name == "imag", count / after / 2)
+    axes = [*(dim for dim in fft.axes if dim != real), real]
+    return make.scaled(builder, make.fft(builder, hermitian, "irfft", axes, Type(x.shape, dtype)), after)
+
+
+def _hermitian(builder: Builder, here: Tensor, opposite: Tensor, imaginary: bool, factor: float) -> Tensor:
+    both = make.apply(builder, "sub" if imaginary else "add", here, make.apply(builder, "conj", opposite))
+    return make.scaled(builder, both, -1j * factor if imaginary else factor)
+
+
+def _tells_zeros_apart(op: ops.Elementwise, signed: Sequence[bool]) -> bool:
+    """Whether the result may depend on the sign of a zero in the `signed` operands."""
+    is_real = all(category(tensor.dtype) != "complex" for tensor in op.inputs)
+    if op.function == "div":
+        return signed[1] and is_real
+    if op.function == "integer_pow" and op.primitive:
+        return op.primitive.params["y"] < 0 and is_real
+    return op.function not in CONTINUOUS and not (is_real and op.function in CONTINUOUS_IF_REAL)
+
+
+def _loses_signs(op: ops.Elementwise) -> bool:
+    is_even = op.function == "square" or (
+        op.function == "integer_pow" and op.primitive and op.primitive.params["y"] % 2 == 0
+    )
+    return (
+        op.function == "abs" or op.output.dtype == bool or bool(is_even and category(op.output.dtype) != "complex")
+    )
+
+
+def _as_real(builder: Builder, x: Tensor) -> Tensor | None:
+    """The real array that a complex one equals, if that shows. A gradient builds them from parts, by sums."""
+    if op := builder.applied(x, "neg", "add_any"):
+        terms = [_as_real(builder, term) for term in op.inputs]
+        if None in terms or any(term.shape != x.shape for term in op.inputs):
+            return None
+        return make.apply(builder, "neg" if len(terms) == 1 else "add", *filter(None, terms))
+    if not (op := builder.applied(x, "convert_element_type", "complex")):
+        return None
+    real, *imaginary = op.inputs
+    if real.dtype != np.finfo(x.dtype).dtype or not all(_is_zero(builder, each) for each in imaginary):
+        return None
+    return make.broadcast(builder, real, x.shape, range(real.ndim))
+
+
+def _is_zero(builder: Builder, x: Tensor) -> bool:
+    if op := builder.applied(x, "imag"):
+        return _as_real(builder, op.inputs[0]) is not None
+    if op := builder.applied(x, "neg", "mul"):
+        known = [builder.uniform_value(factor) for factor in op.inputs]
+        rest = [factor for factor, value in zip(op.inputs, known) if value is None or not np.isfinite(value)]
+        return len(rest) == 1 and _is_zero(builder, rest[0])
+    return builder.uniform_value(x) == 0
+
+
+class _Halves:
+    """A tensor over wavenumbers, on half of them or on their opposites."""
+
+    def __init__(self, builder: Builder) -> None:
+        self._builder = builder
+        self._signed: dict[tuple[Tensor, Modes], bool] = {}
+
+    def suits(self, tensor: Tensor, modes: Modes) -> bool:
+        """Whether the tensor is elementwise in transforms of real fields, with their last dimension halved."""
+        self._signed.clear()
+        self._fields = self._visited = 0
+        try:
+            self._has_signed_zeros(tensor, modes)
+        except _Unsuitable:
+            return False
+        return self._fields > 0
+
+    def _has_signed_zeros(self, tensor: Tensor, modes: Modes) -> bool:
+        """Whether its zeros may have other signs when made from half of the modes. Raises if it cannot be."""
+        if not any(modes) or (tensor, modes) in self._signed:
+            return self._signed.get((tensor, modes), False)
+        self._visited += 1
+        if self._visited > MAX_OPS:
+            raise _Unsuitable
+        op, signed = self._builder.makers.get(tensor), False
+        if isinstance(op, ops.Fft):
+            axes = tuple(dim for dim, mode in enumerate(modes) if mode)
+            if op.axes != axes or modes[axes[-1]] != HALF or not self._real_source(op):
+                raise _Unsuitable
+            self._fields, signed = self._fields + 1, True
+        elif (sources := self._sources(tensor, modes)) is not None:
+            each = [self._has_signed_zeros(*source) for source in sources]
+            signed = any(each)
+            if signed and isinstance(op, ops.Elementwise):
+                if _tells_zeros_apart(op, each):
+                    raise _Unsuitable
+                signed = not _loses_signs(op)
+        elif self._builder.scale.is_large(tensor.size) and self._host_value(tensor) is None:
+            raise _Unsuitable
+        self._signed[tensor, modes] = signed
+        return signed
+
+    def _real_source(self, op: ops.Fft) -> Tensor | None:
+        return _as_real(self._builder, op.inputs[0]) if op.transform in ("fft", "ifft") else None
+
+    def _host_value(self, tensor: Tensor) -> np.ndarray | None:
+        op = self._builder.made_by(tensor, ops.LargeConstant)
+        return op.value if op and isinstance(op.value, np.ndarray) else None
+
+    def _sources(self, tensor: Tensor, modes: Modes) -> list[tuple[Tensor, Modes]] | None:
+        op = self._builder.makers.get(tensor)
+        if op is None or len(op.outputs) != 1:
+            return None
+        if isinstance(op, ops.Elementwise | ops.Broadcast | ops.Transpose | ops.Lookup) and op.einsum:
+            labels, (output,) = op.einsum.inputs, op.einsum.outputs
+            by_label = dict(zip(output, modes))
+            return [(t, tuple(by_label.get(label, OTHER) for label in own)) for t, own in zip(op.inputs, labels)]
+        if isinstance(op, ops.Reshape) and [s for s in op.inputs[0].shape if s != 1] == [
+            s for s in tensor.shape if s != 1
+        ]:
+            long = (mode for mode, size in zip(modes, tensor.shape) if size != 1)
+            return [(op.inputs[0], tuple(OTHER if size == 1 else next(long) for size in op.inputs[0].shape))]
+        return None
+
+    def __call__(self, tensor: Tensor, modes: Modes, mirrored: bool) -> Tensor:
+        if not any(modes):
+            return tensor
+        known, key = self._builder.scopes[-1].known, (tensor, modes, mirrored)  # transforms share their kernels
+        if key not in known:
+            known[key] = (self._made(*key),)
+        return known[key][0]
+
+    def _made(self, tensor: Tensor, modes: Modes, mirrored: bool) -> Tensor:
+        builder = self._builder
+        shape = tuple(size // 2 + 1 if mode == HALF else size for size, mode in zip(tensor.shape, modes))
+        if fft := builder.made_by(tensor, ops.Fft):
+            field = self._real_source(fft)
+            assert field
+            half = make.fft(builder, field, "rfft", fft.axes, Type(shape, tensor.dtype))
+            if fft.transform == "ifft":
+                half = make.scaled(builder, half, 1 / math.prod(tensor.shape[dim] for dim in fft.axes))
+            return make.apply(builder, "conj", half) if mirrored != (fft.transform == "ifft") else half
+        if (sources := self._sources(tensor, modes)) is not None:
+            op = builder.makers[tensor]
+            return repeated(builder, op, [self(*source, mirrored) for source in sources], [shape])[0]
+        if (value := self._host_value(tensor)) is not None:
+            picks = (
+                -np.arange(n) % size if mode and mirrored else np.arange(n)
+                for n, size, mode in zip(shape, tensor.shape, modes)
+            )
+            return builder.constant(np.asarray(value)[np.ix_(*picks)].astype(tensor.dtype))
+        for dim, mode in enumerate(modes):
+            backwards = [Segment(0, 0, 0, 1), Segment(0, tensor.shape[dim] - 1, 1, shape[dim] - 1, -1)]
+            tensor = make.move(
+                builder,
+                [tensor],
+                dim,
+                shape[dim],
+                backwards if mode and mirrored else [Segment(0, 0, 0, shape[dim])],
+            )
+        return tensor

@@ -1,0 +1,1 @@
+"""Passes that fold, merge, hoist and remove ops."""
