@@ -319,7 +319,7 @@ def printer(params: dict[str, Any]) -> Callable[..., Any]:
 
 
 def platform_of(device: Any) -> str:
-    """Devices of both makers call their platform "gpu"."""
+    """Devices of both producers call their platform "gpu"."""
     if device.platform != "gpu":
         return device.platform
     described = f"{device!r} {device.client.platform_version}".lower()

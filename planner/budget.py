@@ -9,7 +9,7 @@ from typing import NamedTuple
 from planner.analysis.memory import Peak
 from planner.ir.findings import Alive
 from planner.ir.tensor import Source
-from planner.passes.rewriting import Thrift
+from planner.passes.rewriting import MemoryPolicy
 from planner.pipeline import Optimised, Partition
 
 # With fewer checkpoints than this a run takes so long that all other means come first.
@@ -27,13 +27,13 @@ class Attempt(NamedTuple):
 
 
 def as_compiled(
-    limit: float, plan: Callable[[Thrift], Attempt], steps: int, measure: Callable[[Attempt], int]
+    limit: float, plan: Callable[[MemoryPolicy], Attempt], steps: int, measure: Callable[[Attempt], int]
 ) -> Attempt:
     """As `within`, but the plan is measured, and XLA's figure decides. If it needs more, more is given up."""
     unforeseen = 0
 
-    def corrected(thrift: Thrift) -> Attempt:
-        found = plan(thrift)
+    def corrected(memory_policy: MemoryPolicy) -> Attempt:
+        found = plan(memory_policy)
         return found._replace(peak=found.peak.with_more(unforeseen))
 
     while (best := within(limit, corrected, steps)).peak_bytes <= limit:
@@ -46,26 +46,33 @@ def as_compiled(
     return best
 
 
-def within(limit: float, plan: Callable[[Thrift], Attempt], steps: int) -> Attempt:
+def within(limit: float, plan: Callable[[MemoryPolicy], Attempt], steps: int) -> Attempt:
     """The first plan that fits, from the fastest on, or else the leanest. No loop has more `steps`."""
-    again, tried = Thrift(recomputes=True), list[Attempt]()
+    again, tried = MemoryPolicy(recomputes=True), list[Attempt]()
     lean = replace(again, is_lean=True)
-    ladder = [Thrift(), replace(again, keeps_grids=True), again, replace(again, slots=FEW_SLOTS)]
-    for thrift in (*ladder, Thrift(is_lean=True), replace(lean, slots=FEW_SLOTS), replace(lean, slots=1)):
-        tried.append(plan(thrift))
+    ladder = [MemoryPolicy(), replace(again, keeps_grids=True), again, replace(again, slots=FEW_SLOTS)]
+    for memory_policy in (
+        *ladder,
+        MemoryPolicy(is_lean=True),
+        replace(lean, slots=FEW_SLOTS),
+        replace(lean, slots=1),
+    ):
+        tried.append(plan(memory_policy))
         if tried[-1].peak_bytes <= limit:
-            most = FEW_SLOTS if thrift.slots == 1 else steps
-            return _with_most_slots(limit, plan, thrift, most) if thrift.slots else tried[-1]
+            most = FEW_SLOTS if memory_policy.slots == 1 else steps
+            return _with_most_slots(limit, plan, memory_policy, most) if memory_policy.slots else tried[-1]
     return min(tried, key=lambda each: each.peak_bytes)
 
 
-def _with_most_slots(limit: float, plan: Callable[[Thrift], Attempt], thrift: Thrift, too_many: int) -> Attempt:
+def _with_most_slots(
+    limit: float, plan: Callable[[MemoryPolicy], Attempt], memory_policy: MemoryPolicy, too_many: int
+) -> Attempt:
     """Each slot takes about the same room, so a line through the last two plans finds the number."""
-    assert thrift.slots
-    slots, best = thrift.slots, plan(thrift)
+    assert memory_policy.slots
+    slots, best = memory_policy.slots, plan(memory_policy)
     guess = slots + 1
     while slots < guess < too_many:
-        found = plan(replace(thrift, slots=guess))
+        found = plan(replace(memory_policy, slots=guess))
         each = (found.peak_bytes - best.peak_bytes) / (guess - slots)
         if found.peak_bytes <= limit:
             slots, best = guess, found

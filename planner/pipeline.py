@@ -1,6 +1,6 @@
 """graph ─passes→ graph ─solve→ layouts ─rewrite→ ─regions→ ─validate→ the graph that is printed and emitted."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -8,6 +8,7 @@ from planner.analysis.validate import validate
 from planner.comm.costs import Costs
 from planner.ir import ops
 from planner.ir.graph import Graph
+from planner.lower.order import AFTER_LAYOUTS
 from planner.lower.reshards import rewrite
 from planner.passes import order
 from planner.passes.rewriting import Context
@@ -18,6 +19,7 @@ from planner.solver.solve import solve
 
 # Under a tight memory limit, a byte that is held counts so many times as much.
 LEAN = 16
+PASSES = {each.name: each for each in (*order.BEFORE_LAYOUTS, *AFTER_LAYOUTS)}
 
 
 class Optimised(NamedTuple):
@@ -33,6 +35,15 @@ class Partition(NamedTuple):
 
     graph: Graph
     cost: float
+
+
+def checked_names(names: Iterable[str]) -> frozenset[str]:
+    optional = [name for name, each in PASSES.items() if not each.is_required]
+    if unknown := [name for name in names if name not in optional]:
+        raise ValueError(
+            f"AUTOPM_SKIP_PASSES names {unknown[0]!r}. The passes that can be skipped are {', '.join(optional)}."
+        )
+    return frozenset(names)
 
 
 def optimise(graph: Graph, context: Context, skipped: Collection[str] = ()) -> Optimised:
@@ -54,9 +65,9 @@ def partition(
     """`arguments` and `results` dictate boundary layouts where they are not `None`."""
     candidates = Candidates(graph, target.mesh, context.scale, target.real_space)
     costs = Costs(target.mesh, context.scale)
-    if context.thrift.is_lean:
+    if context.memory_policy.is_lean:
         costs, target = replace(costs, waste=LEAN * costs.waste), replace(target, reach=0.0)
     solution = solve(graph, candidates, costs, target, arguments, results)
-    placed = order.run(order.AFTER_LAYOUTS, rewrite(graph, solution, candidates), context, skipped)
+    placed = order.run(AFTER_LAYOUTS, rewrite(graph, solution, candidates), context, skipped)
     validate(placed)
     return Partition(placed, float(solution.cost))

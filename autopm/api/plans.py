@@ -159,7 +159,7 @@ def plan_of(prepared: Prepared) -> Plan:
         record,
         arguments=record.arguments[traced:],
         constants=record.arguments[:traced] + record.constants,
-        savings=str(program.optimised.context.thrift),
+        savings=str(program.optimised.context.memory_policy),
         seconds=Seconds(*timing.seconds(graph, settings.mesh).tolist()) if settings.mesh.hardware else None,
     )
     placement = None

@@ -38,10 +38,9 @@ from planner.ir.graph import Graph
 from planner.ir.printer import show
 from planner.ir.tensor import Tensor
 from planner.lower.particles.region import ACCELERATOR_TILE, CPU_TILE
-from planner.passes import order
 from planner.passes.remat.segments import MAX_SEGMENTS
-from planner.passes.rewriting import Context, Thrift
-from planner.pipeline import Optimised, Partition, optimise, partition
+from planner.passes.rewriting import Context, MemoryPolicy
+from planner.pipeline import Optimised, Partition, checked_names, optimise, partition
 from planner.sharding.layout import Layout, Shape
 from planner.sharding.mesh import ProcessMesh
 from planner.sharding.scale import Scale
@@ -75,7 +74,7 @@ class Program:
         self.in_types = [var.aval for var in self.jaxpr.invars]
         self.out_types = [var.aval for var in self.jaxpr.outvars]
         self._agreed = False
-        self._attempts: dict[Thrift, Attempt] = {}
+        self._attempts: dict[MemoryPolicy, Attempt] = {}
         self._compiled: Program | None = None
         self.in_slabs: Program | None = None  # what stands for it inside a sampler's `jit`
         self.variant: Any = None  # what stands for it under JAX's transformations
@@ -102,21 +101,21 @@ class Program:
     def _context(self) -> Context:
         settings = self.settings
         max_tile = CPU_TILE if settings.platform == "cpu" else ACCELERATOR_TILE
-        helpers = jaxdecomp.delegate(settings), native.objection(settings)
+        helpers = jaxdecomp.delegate(settings), native.kernel_support(settings)
         return Context(
             self.imported.scale, settings.mesh, *helpers, max_tile, compat.MERGES_CONSTANTS, compat.embeds
         )
 
     @collector.paused()
-    def attempt(self, thrift: Thrift) -> Attempt:
+    def attempt(self, memory_policy: MemoryPolicy) -> Attempt:
         """The plan that gives up so much for memory. Where that changes nothing, an earlier one serves."""
-        if thrift not in self._attempts:
-            skipped = order.checked_names(self.settings.skipped)
-            optimised = optimise(self.imported.graph, replace(self._context, thrift=thrift), skipped)
-            alike = (each for other, each in self._attempts.items() if other.is_lean == thrift.is_lean)
+        if memory_policy not in self._attempts:
+            skipped = checked_names(self.settings.skipped)
+            optimised = optimise(self.imported.graph, replace(self._context, memory_policy=memory_policy), skipped)
+            alike = (each for other, each in self._attempts.items() if other.is_lean == memory_policy.is_lean)
             same = next((each for each in alike if show(each.optimised.graph) == show(optimised.graph)), None)
-            self._attempts[thrift] = same or self._partitioned(optimised)
-        return self._attempts[thrift]
+            self._attempts[memory_policy] = same or self._partitioned(optimised)
+        return self._attempts[memory_policy]
 
     def _partitioned(self, optimised: Optimised) -> Attempt:
         dictated = _dictated(self.imported.graph)
@@ -127,7 +126,7 @@ class Program:
     @cached_property
     def planned(self) -> Attempt:
         if (limit := self.settings.memory_limit) is None:
-            return self.attempt(Thrift())
+            return self.attempt(MemoryPolicy())
         steps = max([MAX_SEGMENTS, *(op.trips for op, _ in self.imported.graph.walk())])
         best = budget.as_compiled(limit, self.attempt, steps, self._as_compiled)
         self._attempts.clear()
@@ -184,7 +183,7 @@ class Program:
         """The peak on another mesh, with the same things given up."""
         target, devices = replace(self.settings.target, mesh=mesh), resolve(mesh, "auto")[1]
         other = self.with_settings(replace(self.settings, target=target, devices=devices))
-        return other.attempt(self.optimised.context.thrift).peak_bytes
+        return other.attempt(self.optimised.context.memory_policy).peak_bytes
 
     def _partition(
         self, graph: Graph, context: Context, arguments: Sequence[Layout | None], results: Sequence[Layout | None]

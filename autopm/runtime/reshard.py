@@ -12,13 +12,13 @@ from jax import Array, lax
 from autopm.runtime import blocks
 from autopm.runtime.combine import all_reduce, gather
 from autopm.runtime.routing import Router, ranks_by_sorting
-from planner.comm.reshard import Step
+from planner.comm.reshard import ReshardStep
 from planner.sharding.layout import Layout, Split, ceil_div, factors_of
 
 ROUTED_AT_ONCE = 2**16
 
 
-def take_step(block: Array, step: Step, is_cpu: bool = False) -> Array:
+def take_step(block: Array, step: ReshardStep, is_cpu: bool = False) -> Array:
     if step.kind == "all_reduce":
         return all_reduce(block, step.source.reduction, step.source.mesh, step.axes)
     if not block.size or not step.target.local_size:
@@ -31,7 +31,7 @@ def _shape(layout: Layout, data: Array) -> tuple[int, ...]:
     return (*layout.local_shape, *data.shape[len(layout.shape) :])
 
 
-def _recut(block: Array, step: Step, is_cpu: bool) -> Array:
+def _recut(block: Array, step: ReshardStep, is_cpu: bool) -> Array:
     """Unfolds the block so that the digits to cut and to join are dimensions of their own."""
     source, old, new = step.source, step.removed, step.added
     mesh, names = source.mesh, source.mesh.names(step.axes)
@@ -68,7 +68,7 @@ def _recut(block: Array, step: Step, is_cpu: bool) -> Array:
     return lax.slice_in_dim(block, 0, old.size, axis=place[old])
 
 
-def _permute(block: Array, step: Step) -> Array:
+def _permute(block: Array, step: ReshardStep) -> Array:
     mesh, axes = step.source.mesh, tuple(sorted(step.axes))
     devices = np.arange(mesh.parts(axes)).reshape([mesh.shape[axis] for axis in axes])
     senders, receivers = (
@@ -78,7 +78,7 @@ def _permute(block: Array, step: Step) -> Array:
     return lax.ppermute(block, mesh.names(axes), list(zip(senders, receivers)))
 
 
-def _route(block: Array, step: Step) -> Array:
+def _route(block: Array, step: ReshardStep) -> Array:
     """Any layout to any other: each element is asked of its owner."""
     source, target = step.source, step.target
     if max(source.shape) >= 2**31 or max(source.local_size, target.local_size) >= 2**31:

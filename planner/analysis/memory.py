@@ -19,7 +19,7 @@ from planner.ir import ops
 from planner.ir.findings import Alive
 from planner.ir.graph import Graph, Op
 from planner.ir.tensor import Source, Tensor, is_inexact
-from planner.lower.particles.region import Region
+from planner.kernel.launch import Launch
 from planner.lower.particles.strays import StrayExchange
 from planner.sharding.scale import SHORT
 
@@ -45,14 +45,16 @@ class Peak(NamedTuple):
 
 def peak_of(graph: Graph, donated: Sequence[int] = (), has_cufft: bool = False) -> Peak:
     spare, ends = [graph.inputs[i].local_bytes for i in donated], []
-    makers = {tensor: op for op in graph.ops for tensor in op.outputs}
+    producers = {tensor: op for op in graph.ops for tensor in op.outputs}
     for tensor in graph.outputs:
         if tensor.local_bytes in spare:
             spare.remove(tensor.local_bytes)
         else:
             ends.append(
                 Alive(
-                    makers[tensor].source if tensor in makers else Source(), tensor.local_bytes, f"result {tensor}"
+                    producers[tensor].source if tensor in producers else Source(),
+                    tensor.local_bytes,
+                    f"result {tensor}",
                 )
             )
     arguments = [Alive(Source(), tensor.local_bytes, f"argument {tensor}") for tensor in graph.inputs]
@@ -91,7 +93,7 @@ def _is_fused(op: Op) -> bool:
 def _doubtful(graph: Graph, peak: int, is_cpu: bool) -> set[Tensor]:
     """The fusible tensors that XLA may store all the same, of those that would add over half to the `peak`."""
     found: set[Tensor] = set()
-    makers = {op.output: op for op in graph.ops if _is_fused(op)}
+    producers = {op.output: op for op in graph.ops if _is_fused(op)}
     uses = Counter(tensor for op in graph.ops for tensor in set(op.reads))
     # A CPU's library does a long float sum together with plain arithmetic before it. Other reductions read memory.
     is_plain: dict[Tensor, bool] = {}
@@ -101,10 +103,10 @@ def _doubtful(graph: Graph, peak: int, is_cpu: bool) -> set[Tensor]:
             is_plain[op.output] = is_arithmetic and all(is_plain.get(tensor, True) for tensor in op.inputs)
             if uses[op.output] > 1 and not op.is_relabelling:
                 found.add(op.output)
-        elif isinstance(op, ops.Reduce) and is_cpu and op.inputs[0] in makers:
+        elif isinstance(op, ops.Reduce) and is_cpu and op.inputs[0] in producers:
             if op.how != "sum" or not is_plain[op.inputs[0]]:
                 found.add(op.inputs[0])
-        elif not isinstance(op, Region):
+        elif not isinstance(op, Launch):
             found.update(*(_doubtful(body, peak, is_cpu) for body in op.bodies))
     return {tensor for tensor in found if 2 * tensor.local_bytes > peak}
 
@@ -184,7 +186,7 @@ class _Estimate(NamedTuple):
         return peak
 
     def scratch(self, op: Op) -> list[Alive]:
-        if op.bodies and not isinstance(op, Region):
+        if op.bodies and not isinstance(op, Launch):
             carries = op.carries if isinstance(op, ops.Scan) else None
             return max((self.peak(body, _in_place(body, carries)) for body in op.bodies), key=_total)
         size = op.scratch_bytes()
@@ -213,8 +215,8 @@ def _stored_elsewhere(op: Op) -> set[Tensor]:
 
 def _not_overwritten(op: Op, dying: list[Alive], made: list[Alive]) -> list[Alive]:
     """Of the operands that nothing reads again, those whose place no result takes."""
-    if isinstance(op, Region):
-        made = [part for tensor, part in zip(op.results, made) if tensor in op.chains]
+    if isinstance(op, Launch):
+        made = [part for tensor, part in zip(op.outputs, made) if tensor in op.in_place_results]
     elif not (_is_fused(op) or op.works_in_place):
         return dying
     left = list(dying)
@@ -226,5 +228,5 @@ def _not_overwritten(op: Op, dying: list[Alive], made: list[Alive]) -> list[Aliv
 
 def _in_place(body: Graph, carries: int | None) -> set[Tensor]:
     """The results that go straight into their carries. A region still reads the old ones while it writes."""
-    copied = {tensor for op in body.ops if isinstance(op, Region | StrayExchange) for tensor in op.outputs}
+    copied = {tensor for op in body.ops if isinstance(op, Launch | StrayExchange) for tensor in op.outputs}
     return set(body.outputs[:carries]) - copied

@@ -29,7 +29,7 @@ class _Survey:
     def __init__(self, graph: Graph, scale: Scale, mesh: ProcessMesh) -> None:
         self.graph, self.scale, self.mesh = graph, scale, mesh
         self.trips = dict(graph.walk())
-        self.makers = {tensor: op for op in self.trips for tensor in op.outputs}
+        self.producers = {tensor: op for op in self.trips for tensor in op.outputs}
         self.groups = nx.utils.UnionFind()
         self.explained: set[Tensor] = set()
         for op in self.trips:
@@ -52,7 +52,9 @@ class _Survey:
         size = 0
         for tensor in dict.fromkeys(op.inputs):
             while (
-                (step := self.makers.get(tensor)) and isinstance(step, ops.Reshard) and step.name != "all_reduce"
+                (step := self.producers.get(tensor))
+                and isinstance(step, ops.Reshard)
+                and step.name != "all_reduce"
             ):
                 (tensor,) = step.inputs
                 size += 0 if self.scale.is_small(tensor.size) else sum(each.size for each in step.traffic)

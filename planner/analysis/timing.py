@@ -10,7 +10,7 @@ import numpy as np
 from planner.analysis.memory import stored
 from planner.ir import ops
 from planner.ir.graph import Graph, Op
-from planner.lower.particles.region import Region
+from planner.kernel.launch import Launch
 from planner.sharding.mesh import ProcessMesh
 
 # The share of a peak rate that real kernels and collectives reach.
@@ -30,7 +30,7 @@ def seconds(graph: Graph, mesh: ProcessMesh) -> np.ndarray:
     )
     total = total / EFFICIENCY + [0, 0, mesh.hardware.latency * sum(each.collectives for _, each in traffic)]
     for op in graph.ops:
-        if inside := [seconds(body, mesh) for body in op.bodies if not isinstance(op, Region)]:
+        if inside := [seconds(body, mesh) for body in op.bodies if not isinstance(op, Launch)]:
             total += max(inside, key=sum) if isinstance(op, ops.Cond) else op.trips * sum(inside)
     return total
 
@@ -44,7 +44,7 @@ def _leaving(op: Op, mesh: ProcessMesh) -> float:
 def _flops(op: Op) -> float:
     size = max((tensor.layout.local_size for tensor in (*op.inputs, *op.outputs)), default=0)
     match op:
-        case Region():
+        case Launch():
             return sum(map(_flops, op.bodies[0].ops))
         case ops.Fft():
             points = math.prod(max(op.inputs[0].shape[axis], op.output.shape[axis]) for axis in op.axes)
@@ -64,7 +64,7 @@ def _bytes(op: Op, read: Iterable[int]) -> float:
     """Read and written."""
     plain = sum(read) + sum(tensor.local_bytes for tensor in op.outputs)
     match op:
-        case Region():
+        case Launch():
             visits = (
                 each
                 for each in op.bodies[0].ops

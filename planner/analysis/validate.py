@@ -6,7 +6,7 @@ from planner.ir import ops
 from planner.ir.dims import Einsum
 from planner.ir.graph import Graph, Op
 from planner.ir.tensor import Tensor
-from planner.lower.particles.region import Region
+from planner.kernel.launch import Launch
 from planner.lower.particles.strays import StrayExchange
 from planner.sharding.layout import Layout, digits_fit
 from planner.solver import strategies
@@ -32,7 +32,7 @@ def _check(graph: Graph, outer: set[Tensor], in_region: bool) -> None:
         if faults:
             raise InvalidPlan(f"{op.source}: the plan for {op.name} is invalid: {faults[0]}. Please report this.")
         for body in op.bodies:
-            _check(body, known, isinstance(op, Region))
+            _check(body, known, isinstance(op, Launch))
         known.update(op.outputs)
 
 

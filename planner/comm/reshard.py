@@ -11,7 +11,7 @@ from planner.sharding.layout import Layout, Split, ceil_div, digits_fit, in_orde
 from planner.sharding.mesh import Axes
 
 
-class Step(NamedTuple):
+class ReshardStep(NamedTuple):
     """`kind` is all_reduce, slice, all_to_all, permute, all_gather or route.
 
     A slice cuts along the digit `added`, a gather joins along `removed`, and an all_to_all does both.
@@ -37,14 +37,14 @@ class Step(NamedTuple):
 
 
 @lru_cache(maxsize=2**15)
-def steps_between(source: Layout, target: Layout) -> tuple[Step, ...]:
-    first = (Step("all_reduce", source, source.settled, source.partial),) if source.partial else ()
+def steps_between(source: Layout, target: Layout) -> tuple[ReshardStep, ...]:
+    first = (ReshardStep("all_reduce", source, source.settled, source.partial),) if source.partial else ()
     source = source.settled
     direct = _direct(source, target, detours=len(source.splits))
-    return (*first, *(direct if direct is not None else [Step("route", source, target, source.axes)]))
+    return (*first, *(direct if direct is not None else [ReshardStep("route", source, target, source.axes)]))
 
 
-def _direct(layout: Layout, target: Layout, detours: int) -> list[Step] | None:
+def _direct(layout: Layout, target: Layout, detours: int) -> list[ReshardStep] | None:
     steps = []
     while layout != target:
         if step := next(_advances(layout, target), None):
@@ -75,33 +75,33 @@ def _changed(layout: Layout, without: tuple[Split, ...], added: tuple[Split, ...
     return layout.with_splits([*(split for split in layout.splits if split not in without), *added])
 
 
-def _advances(layout: Layout, target: Layout) -> Iterator[Step]:
+def _advances(layout: Layout, target: Layout) -> Iterator[ReshardStep]:
     """Steps that bring `layout` nearer to `target`; those that shrink the block come first."""
     spare = list(_runs(layout, target))
     missing = [new for new, _ in _runs(target, layout) if digits_fit(layout.shape, (*layout.splits, new))]
     for new in missing:
         if set(new.axes).isdisjoint(layout.axes):
-            yield Step("slice", layout, _changed(layout, (), (new,)), new.axes, added=new)
+            yield ReshardStep("slice", layout, _changed(layout, (), (new,)), new.axes, added=new)
     for new in missing:
         for old, run in spare:
             if old.axes == new.axes:
-                yield Step("all_to_all", layout, _changed(layout, run, (new,)), new.axes, old, new)
+                yield ReshardStep("all_to_all", layout, _changed(layout, run, (new,)), new.axes, old, new)
     if _pattern(layout) == _pattern(target) and set(layout.axes) == set(target.axes):
-        yield Step("permute", layout, target, layout.axes)
+        yield ReshardStep("permute", layout, target, layout.axes)
     for old, run in spare:
         if set(old.axes).isdisjoint(target.axes):
-            yield Step("all_gather", layout, _changed(layout, run, ()), old.axes, removed=old)
+            yield ReshardStep("all_gather", layout, _changed(layout, run, ()), old.axes, removed=old)
 
 
 def _pattern(layout: Layout) -> list[tuple[int, ...]]:
     return [(s.dim, s.stride, s.size, layout.mesh.parts(s.axes)) for s in in_order(layout.splits)]
 
 
-def _detours(layout: Layout, target: Layout) -> Iterator[Step]:
+def _detours(layout: Layout, target: Layout) -> Iterator[ReshardStep]:
     """Park a split that is in the way on a dimension that neither layout splits."""
     for old, run in _runs(layout, target):
         for dim, size in enumerate(layout.shape):
             idle = not layout.splits_of(dim) and not target.splits_of(dim)
             if idle and size >= layout.mesh.parts(old.axes):
                 new = Split(dim, 1, size, old.axes)
-                yield Step("all_to_all", layout, _changed(layout, run, (new,)), old.axes, old, new)
+                yield ReshardStep("all_to_all", layout, _changed(layout, run, (new,)), old.axes, old, new)

@@ -46,13 +46,13 @@ class Scope:
 class Builder:
     """`builder.add(ops.Transpose((1, 0)), [x], [Type((8, 4), x.dtype)])` appends an op and returns its results.
 
-    New ops take their name and line from `place`, and are offered to the `tidying` rules first.
+    New ops take their name and line from `place`, and are offered to the `canonicalizers` rules first.
     """
 
-    def __init__(self, scale: Scale, tidying: Sequence[Rule] = ()) -> None:
-        self.scale, self.place, self._tidying = scale, Place(), tidying
+    def __init__(self, scale: Scale, canonicalizers: Sequence[Rule] = ()) -> None:
+        self.scale, self.place, self._canonicalizers = scale, Place(), canonicalizers
         self.scopes = [Scope()]
-        self.makers: dict[Tensor, Op] = {}
+        self.producers: dict[Tensor, Op] = {}
         self.values: dict[Tensor, np.ndarray] = {}
         self._constants: dict[Hashable, Tensor] = {}
 
@@ -60,11 +60,11 @@ class Builder:
         name, source, origin, chunk = self.place
         outputs = tuple(Tensor(tuple(map(int, shape)), dtype) for shape, dtype in results)
         place = {"name": name or op.kind, "source": source, "origin": origin, "chunk": chunk}
-        return self.tidied(op.but(inputs=tuple(inputs), outputs=outputs, **({} if op.name else place)))
+        return self.canonicalized(op.but(inputs=tuple(inputs), outputs=outputs, **({} if op.name else place)))
 
-    def tidied(self, op: Op) -> Sequence[Tensor]:
+    def canonicalized(self, op: Op) -> Sequence[Tensor]:
         """Appends a finished op, or whatever simpler the rules make of it."""
-        for rule in self._tidying:
+        for rule in self._canonicalizers:
             if (simpler := rule(self, op)) is not None:
                 return simpler
         return self.append(op)
@@ -81,7 +81,7 @@ class Builder:
         elif op.is_shareable and not op.effectful and not op.bodies:
             scope.known.setdefault((op.key, op.inputs), op.outputs)
         scope.ops.append(op)
-        self.makers.update(dict.fromkeys(op.outputs, op))
+        self.producers.update(dict.fromkeys(op.outputs, op))
         return op.outputs
 
     def earlier(self, op: Op) -> tuple[Tensor, ...] | None:
@@ -105,18 +105,18 @@ class Builder:
         made = op.but(outputs=(Tensor(*kind, parameter=True),), name="constant", source=self.place.source)
         return self.append(made)[0]
 
-    def made_by(self, tensor: Tensor, kind: type[AnOp]) -> AnOp | None:
-        op = self.makers.get(tensor)
+    def produced_by(self, tensor: Tensor, kind: type[AnOp]) -> AnOp | None:
+        op = self.producers.get(tensor)
         return op if isinstance(op, kind) else None
 
     def applied(self, tensor: Tensor, *functions: str) -> ops.Elementwise | None:
-        """The tensor's maker, if it applies one of these elementwise functions."""
-        op = self.made_by(tensor, ops.Elementwise)
+        """The tensor's producer, if it applies one of these elementwise functions."""
+        op = self.produced_by(tensor, ops.Elementwise)
         return op if op and op.function in functions else None
 
     def uniform_value(self, tensor: Tensor) -> np.ndarray | None:
         """The one value that all of the tensor is known to have."""
-        while op := self.made_by(tensor, ops.Broadcast) or self.made_by(tensor, ops.Reshape):
+        while op := self.produced_by(tensor, ops.Broadcast) or self.produced_by(tensor, ops.Reshape):
             (tensor,) = op.inputs
         value = self.values.get(tensor)
         if value is None or not value.size or value.tobytes() != value.flat[0].tobytes() * value.size:

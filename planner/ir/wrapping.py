@@ -63,7 +63,7 @@ class _Analysis:
         self.scale, self.found = scale, Wrapping({}, {})
         self.ranges: dict[Tensor, Range] = {}
         self.suspects: dict[Tensor, tuple[Op, ...]] = {}  # the ops on the way to a tensor that may have wrapped
-        self.makers = {tensor: op for op, _ in graph.walk() for tensor in op.outputs}
+        self.producers = {tensor: op for op, _ in graph.walk() for tensor in op.outputs}
         self.users: dict[Tensor, list[Op]] = defaultdict(list)
         for op, _ in graph.walk():
             for tensor in op.reads:
@@ -207,18 +207,18 @@ class _Analysis:
         else:
             return None
         for cells, weights in (factors, factors[::-1]) if factors and _is_integer(op.output) else ():
-            while isinstance(maker := self.makers.get(weights), ops.Broadcast | ops.Reshape):
-                (weights,) = maker.inputs
-            if isinstance(maker, ops.Constant) and 0 < maker.value.size == terms <= SHORT:
+            while isinstance(producer := self.producers.get(weights), ops.Broadcast | ops.Reshape):
+                (weights,) = producer.inputs
+            if isinstance(producer, ops.Constant) and 0 < producer.value.size == terms <= SHORT:
                 if self.used(cells).is_hash:
                     return Range(is_hash=True)
                 if isinstance(op, ops.Reduce):
-                    self.suspects[op.inputs[0]] = (self.makers[op.inputs[0]],)
-                return functools.reduce(Range.plus, map(self.used(cells).scaled, maker.value.ravel().tolist()))
+                    self.suspects[op.inputs[0]] = (self.producers[op.inputs[0]],)
+                return functools.reduce(Range.plus, map(self.used(cells).scaled, producer.value.ravel().tolist()))
         return None
 
     def operands(self, tensor: Tensor, function: str) -> tuple[Tensor, ...]:
-        op = self.makers.get(tensor)
+        op = self.producers.get(tensor)
         return op.inputs if isinstance(op, ops.Elementwise) and op.function == function else ()
 
     def elementwise(self, op: ops.Elementwise) -> Range:
@@ -283,7 +283,7 @@ class _Analysis:
 
     def tests_sign(self, flag: Tensor, x: Tensor, depth: int = 4) -> bool:
         """Whether the flag is made from `x < 0`."""
-        op = self.makers.get(flag)
+        op = self.producers.get(flag)
         if not depth or not isinstance(op, ops.Elementwise):
             return False
         if op.function == "lt":

@@ -16,11 +16,11 @@ from planner.kernel.program import (
     Apply,
     Buffer,
     Column,
+    Instruction,
+    KernelProgram,
     Literal,
     Load,
     Paint,
-    RowProgram,
-    Step,
     Store,
     Value,
     index_type,
@@ -54,23 +54,23 @@ class Table:
 class Kernel(NamedTuple):
     """A program, and the names of the arrays that it reads, stores and paints."""
 
-    program: RowProgram
+    program: KernelProgram
     operands: tuple[Hashable, ...]
     stores: tuple[Hashable, ...]
     paints: tuple[Hashable, ...]
 
 
-class Draft:
-    """`draft.apply("add", x, draft.like(1, x))` adds a step, unless an equal or simpler one will do."""
+class KernelBuilder:
+    """`builder.apply("add", x, builder.like(1, x))` adds a step, unless an equal or simpler one will do."""
 
     def __init__(self, merges_constants: bool = False) -> None:
-        self.steps: list[Step] = []
-        self._numbers: dict[Step, Value] = {}
+        self.steps: list[Instruction] = []
+        self._numbers: dict[Instruction, Value] = {}
         self._applied: dict[Hashable, Value] = {}
         self._operands: dict[tuple[Hashable, Buffer], int] = {}
         self._identities = Identities(self.steps, self.literal, self.apply, merges_constants)
 
-    def add(self, step: Step) -> Value:
+    def add(self, step: Instruction) -> Value:
         if step not in self._numbers:
             self._numbers[step] = len(self.steps)
             self.steps.append(step)
@@ -182,7 +182,7 @@ class Draft:
         given |= self._tabled([value for value in order if value not in given])
         operands: dict[int, int] = {}
         numbers: dict[Value, int] = {}
-        steps: list[Step] = []
+        steps: list[Instruction] = []
 
         def place(value: Value) -> int:
             if value not in numbers:
@@ -200,7 +200,7 @@ class Draft:
         for value in order:
             place(value)
         named = [list(self._operands)[operand] for operand in operands]
-        program = RowProgram(
+        program = KernelProgram(
             rows,
             tuple(buffer for _, buffer in named),
             tuple(steps),

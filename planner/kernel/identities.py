@@ -14,7 +14,7 @@ import numpy as np
 
 from planner.ir.exact import EXACT
 from planner.ir.tensor import category
-from planner.kernel.program import Apply, Coordinate, Literal, Step, Value
+from planner.kernel.program import Apply, Coordinate, Instruction, Literal, Value
 
 
 class Identities:
@@ -22,7 +22,7 @@ class Identities:
 
     def __init__(
         self,
-        steps: Sequence[Step],
+        steps: Sequence[Instruction],
         literal: Callable[[Any, Any], Value],
         apply: Callable[..., Value],
         merges_constants: bool,

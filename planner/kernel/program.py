@@ -103,7 +103,7 @@ class Apply:
         return " ".join([self.function, *(f"%{operand}" for operand in self.operands)]) + shown
 
 
-Step = Literal | Coordinate | Column | Load | Apply
+Instruction = Literal | Coordinate | Column | Load | Apply
 
 
 class Store(NamedTuple):
@@ -125,7 +125,7 @@ class Paint(NamedTuple):
     values: tuple[Value, ...]
 
 
-def operands_of(step: Step) -> tuple[Value, ...]:
+def operands_of(step: Instruction) -> tuple[Value, ...]:
     return step.operands if isinstance(step, Apply) else (step.offset,) if isinstance(step, Load) else ()
 
 
@@ -140,7 +140,7 @@ def index_type(size: int) -> np.dtype:
 
 
 @dataclass(frozen=True)
-class RowProgram:
+class KernelProgram:
     """Takes the `operands` and a grid for each paint; gives a result for each store, then the grids.
 
     Rows for which the `guard` is false may be skipped: they paint nothing, and nobody uses what they store.
@@ -148,7 +148,7 @@ class RowProgram:
 
     rows: int
     operands: tuple[Buffer, ...]
-    steps: tuple[Step, ...]
+    steps: tuple[Instruction, ...]
     stores: tuple[Store, ...]
     paints: tuple[Paint, ...]
     guard: Value | None = None

@@ -11,6 +11,7 @@ from planner.ir import ops
 from planner.ir.graph import Graph, Op, needed
 from planner.ir.rows import RowOp
 from planner.ir.tensor import Tensor
+from planner.kernel.launch import Launch
 from planner.lower.particles.finder import Finder, Found, is_anchor, searches
 from planner.lower.particles.region import Region
 from planner.lower.particles.rounding import rounded_in_two_ways
@@ -42,18 +43,19 @@ class _Former:
     def __init__(self, context: Context, left_to_xla: set[Tensor], alone: bool = False) -> None:
         self.left_to_xla = left_to_xla
         self.context, self.scale, self.alone = context, context.scale, alone
-        self.free: dict[Tensor, Op] = {}  # the makers of tensors that are made from small ones alone
+        self.free: dict[Tensor, Op] = {}  # the producers of tensors that are made from small ones alone
         self.constants: dict[Tensor, np.ndarray] = {}
 
-    def objection(self, op: Op) -> str:
-        return self.context.objection(op) if self.context.objection and isinstance(op, RowOp) else ""
+    def unsupported_reason(self, op: Op) -> str:
+        support = self.context.kernel_support
+        return support.unsupported_reason(op) if support and isinstance(op, RowOp) else ""
 
     def formed(self, graph: Graph) -> Graph:
         steps, searching = [], set() if self.alone else searches(graph.ops, self.scale)
         for op in graph.ops:
             if isinstance(op, ops.Constant):
                 self.constants[op.output] = op.value
-            elif op.bodies and not isinstance(op, Region):
+            elif op.bodies and not isinstance(op, Launch):
                 op = op.but(bodies=tuple(map(self.formed, op.bodies)))
             elif op.works_by_rows and (op.einsum or not isinstance(op, ops.Indexing)) and not self.alone:
                 made_from_little = all(t in self.free or self.scale.is_small(t.size) for t in op.inputs)
@@ -73,7 +75,7 @@ class _Former:
         while True:
             free = {tensor: op for tensor, op in self.free.items() if op not in notes}
             found = Finder(steps, results, self.scale, free, outside | set(notes), anchors).regions()
-            refused = {op: why for each in found for op in each.narrow if (why := self.objection(op))}
+            refused = {op: why for each in found for op in each.narrow if (why := self.unsupported_reason(op))}
             if not refused:
                 break
             notes |= refused
@@ -82,8 +84,8 @@ class _Former:
 
     def region(self, found: Found) -> Op:
         body, lead = found.body, found.lead
-        why = next((f"{why}, at {op.source}" for op in body.ops if (why := self.objection(op))), "")
-        is_native = self.context.objection is not None and not why
+        why = next((f"{why}, at {op.source}" for op in body.ops if (why := self.unsupported_reason(op))), "")
+        is_native = self.context.kernel_support is not None and not why
         return Region(
             found.views,
             {tensor: self.constants[tensor] for tensor in body.inputs if tensor in self.constants},
@@ -104,12 +106,12 @@ class _Former:
 
 def _in_order(steps: Sequence[Op], regions: Sequence[Op]) -> list[Op]:
     """The ops in their old order, except that a region brings forward all that it needs."""
-    makers = {tensor: op for op in (*steps, *regions) for tensor in op.outputs}
+    producers = {tensor: op for op in (*steps, *regions) for tensor in op.outputs}
     done: dict[Op, None] = {}
     for op in steps:
-        stack = [makers[op.outputs[0]] if op.outputs else op]
+        stack = [producers[op.outputs[0]] if op.outputs else op]
         while stack:
-            waiting = [makers[t] for t in stack[-1].reads if t in makers and makers[t] not in done]
+            waiting = [producers[t] for t in stack[-1].reads if t in producers and producers[t] not in done]
             if waiting:
                 stack += reversed(waiting)
             else:

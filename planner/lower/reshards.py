@@ -35,7 +35,7 @@ class _Rewriter:
         self.depth: dict[Tensor, int] = {}  # of the placed tensors that are in scope
         self.widened: dict[tuple[Tensor, Halo], Tensor] = {}
         self.unfolded: dict[Tensor, tuple[Any, Tensor, Tensor]] = {}
-        self.makers: dict[Tensor, Op] = {}
+        self.producers: dict[Tensor, Op] = {}
         self.signed = signed_sums(graph)
         everything = [op for op, _ in graph.walk()]
         results = (t for body in (graph, *(b for op in everything for b in op.bodies)) for t in body.outputs)
@@ -70,14 +70,14 @@ class _Rewriter:
             self.depth[placed] = len(self.scopes) - 1
             self.versions[tensor] = {placed.layout: placed}
         for op in graph.ops:
-            self.makers.update(dict.fromkeys(op.outputs, op))
+            self.producers.update(dict.fromkeys(op.outputs, op))
             if op in self.remakes:
                 for strategy in self.remakes[op]:
                     self.place(op, 0, strategy)
             else:
                 self.place(op, *self.solution.strategies[op])
         ends = zip(graph.outputs, self.solution.results[graph])
-        outputs = tuple(self.fetch(tensor, layout, self.makers.get(tensor, owner)) for tensor, layout in ends)
+        outputs = tuple(self.fetch(tensor, layout, self.producers.get(tensor, owner)) for tensor, layout in ends)
         made, _ = self.scopes.pop()
         for tensor in (*inputs, *(tensor for op in made for tensor in op.outputs)):
             del self.depth[tensor]

@@ -11,6 +11,7 @@ from planner.comm.parcels import Rounds
 from planner.comm.traffic import Traffic
 from planner.ir.graph import Graph, Op
 from planner.ir.tensor import Tensor
+from planner.kernel.launch import Launch
 from planner.kernel.program import index_type
 from planner.lower.particles.home import DESTINATIONS, HomeRows, destination_type
 from planner.lower.particles.region import Region
@@ -35,7 +36,7 @@ def route_strays(graph: Graph, context: Context) -> Graph:
     """
     steps = [
         op.but(bodies=tuple(route_strays(body, context) for body in op.bodies))
-        if op.bodies and not isinstance(op, Region)
+        if op.bodies and not isinstance(op, Launch)
         else op
         for op in graph.ops
     ]
@@ -63,7 +64,9 @@ class _Leak(NamedTuple):
         if (share := rows.leaky()[0].halo.strays) is not None:
             wanted = min(wanted, max(ceil_div(wanted, 8), int(share * region.rows / EXPECTED_ROUNDS)))
         rounds = Rounds(region.mesh, rows.rings, wanted)
-        kernels = (rows.draft.kernel(region.rows, {DESTINATIONS: rows.destinations(d)}, {}) for d in (False, True))
+        kernels = (
+            rows.builder.kernel(region.rows, {DESTINATIONS: rows.destinations(d)}, {}) for d in (False, True)
+        )
         return cls(rounds, rows.can_scatter, *((each, rounds, region.is_native) for each in kernels))
 
 

@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from planner.ir.graph import Graph
-from planner.lower.regions import form_regions, lone_regions
-from planner.lower.strays import route_strays
 from planner.passes.fft.delegation import delegate_transforms
 from planner.passes.fft.long_transforms import fold_long_transforms
 from planner.passes.fft.real_transforms import real_transforms
@@ -38,7 +36,7 @@ from planner.passes.simplify.merging import (
     transform_in_place,
 )
 from planner.passes.simplify.prune import prune
-from planner.passes.vectorize.counted import uncount
+from planner.passes.vectorize.counted import loop_to_scan
 from planner.passes.vectorize.maps import split_maps
 from planner.passes.vectorize.padding import trim_padding
 from planner.passes.vectorize.pieces import join_pieces
@@ -58,7 +56,7 @@ BEFORE_LAYOUTS = (
     simplify_scans,
     mask_products,
     unroll_stencils,
-    uncount,
+    loop_to_scan,
     unchunk,
     split_maps,
     shift_stencils,
@@ -84,26 +82,17 @@ BEFORE_LAYOUTS = (
     prune,
     serialise_transforms,
 )
-AFTER_LAYOUTS = (form_regions, lone_regions, route_strays)
 # These hold more at once to save time.
-LAVISH = (hoist_invariants, share_inverse_passes, share_forward_passes)
-PASSES = {each.name: each for each in (*BEFORE_LAYOUTS, *AFTER_LAYOUTS)}
-
-
-def checked_names(names: Iterable[str]) -> frozenset[str]:
-    optional = [name for name, each in PASSES.items() if not each.is_required]
-    if unknown := [name for name in names if name not in optional]:
-        raise ValueError(
-            f"AUTOPM_SKIP_PASSES names {unknown[0]!r}. The passes that can be skipped are {', '.join(optional)}."
-        )
-    return frozenset(names)
+MEMORY_HUNGRY = (hoist_invariants, share_inverse_passes, share_forward_passes)
 
 
 def run(passes: Sequence[Pass], graph: Graph, context: Context, skipped: Collection[str] = ()) -> Graph:
     passes = [
-        each for each in passes if each.name not in skipped and not (context.thrift.is_lean and each in LAVISH)
+        each
+        for each in passes
+        if each.name not in skipped and not (context.memory_policy.is_lean and each in MEMORY_HUNGRY)
     ]
-    context = replace(context, tidying=tuple(each.tidying for each in passes if each.tidying))
+    context = replace(context, canonicalizers=tuple(each.canonicalizer for each in passes if each.canonicalizer))
     for each in passes:
         graph = each(graph, context)
     return graph

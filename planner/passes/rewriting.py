@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from planner.ir.builder import AnOp, Builder, Place, Rule
 from planner.ir.graph import Graph, Op
 from planner.ir.tensor import Tensor
-from planner.lower.particles.region import CPU_TILE, Objection
+from planner.kernel.support import KernelSupport
 from planner.sharding.mesh import ProcessMesh
 from planner.sharding.scale import Scale
 from planner.words import counted
@@ -23,7 +23,7 @@ class Delegate(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Thrift:
+class MemoryPolicy:
     """What is given up for memory.
 
     If it `recomputes`, a gradient makes its residuals again, though it `keeps_grids` at first. It stores each
@@ -51,35 +51,35 @@ class Thrift:
 
 @dataclass(frozen=True)
 class Context:
-    """What a pass may know beside the graph. The `tidying` rules see every op that it adds or changes.
+    """What a pass may know beside the graph. The `canonicalizers` rules see every op that it adds or changes.
 
-    `objection` says why the kernel generator cannot hold an op; it is `None` if XLA runs all regions.
+    `kernel_support` says what generated kernels can compute; it is `None` if XLA runs all regions.
     `embeds` says whether `jit` would fold a constant of so many elements and bytes.
     """
 
     scale: Scale
     mesh: ProcessMesh
     delegate: Delegate | None = None
-    objection: Objection | None = None
-    max_tile: int = CPU_TILE
+    kernel_support: KernelSupport | None = None
+    max_tile: int = 4096
     merges_constants: bool = False
     embeds: Callable[[int, int], bool] = lambda size, nbytes: False
-    thrift: Thrift = field(default_factory=Thrift)
-    tidying: tuple[Rule, ...] = ()
+    memory_policy: MemoryPolicy = field(default_factory=MemoryPolicy)
+    canonicalizers: tuple[Rule, ...] = ()
 
 
 @dataclass(frozen=True)
 class Pass:
     """A function from graph to graph. One that `is_required` cannot be switched off.
 
-    The `rule` of a tidying pass also applies to whatever later passes add.
+    The `rule` of a canonicalizers pass also applies to whatever later passes add.
     """
 
     name: str
     doc: str
     run: Callable[[Graph, Context], Graph]
     is_required: bool = False
-    tidying: Rule | None = field(default=None, repr=False)
+    canonicalizer: Rule | None = field(default=None, repr=False)
 
     def __call__(self, graph: Graph, context: Context) -> Graph:
         return self.run(graph, context)
@@ -90,7 +90,7 @@ def graph_pass(run: Callable[[Graph, Context], Graph], required: bool = False) -
 
 
 def rewrites(
-    kind: type[AnOp], tidies: bool = False, required: bool = False
+    kind: type[AnOp], canonicalizes: bool = False, required: bool = False
 ) -> Callable[[Callable[[Builder, AnOp], Any]], Pass]:
     """Makes a pass of `rule(builder, op)`, which adds what replaces an op of this class and returns its results.
 
@@ -106,14 +106,14 @@ def rewrites(
             applies = any(isinstance(op, kind) for op, _ in graph.walk())
             return rewritten(graph, context, rule, kind) if applies else graph
 
-        return Pass(own.__name__, own.__doc__ or "", run, required, rule if tidies else None)
+        return Pass(own.__name__, own.__doc__ or "", run, required, rule if canonicalizes else None)
 
     return decorate
 
 
 def rewritten(graph: Graph, context: Context, rule: Rule, kind: type[Op] = Op) -> Graph:
     """Offers each op of this class to the rule, after those before it and those in its bodies."""
-    builder, env = Builder(context.scale, context.tidying), dict[Tensor, Tensor]()
+    builder, env = Builder(context.scale, context.canonicalizers), dict[Tensor, Tensor]()
 
     def replay(graph: Graph) -> Graph:
         scope = builder.scopes[-1]
@@ -131,7 +131,7 @@ def rewritten(graph: Graph, context: Context, rule: Rule, kind: type[Op] = Op) -
             op = old if is_same else old.but(inputs=inputs, bodies=tuple(bodies))
             builder.place = Place.of(op)
             if (made := rule(builder, op)) is None:
-                made = builder.append(op) if is_same else builder.tidied(op)
+                made = builder.append(op) if is_same else builder.canonicalized(op)
             if made is not op.outputs:
                 env.update(zip(op.outputs, made, strict=True))
         outputs = tuple(env.get(tensor, tensor) for tensor in graph.outputs)

@@ -18,18 +18,20 @@ def network(plan: PlanRecord) -> nx.MultiDiGraph:
     It has no cycles: data flows through the bodies of a loop, branch or region and then into its op.
     """
     graph: nx.MultiDiGraph = nx.MultiDiGraph(name=plan.name, mesh=plan.mesh)
-    makers: dict[int, Hashable] = {}
+    producers: dict[int, Hashable] = {}
     reads: list[tuple[TensorRecord, Hashable]] = []
     for kind, ports in (("argument", plan.arguments), ("constant", plan.constants)):
         for port in ports:
             graph.add_node(port.name, type=kind, tensor=port.tensor)
-            makers[port.tensor.id] = port.name
+            producers[port.tensor.id] = port.name
     for op in plan.ops:
         graph.add_node(op.id, type=op.type, source=str(op.source), op=op)
-        makers |= {tensor.id: op.id for tensor in op.outputs}
+        producers |= {tensor.id: op.id for tensor in op.outputs}
         for body in op.bodies:
-            makers |= {
-                inner.id: makers[outer.id] for inner, outer in zip(body.inputs, op.inputs) if outer.id in makers
+            producers |= {
+                inner.id: producers[outer.id]
+                for inner, outer in zip(body.inputs, op.inputs)
+                if outer.id in producers
             }
             reads += [(tensor, op.id) for tensor in body.outputs]
         reads += [(tensor, op.id) for tensor in op.inputs]
@@ -37,9 +39,9 @@ def network(plan: PlanRecord) -> nx.MultiDiGraph:
         graph.add_node(port.name, type="result", tensor=port.tensor)
         reads.append((port.tensor, port.name))
     for tensor, reader in reads:
-        if tensor.id in makers:
+        if tensor.id in producers:
             facts = {"tensor": tensor, "dims_mapping": tensor.dims_mapping, "bytes": tensor.local_bytes}
-            graph.add_edge(makers[tensor.id], reader, tensor.id, **facts)
+            graph.add_edge(producers[tensor.id], reader, tensor.id, **facts)
     return graph
 
 

@@ -13,7 +13,7 @@ from planner.ir import ops
 from planner.ir.dims import Derived, Pinned
 from planner.ir.graph import Graph, Op
 from planner.ir.tensor import Tensor
-from planner.lower.particles.region import Region
+from planner.kernel.launch import Launch
 from planner.lower.particles.strays import ROUTE, StrayExchange, StrayRoute
 from planner.sharding.scale import Scale
 
@@ -64,7 +64,7 @@ def _small(scale: Scale, *tensors: Tensor) -> bool:
 
 
 def _ties(op: Op) -> Iterable[tuple[Tensor, Tensor]]:
-    if isinstance(op, ops.Reshard | Region | StrayRoute):
+    if isinstance(op, ops.Reshard | Launch | StrayRoute):
         return ()
     if isinstance(op, StrayExchange):
         return zip(op.inputs[ROUTE:], op.outputs)

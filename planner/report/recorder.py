@@ -12,7 +12,7 @@ from planner.ir import ops
 from planner.ir.findings import Alive, Finding
 from planner.ir.graph import Graph, Op
 from planner.ir.tensor import Source, Tensor
-from planner.lower.particles.region import Region
+from planner.kernel.launch import Launch
 from planner.lower.particles.strays import StrayExchange
 from planner.report.reasons import reasons
 from planner.report.records import Body, OpRecord, PlanRecord, Port, TensorRecord
@@ -123,7 +123,7 @@ class _Recorder:
     ) -> list[OpRecord]:
         records = []
         for op in graph.ops:
-            number, inputs, is_region = next(self.op_ids), self.known(op.inputs), isinstance(op, Region)
+            number, inputs, is_region = next(self.op_ids), self.known(op.inputs), isinstance(op, Launch)
             inside, bodies = [], []
             for index, body in enumerate(op.bodies):
                 # A region computes again some tensors that also exist outside it.

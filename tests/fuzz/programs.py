@@ -16,8 +16,8 @@ import numpy as np
 import autopm
 from autopm.driver.program import held_bytes
 from planner import budget
-from planner.passes.order import PASSES
-from planner.passes.rewriting import Thrift
+from planner.passes.rewriting import MemoryPolicy
+from planner.pipeline import PASSES
 from tests.fuzz import library
 from tests.fuzz.draft import NAMESPACE, Draft
 from tests.fuzz.hazards import HAZARDS
@@ -45,7 +45,7 @@ class Program(NamedTuple):
     outer_gradient: bool
     kernels: str = "auto"
     skipped: tuple = ()
-    thrift: Thrift | None = None
+    memory_policy: MemoryPolicy | None = None
     reach: float | None = None
 
     def __str__(self):
@@ -53,7 +53,7 @@ class Program(NamedTuple):
         types = ", ".join(f"{name}: {x.dtype}{list(x.shape)}" for name, x in given.items())
         order = ", gradient taken outside" if self.outer_gradient else ""
         order += f", {self.kernels} kernels, skipping {','.join(self.skipped) or 'nothing'}"
-        order += f", {self.thrift!r}" if self.thrift else ""
+        order += f", {self.memory_policy!r}" if self.memory_policy else ""
         order += f", reach {self.reach}" * (self.reach is not None)
         return f"# seed {self.seed}, mesh {self.mesh}, halo {self.halo}{order}\n# {types}\n{self.source}"
 
@@ -92,11 +92,11 @@ def generate(seed):
     outer, kernels = bool(gradient) and d.chance(0.3), d.one_of("native", "native", "xla")
     share = d.one_of(0, 0, 0.1, 0.5)
     skipped = tuple(name for name, each in PASSES.items() if not each.is_required and d.chance(share))
-    thrift = None
+    memory_policy = None
     if d.has_idioms and d.chance(0.7 if gradient else 0.15):
-        thrift = Thrift(d.chance(0.9), d.chance(0.2), d.one_of(None, None, 1, 2, 3), d.chance(0.4))
+        memory_policy = MemoryPolicy(d.chance(0.9), d.chance(0.2), d.one_of(None, None, 1, 2, 3), d.chance(0.4))
     reach = d.one_of(None, None, None, 0.0, 0.5, 3.0, 100.0) if d.has_idioms else None
-    options = halo, outer, kernels, skipped, thrift, reach
+    options = halo, outer, kernels, skipped, memory_policy, reach
     return Program(seed, source, d.arguments, d.constants, sizes, d.mesh, *options)
 
 
@@ -125,7 +125,7 @@ def judge(program):
         kernels=program.kernels,
         reach=program.reach,
     )
-    if program.thrift:
+    if program.memory_policy:
         distribute = functools.partial(distribute, memory_limit=2**40)
     fn = program.function(autopm.shard_tensor)
     try:
@@ -133,7 +133,7 @@ def judge(program):
             warnings.catch_warnings(),
             mock.patch.dict(os.environ, AUTOPM_SKIP_PASSES=",".join(program.skipped)),
             # No limit would lead to every way of saving memory, so the way is dictated.
-            mock.patch.object(budget, "as_compiled", lambda _, plan, *__: plan(program.thrift)),
+            mock.patch.object(budget, "as_compiled", lambda _, plan, *__: plan(program.memory_policy)),
         ):
             warnings.simplefilter("ignore")
             run = distribute(fn if program.outer_gradient else transform(fn))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import os
 import platform
 import threading
@@ -22,18 +21,15 @@ from autopm import compat
 from autopm.backend.targets.llvm import arithmetic, ffi, host, numbers, ptx
 from autopm.backend.targets.llvm.handlers import features, handlers
 from autopm.settings import Settings
-from planner.ir import ops
-from planner.ir.rows import RowOp
-from planner.ir.tensor import category
-from planner.kernel.builder import Draft
-from planner.kernel.program import Buffer, Paint, RowProgram, Store
-from planner.lower.particles.region import Objection
+from planner.kernel.builder import KernelBuilder
+from planner.kernel.program import Buffer, KernelProgram, Paint, Store
+from planner.kernel.support import KernelSupport
 
 # All PTX comes from one target machine.
 _compiling = threading.Lock()
 
 
-def run(program: RowProgram, arrays: Sequence[Array], settings: Settings) -> list[Array]:
+def run(program: KernelProgram, arrays: Sequence[Array], settings: Settings) -> list[Array]:
     """`arrays` are the program's operands, then the grids that it paints in place."""
     sharers = (
         len(settings.devices.local_devices)
@@ -61,7 +57,7 @@ _wait_p.def_abstract_eval(lambda *types: types)
 mlir.register_lowering(_wait_p, _wait, cacheable=False)
 
 
-def _call(program: RowProgram, arrays: Sequence[Any], where: str, sharers: int = 1) -> list[Array]:
+def _call(program: KernelProgram, arrays: Sequence[Any], where: str, sharers: int = 1) -> list[Array]:
     results = [jax.ShapeDtypeStruct(buffer.shape, buffer.dtype) for buffer in program.results]
     aliases = {len(program.operands) + i: len(program.stores) + i for i in range(len(program.paints))}
     if where == "cpu":
@@ -76,7 +72,7 @@ def _call(program: RowProgram, arrays: Sequence[Any], where: str, sharers: int =
     return list(jax.ffi.ffi_call(ptx.CALL, results, input_output_aliases=aliases, **options)(*arrays))
 
 
-def objection(settings: Settings) -> Objection | None:
+def kernel_support(settings: Settings) -> KernelSupport | None:
     """What the planner asks of each op in a region, or `None` if XLA is to run them all."""
     if settings.kernels == "xla":
         return None
@@ -89,7 +85,7 @@ def objection(settings: Settings) -> Objection | None:
     else:
         obstacle = "they are generated only for CPUs and NVIDIA GPUs"
     if not obstacle:
-        return functools.partial(_objection, settings.platform)
+        return _support(settings.platform)
     message = f"autopm's native kernels cannot run on this {settings.platform} device: {obstacle}."
     if settings.kernels == "native":
         raise RuntimeError(f'{message} Pass kernels="auto" or kernels="xla".')
@@ -101,29 +97,11 @@ def objection(settings: Settings) -> Objection | None:
     return None
 
 
-def _objection(where: str, op: RowOp) -> str:
-    for tensor in (*op.inputs, *op.outputs):
-        lacks_half = (
-            where == "cpu"
-            and tensor.dtype.name == "float16"
-            and platform.machine() == "x86_64"
-            and not features()["f16c"]
-        )
-        if not numbers.is_supported(tensor.dtype) or lacks_half:
-            return f"a kernel has no type {tensor.dtype.name}"
-    for function in op.arithmetic:
-        dtype = op.inputs[0].dtype
-        is_complex = category(dtype) == "complex"
-        inverts = (
-            isinstance(op, ops.Elementwise) and op.primitive is not None and op.primitive.params.get("y", 0) < 0
-        )
-        if not arithmetic.holds(function, dtype) or (is_complex and inverts):
-            return f"a kernel has no {function} of {dtype.name}"
-        if where == "cuda" and is_complex and isinstance(op, ops.Put) and op.how != "sum":
-            return f"a GPU has no atomic {function} of {dtype.name}"
-        if where == "cuda" and arithmetic.needs_maths(function, dtype) and not ptx.libdevice():
-            return f"{function} needs CUDA's libdevice, which was not found"
-    return ""
+def _support(where: str) -> KernelSupport:
+    lacks_half = where == "cpu" and platform.machine() == "x86_64" and not features()["f16c"]
+    dtypes = numbers.SUPPORTED - ({"float16"} if lacks_half else set())
+    missing = arithmetic.NEEDING_MATHS if where == "cuda" and not ptx.libdevice() else frozenset()
+    return KernelSupport(where, dtypes, arithmetic.SUPPORTED, missing)
 
 
 def _real_device(settings: Settings) -> Any:
@@ -150,12 +128,12 @@ def _failure_on(device: Any) -> str:
 
 def check(device: Any) -> None:
     """Reads, stores and paints on more rows than a block has threads, and raises unless all is as in NumPy."""
-    rows, draft, f32 = ptx.THREADS + 44, Draft(), np.dtype(np.float32)
+    rows, builder, f32 = ptx.THREADS + 44, KernelBuilder(), np.dtype(np.float32)
     column, table = Buffer(f32, (1, rows, 1)), Buffer(f32, (7,))
-    x = draft.column("x", column)
-    cell = draft.by("rem", draft.convert(draft.apply("floor", x), np.int32), 7)
-    value = draft.apply("mul", draft.load("table", table, cell), x)
-    kernel = draft.kernel(rows, {"read": Store(column, (value,))}, {"grid": Paint(table, "sum", (cell,), (x,))})
+    x = builder.column("x", column)
+    cell = builder.by("rem", builder.convert(builder.apply("floor", x), np.int32), 7)
+    value = builder.apply("mul", builder.load("table", table, cell), x)
+    kernel = builder.kernel(rows, {"read": Store(column, (value,))}, {"grid": Paint(table, "sum", (cell,), (x,))})
     given: dict[Any, np.ndarray] = {
         "x": np.arange(rows, dtype=f32).reshape(column.shape) / 2,
         "table": np.arange(7, dtype=f32),

@@ -20,11 +20,11 @@ from planner.kernel.program import (
     Apply,
     Column,
     Coordinate,
+    Instruction,
+    KernelProgram,
     Literal,
     Load,
     Paint,
-    RowProgram,
-    Step,
     Store,
     index_type,
 )
@@ -32,7 +32,7 @@ from planner.sharding.layout import ceil_div
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def run(program: RowProgram, tile: int, *arrays: Array) -> list[Array]:
+def run(program: KernelProgram, tile: int, *arrays: Array) -> list[Array]:
     operands, grids = arrays[: len(program.operands)], list(arrays[len(program.operands) :])
     index, tiles = index_type(program.rows).type, ceil_div(program.rows, tile)
 
@@ -54,14 +54,14 @@ def run(program: RowProgram, tile: int, *arrays: Array) -> list[Array]:
 
 
 class _Tile:
-    def __init__(self, program: RowProgram, operands: Sequence[Array], start: Array, size: int) -> None:
+    def __init__(self, program: KernelProgram, operands: Sequence[Array], start: Array, size: int) -> None:
         self.program, self.operands, self.start, self.size = program, operands, start, size
         self.numbers = start + lax.iota(start.dtype, size)
         self.values: list[Any] = []
         for step in program.steps:
             self.values.append(self.evaluate(step))
 
-    def evaluate(self, step: Step) -> Any:
+    def evaluate(self, step: Instruction) -> Any:
         match step:
             case Literal():
                 return step.value

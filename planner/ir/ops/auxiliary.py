@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from planner.comm.halo import Halo
-from planner.comm.reshard import Step
+from planner.comm.reshard import ReshardStep
 from planner.ir.dims import Einsum, pointwise
 from planner.ir.graph import Op
 
@@ -14,7 +14,7 @@ from planner.ir.graph import Op
 class Reshard(Op):
     """One `step` from a layout to another. A sum that `keeps_negative_zero` also sends a flag for each element."""
 
-    step: Step
+    step: ReshardStep
     keeps_negative_zero: bool = False
     kind = "reshard"
     is_auxiliary = True

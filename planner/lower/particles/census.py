@@ -24,21 +24,21 @@ def census_kernel(region: Region) -> Kernel:
     `(op, "distance")` the sum of them all.
     """
     rows, paints = HomeRows(region), dict[Hashable, Paint]()
-    draft = rows.draft
+    builder = rows.builder
 
     def paint(size: int, how: str, entries: list[tuple[Value, Value, Value]]) -> Paint:
-        offsets = tuple(draft.where(mask, at, draft.like(NOWHERE, at)) for mask, at, _ in entries)
+        offsets = tuple(builder.where(mask, at, builder.like(NOWHERE, at)) for mask, at, _ in entries)
         return Paint(
-            Buffer(COUNT, (size,)), how, offsets, tuple(draft.convert(value, COUNT) for *_, value in entries)
+            Buffer(COUNT, (size,)), how, offsets, tuple(builder.convert(value, COUNT) for *_, value in entries)
         )
 
-    zero, one = draft.literal(0, np.int32), draft.literal(1, COUNT)
+    zero, one = builder.literal(0, np.int32), builder.literal(1, COUNT)
     for op in (
         op for op in region.bodies[0].ops if isinstance(op, ops.Indexing) and not isinstance(op, ops.Lookup)
     ):
         halo, visits = halo_of(op), [visit for visit in rows.seen if visit.op is op]
         distances = [
-            (each.mask, draft.like(dim, zero), _distance(rows, each, dim))
+            (each.mask, builder.like(dim, zero), _distance(rows, each, dim))
             for each in visits
             for dim in halo.routed_dims
         ]
@@ -48,27 +48,27 @@ def census_kernel(region: Region) -> Kernel:
         )
         paints[op, "reach"] = paint(len(halo.widths), "max", distances)
         paints[op, "distance"] = paint(len(halo.widths), "sum", distances)
-    return draft.kernel(region.rows, {}, {name: each for name, each in paints.items() if each.offsets})
+    return builder.kernel(region.rows, {}, {name: each for name, each in paints.items() if each.offsets})
 
 
 def _distance(rows: HomeRows, visit: Visit, dim: int) -> Value:
     """From the block, the shorter way around the periodic box."""
-    draft, layout = rows.draft, visit.halo.layout
+    builder, layout = rows.builder, visit.halo.layout
     ahead = rows.ahead(visit.cell[dim], visit.halo, dim, 0)
-    beyond = draft.by("add", ahead, 1 - layout.local_shape[dim])
-    return draft.by(
-        "max", draft.apply("min", beyond, draft.apply("sub", draft.like(layout.shape[dim], ahead), ahead)), 0
+    beyond = builder.by("add", ahead, 1 - layout.local_shape[dim])
+    return builder.by(
+        "max", builder.apply("min", beyond, builder.apply("sub", builder.like(layout.shape[dim], ahead), ahead)), 0
     )
 
 
 def _server(rows: HomeRows, visit: Visit) -> Value:
     """The device that serves an index: its owner if it strayed, else this one."""
-    draft, layout = rows.draft, visit.halo.layout
+    builder, layout = rows.builder, visit.halo.layout
     mesh, strayed = layout.mesh, rows.escapes(visit)
-    place = [draft.position((axis,)) for axis in range(mesh.ndim)]
+    place = [builder.position((axis,)) for axis in range(mesh.ndim)]
     for dim in visit.halo.routed_dims:
-        owner = draft.convert(draft.by("div", visit.cell[dim], layout.local_shape[dim]), np.int32)
+        owner = builder.convert(builder.by("div", visit.cell[dim], layout.local_shape[dim]), np.int32)
         for axis in reversed(layout.axes_of(dim)):
-            place[axis] = draft.where(strayed, draft.by("rem", owner, mesh.shape[axis]), place[axis])
-            owner = draft.by("div", owner, mesh.shape[axis])
-    return draft.offset(place, mesh.shape)
+            place[axis] = builder.where(strayed, builder.by("rem", owner, mesh.shape[axis]), place[axis])
+            owner = builder.by("div", owner, mesh.shape[axis])
+    return builder.offset(place, mesh.shape)

@@ -7,25 +7,25 @@ from collections.abc import Callable, Collection, Sequence
 import numpy as np
 from scipy.sparse import csgraph, csr_array
 
-from planner.kernel.builder import Draft
+from planner.kernel.builder import KernelBuilder
 from planner.kernel.program import Value, operands_of
 
 UNBOUNDED = 2**24
 
 
 def narrowest_cut(
-    draft: Draft, sources: Collection[Value], targets: Sequence[Value], can_cut: Callable[[Value], bool]
+    builder: KernelBuilder, sources: Collection[Value], targets: Sequence[Value], can_cut: Callable[[Value], bool]
 ) -> list[Value]:
     """The values of fewest bytes across all paths from the sources to the targets; of several, the first."""
     nodes: dict[Value, int] = {}  # each is entered at its number and left at the next
     edges: dict[tuple[int, int], int] = {}
     start, end = 0, 1
-    for value in draft.needed(targets, sources):
-        operands = operands_of(draft.steps[value])
+    for value in builder.needed(targets, sources):
+        operands = operands_of(builder.steps[value])
         before = [start] if value in sources else [nodes[each] + 1 for each in operands if each in nodes]
         if before:
             node = nodes[value] = 2 * len(nodes) + 2
-            edges[node, node + 1] = draft.dtype(value).itemsize if can_cut(value) else UNBOUNDED
+            edges[node, node + 1] = builder.dtype(value).itemsize if can_cut(value) else UNBOUNDED
             edges |= {(each, node): UNBOUNDED for each in before}
     if not nodes:
         return []

@@ -84,7 +84,7 @@ class Finder:
             if isinstance(op, RowOp) and op not in outside:
                 self.assign_view(op)
         self.family = self.families()
-        self.makers = {op.output: op for op in self.family}
+        self.producers = {op.output: op for op in self.family}
         self.level: dict[Tensor, int] = {}
         self.heavy: set[Tensor] = set()  # results of anchors or wide tensors on the same level
         self.stored = set(results)
@@ -136,7 +136,7 @@ class Finder:
         """Whether a put adds to what the one before it left, so that both fit in one loop."""
         return (
             isinstance(op, ops.Put)
-            and isinstance(earlier := self.makers.get(op.inputs[0]), ops.Put)
+            and isinstance(earlier := self.producers.get(op.inputs[0]), ops.Put)
             and self.uses[op.inputs[0]] == 1
             and self.family[earlier] is self.family[op]
             and (earlier.how, earlier.halo) == (op.how, op.halo)
@@ -151,7 +151,7 @@ class Finder:
         return [
             tensor
             for tensor in self.row_inputs[op]
-            if tensor not in otherwise and not isinstance(self.makers.get(tensor), ops.Put)
+            if tensor not in otherwise and not isinstance(self.producers.get(tensor), ops.Put)
         ]
 
     def assign_levels(self) -> None:
@@ -204,9 +204,9 @@ class Finder:
         for op in forced:
             earlier = [*self.by_rows(op), *(op.inputs[:1] if self.continues(op) else ())]
             forced += [
-                self.makers[t]
+                self.producers[t]
                 for t in dict.fromkeys(earlier)
-                if self.is_forced(t, level) and self.makers[t] not in forced
+                if self.is_forced(t, level) and self.producers[t] not in forced
             ]
         wanted = [t for op in forced for t in self.by_rows(op) if not self.is_forced(t, level)]
         inside = sorted({*forced, *self.recomputed(wanted)}, key=order.__getitem__)
@@ -226,22 +226,22 @@ class Finder:
         )
 
     def recomputed(self, wanted: Iterable[Tensor]) -> list[Op]:
-        """The makers on the near side of the narrowest cut between stored tensors and the wanted ones."""
+        """The producers on the near side of the narrowest cut between stored tensors and the wanted ones."""
         queue = list(dict.fromkeys(wanted))
         flow: nx.DiGraph = nx.DiGraph()
         flow.add_edges_from(((tensor, "out"), "region") for tensor in queue)
         crossed, made = dict.fromkeys(queue, 0), []
         for tensor in queue:
-            maker = None if tensor in self.stored else self.makers.get(tensor)
+            producer = None if tensor in self.stored else self.producers.get(tensor)
             flow.add_edge(
-                (tensor, "in"), (tensor, "out"), capacity=tensor.local_bytes * (NEW if maker else STORED)
+                (tensor, "in"), (tensor, "out"), capacity=tensor.local_bytes * (NEW if producer else STORED)
             )
-            if maker is None or crossed[tensor] > HORIZON:
+            if producer is None or crossed[tensor] > HORIZON:
                 flow.add_edge("memory", (tensor, "in"))
                 continue
-            made.append(maker)
-            joined = self.by_rows(maker)
-            for source in maker.inputs:
+            made.append(producer)
+            joined = self.by_rows(producer)
+            for source in producer.inputs:
                 if source in joined:
                     flow.add_edge((source, "out"), (tensor, "in"))
                     if source not in crossed:
@@ -256,7 +256,7 @@ class Finder:
         return [op for op in made if (op.output, "in") in near]
 
     def free_ops(self, inside: Sequence[Op]) -> list[Op]:
-        """The makers of the free tensors that these ops read, where they too work by rows."""
+        """The producers of the free tensors that these ops read, where they too work by rows."""
         pending = [pair for op in inside for pair in self.free_inputs(op, self.op_views[op])]
         seen, whole = set(pending), set()
         for tensor, view in pending:

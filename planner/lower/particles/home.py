@@ -25,16 +25,16 @@ DESTINATIONS = "destinations"
 def home_kernel(region: Region) -> Kernel:
     """It stores and paints the region's results, and stores the `DESTINATIONS` if the region gives them."""
     rows = HomeRows(region)
-    draft, stores = rows.draft, rows.stores
+    builder, stores = rows.builder, rows.stores
     if region.gives_destinations:
         stores[DESTINATIONS] = rows.destinations(region.routes_dropped)
-    stays = draft.apply("not", draft.any_of(map(rows.escapes, rows.leaky(region.routes_dropped))))
+    stays = builder.apply("not", builder.any_of(map(rows.escapes, rows.leaky(region.routes_dropped))))
     paints: dict[Hashable, Paint] = {}
     for grid, writes in rows.painted.items():
-        places = ((draft.all_of([stays, visit.mask]), rows.offset(visit)) for visit, _ in writes)
-        offsets = tuple(draft.where(mask, offset, draft.like(NOWHERE, offset)) for mask, offset in places)
+        places = ((builder.all_of([stays, visit.mask]), rows.offset(visit)) for visit, _ in writes)
+        offsets = tuple(builder.where(mask, offset, builder.like(NOWHERE, offset)) for mask, offset in places)
         paints[grid] = Paint(flat(grid), region.chains[grid][0].how, offsets, tuple(value for _, value in writes))
-    return draft.kernel(region.rows, stores, paints)
+    return builder.kernel(region.rows, stores, paints)
 
 
 def destination_type(parts: int) -> np.dtype:
@@ -53,15 +53,15 @@ class HomeRows(Rows):
         self.seen += [visit for writes in self.painted.values() for visit, _ in writes]
 
     def coordinate(self, stride: int, size: int) -> Value:
-        return self.draft.add(Coordinate(index_type(self.region.rows), stride, size))
+        return self.builder.add(Coordinate(index_type(self.region.rows), stride, size))
 
     def own(self, tensor: Tensor, buffer: Buffer, before: int, after: int) -> Value:
-        return self.draft.column(tensor, buffer, before, after)
+        return self.builder.column(tensor, buffer, before, after)
 
     def read(self, visit: Visit) -> Value:
         self.seen.append(visit)
         grid = visit.op.inputs[0]
-        value = self.draft.load(grid, flat(grid), self.offset(visit))
+        value = self.builder.load(grid, flat(grid), self.offset(visit))
         if visit.halo.leaky_dims:
             self._unsure.add(value)
         return value
@@ -76,20 +76,20 @@ class HomeRows(Rows):
         """Along which a row travels: none if where it goes depends on what it reads, or its grids lie unlike."""
         visits = self.leaky()
         split = [visit for visit in self.seen if visit.halo.layout.axes]
-        places = self.draft.needed(value for visit in split for value in (*visit.cell, visit.mask))
+        places = self.builder.needed(value for visit in split for value in (*visit.cell, visit.mask))
         if len({visit.halo.axes for visit in visits}) != 1 or not self._unsure.isdisjoint(places):
             return ()
         return tuple(map(visits[0].halo.layout.axes_of, visits[0].halo.leaky_dims))
 
     def destinations(self, with_dropped: bool) -> Store:
-        draft, visits = self.draft, self.leaky(with_dropped)
+        builder, visits = self.builder, self.leaky(with_dropped)
         dtype = destination_type(self.region.mesh.parts([axis for ring in self.rings for axis in ring]))
-        code = draft.literal(1, np.int32)
+        code = builder.literal(1, np.int32)
         if self.rings:
             owner, parts, fits = self._owner(visits)
-            code = draft.where(fits, draft.by("add", owner, 1), draft.like(parts + 1, owner))
-        code = draft.where(draft.any_of(map(self.escapes, visits)), code, draft.like(0, code))
-        return Store(Buffer(dtype, (1, self.region.rows, 1)), (draft.convert(code, dtype),))
+            code = builder.where(fits, builder.by("add", owner, 1), builder.like(parts + 1, owner))
+        code = builder.where(builder.any_of(map(self.escapes, visits)), code, builder.like(0, code))
+        return Store(Buffer(dtype, (1, self.region.rows, 1)), (builder.convert(code, dtype),))
 
     @cached_property
     def can_scatter(self) -> bool:
@@ -99,24 +99,24 @@ class HomeRows(Rows):
 
     def _owner(self, visits: Sequence[Visit]) -> tuple[Value, int, Value]:
         """The device with the row's middle cell, among how many, and whether its halo holds all the others."""
-        draft, halo, mesh = self.draft, visits[0].halo, self.region.mesh
+        builder, halo, mesh = self.builder, visits[0].halo, self.region.mesh
         owners: dict[Axes, Value] = {}
         for dim in halo.leaky_dims:
             cells = list(dict.fromkeys(each.cell[dim] for each in visits if each.halo == halo))
-            owner = draft.by("div", cells[len(cells) // 2], halo.layout.local_shape[dim])
-            owners[halo.layout.axes_of(dim)] = draft.convert(owner, np.int32)
+            owner = builder.by("div", cells[len(cells) // 2], halo.layout.local_shape[dim])
+            owners[halo.layout.axes_of(dim)] = builder.convert(owner, np.int32)
 
         def place(axes: Axes) -> Value:
             if axes in owners:
                 return owners[axes]
-            digits = {axis: draft.position((axis,)) for axis in axes}
+            digits = {axis: builder.position((axis,)) for axis in axes}
             for ring, owner in owners.items():
                 for i, axis in enumerate(ring):
-                    digits[axis] = draft.digit(
+                    digits[axis] = builder.digit(
                         owner, mesh.parts(ring[i + 1 :]), mesh.shape[axis], mesh.parts(ring)
                     )
-            return draft.offset([digits[axis] for axis in axes], tuple(mesh.shape[axis] for axis in axes))
+            return builder.offset([digits[axis] for axis in axes], tuple(mesh.shape[axis] for axis in axes))
 
         sides = tuple(map(mesh.parts, owners))
-        misses = draft.any_of(self.escapes(visit, place) for visit in visits if self.can_scatter)
-        return draft.offset(list(owners.values()), sides), int(np.prod(sides)), draft.apply("not", misses)
+        misses = builder.any_of(self.escapes(visit, place) for visit in visits if self.can_scatter)
+        return builder.offset(list(owners.values()), sides), int(np.prod(sides)), builder.apply("not", misses)

@@ -22,28 +22,28 @@ class ListedRows(Rows):
         super().__init__(region)
         self.slots, index = groups * group, index_type(region.rows)
         self._tables = Buffer(index, (groups,))
-        self._group = self.draft.add(Coordinate(np.dtype(np.int32), group, groups))
-        self._slot = self.draft.convert(self.draft.add(Coordinate(np.dtype(np.int32), 1, group)), index)
+        self._group = self.builder.add(Coordinate(np.dtype(np.int32), group, groups))
+        self._slot = self.builder.convert(self.builder.add(Coordinate(np.dtype(np.int32), 1, group)), index)
         self.active = self.is_among(COUNTS)
-        listed = self.draft.apply("add", self.draft.load(BEGINS, self._tables, self._group), self._slot)
-        number = self.draft.load(ORDER, Buffer(index, (region.rows,)), listed)
-        self.number = self.draft.where(self.active, number, self.draft.like(0, number))
+        listed = self.builder.apply("add", self.builder.load(BEGINS, self._tables, self._group), self._slot)
+        number = self.builder.load(ORDER, Buffer(index, (region.rows,)), listed)
+        self.number = self.builder.where(self.active, number, self.builder.like(0, number))
 
     def is_among(self, counts: str) -> Value:
-        return self.draft.apply("lt", self._slot, self.draft.load(counts, self._tables, self._group))
+        return self.builder.apply("lt", self._slot, self.builder.load(counts, self._tables, self._group))
 
     def coordinate(self, stride: int, size: int) -> Value:
-        return self.draft.digit(self.number, stride, size, self.region.rows)
+        return self.builder.digit(self.number, stride, size, self.region.rows)
 
     def _place(self, buffer: Buffer, before: int, after: int) -> Value:
-        first, last = (self.draft.literal(index, np.int32) for index in (before, after))
-        return self.draft.offset([first, self.number, last], buffer.shape)
+        first, last = (self.builder.literal(index, np.int32) for index in (before, after))
+        return self.builder.offset([first, self.number, last], buffer.shape)
 
     def own(self, tensor: Tensor, buffer: Buffer, before: int, after: int) -> Value:
-        return self.draft.load(tensor, flat(tensor), self._place(buffer, before, after))
+        return self.builder.load(tensor, flat(tensor), self._place(buffer, before, after))
 
     def only_if(self, masks: Sequence[Value], value: Value, otherwise: int = NOWHERE) -> Value:
-        return self.draft.where(self.draft.all_of(masks), value, self.draft.like(otherwise, value))
+        return self.builder.where(self.builder.all_of(masks), value, self.builder.like(otherwise, value))
 
     def results_in_place(self) -> dict[Hashable, Paint]:
         """Each stray writes over what it stored at first."""
@@ -63,4 +63,4 @@ class ListedRows(Rows):
         return Paint(flat(grid), how, tuple(offsets), tuple(value for _, value in writes))
 
     def columns(self, values: Sequence[Value]) -> Store:
-        return Store(Buffer(self.draft.dtype(values[0]), (len(values), self.slots, 1)), tuple(values))
+        return Store(Buffer(self.builder.dtype(values[0]), (len(values), self.slots, 1)), tuple(values))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -11,14 +11,11 @@ import numpy as np
 from planner.comm.halo import Halo
 from planner.ir import ops
 from planner.ir.graph import Op
-from planner.ir.rows import RowOp
 from planner.ir.tensor import Tensor
+from planner.kernel.launch import Launch
 from planner.lower.particles.views import View, row_count
 from planner.sharding.layout import ceil_div
 from planner.sharding.mesh import ProcessMesh
-
-# Why a kernel generator cannot hold an op, or nothing if it can.
-Objection = Callable[[RowOp], str]
 
 # Rows in a tile. On a CPU a tile's vectors stay in cache; an accelerator needs enough to fill it.
 CPU_TILE, ACCELERATOR_TILE = 4096, 2**21
@@ -27,7 +24,7 @@ TILE_ROW_BYTES, MIN_TILES = 400, 16
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Region(Op):
+class Region(Launch):
     """Runs its body one row at a time, so that nothing as wide as `(N, 8, 3)` is stored.
 
     `views` says how the ops see their rows, and `constants` has the values of the inputs that are known.
@@ -46,10 +43,9 @@ class Region(Op):
     gives_destinations: bool = False
     routes_dropped: bool = False
     kind = "region"
-    is_auxiliary = True
 
     @cached_property
-    def makers(self) -> dict[Tensor, Op]:
+    def producers(self) -> dict[Tensor, Op]:
         return {op.output: op for op in self.bodies[0].ops}
 
     @property
@@ -63,7 +59,7 @@ class Region(Op):
 
     @property
     def rows(self) -> int:
-        return row_count(self.views[self.makers[self.results[0]]])
+        return row_count(self.views[self.producers[self.results[0]]])
 
     @property
     def tile(self) -> int:
@@ -76,8 +72,10 @@ class Region(Op):
 
     @property
     def sinks(self) -> list[Op]:
-        """The makers of the results to which each row writes its own part."""
-        return [self.makers[tensor] for tensor in self.results if not isinstance(self.makers[tensor], ops.Put)]
+        """The producers of the results to which each row writes its own part."""
+        return [
+            self.producers[tensor] for tensor in self.results if not isinstance(self.producers[tensor], ops.Put)
+        ]
 
     @cached_property
     def chains(self) -> dict[Tensor, list[ops.Put]]:
@@ -85,10 +83,14 @@ class Region(Op):
         chains: dict[Tensor, list[ops.Put]] = {}
         for result in self.results:
             tensor = result
-            while isinstance(put := self.makers.get(tensor), ops.Put):
+            while isinstance(put := self.producers.get(tensor), ops.Put):
                 chains.setdefault(result, []).insert(0, put)
                 tensor = put.inputs[0]
         return chains
+
+    @property
+    def in_place_results(self) -> list[Tensor]:
+        return [output for output, result in zip(self.outputs, self.results) if result in self.chains]
 
     @property
     def can_stray(self) -> bool:

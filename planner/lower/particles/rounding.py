@@ -52,17 +52,17 @@ def _before_a_jump(body: Graph) -> Iterator[Op]:
             deciding.update(tensor for tensor in op.inputs if is_inexact(tensor.dtype))
 
 
-def _may_round_otherwise(op: Op, makers: Mapping[Tensor, Op]) -> bool:
+def _may_round_otherwise(op: Op, producers: Mapping[Tensor, Op]) -> bool:
     if not isinstance(op, ops.Elementwise):
         return isinstance(op, ops.Reduce | ops.Dot | ops.Cumulative)
     if op.function in SUMS:
-        return any(_is_product(tensor, makers) for tensor in op.inputs)
+        return any(_is_product(tensor, producers) for tensor in op.inputs)
     return op.function not in EXACTLY_ROUNDED
 
 
-def _is_product(tensor: Tensor, makers: Mapping[Tensor, Op]) -> bool:
+def _is_product(tensor: Tensor, producers: Mapping[Tensor, Op]) -> bool:
     """Whether XLA may see a product there, through the ops that only move or negate it."""
-    op = makers.get(tensor)
+    op = producers.get(tensor)
     if isinstance(op, ops.Elementwise) and op.function != "neg":
         return op.function not in EXACTLY_ROUNDED and op.function not in SUMS
-    return op is not None and op.is_fusible and any(_is_product(each, makers) for each in op.inputs)
+    return op is not None and op.is_fusible and any(_is_product(each, producers) for each in op.inputs)

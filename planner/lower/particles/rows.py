@@ -19,7 +19,7 @@ from planner.ir.graph import Op
 from planner.ir.primitive import Primitive
 from planner.ir.rows import Cells, RowOp, cells
 from planner.ir.tensor import Tensor
-from planner.kernel.builder import Draft
+from planner.kernel.builder import KernelBuilder
 from planner.kernel.program import Buffer, Store, Value, index_type
 from planner.lower.particles import views
 from planner.lower.particles.region import Region, halo_of
@@ -56,7 +56,7 @@ class Rows(ABC):
     """A subclass says which row it is, and how a cell of a grid is read."""
 
     def __init__(self, region: Region) -> None:
-        self.region, self.draft = region, Draft(region.merges_constants)
+        self.region, self.builder = region, KernelBuilder(region.merges_constants)
         self._values: dict[tuple[Tensor, View], Cells] = {}
 
     @abstractmethod
@@ -81,7 +81,7 @@ class Rows(ABC):
         for put in puts:
             view = self.region.views[put]
             for visit, (valid, value) in self.visits(put, view, self._operands(put, view)):
-                found.append((visit._replace(mask=self.draft.all_of([visit.mask, valid])), value))
+                found.append((visit._replace(mask=self.builder.all_of([visit.mask, valid])), value))
         return found
 
     def visits(
@@ -99,11 +99,11 @@ class Rows(ABC):
 
     def ahead(self, index: Value, halo: Halo, dim: int, width: int, place: Place | None = None) -> Value:
         """The distance from `width` cells before a device's block, going forwards around the periodic box."""
-        draft, layout, size = self.draft, halo.layout, halo.layout.shape[dim]
-        block = draft.convert((place or draft.position)(layout.axes_of(dim)), draft.dtype(index))
-        origin = draft.by("add", draft.by("mul", block, layout.local_shape[dim]), -width % size)
-        distance = draft.apply("sub", index, draft.by("rem", origin, size))
-        return draft.where(draft.by("lt", distance, 0), draft.by("add", distance, size), distance)
+        builder, layout, size = self.builder, halo.layout, halo.layout.shape[dim]
+        block = builder.convert((place or builder.position)(layout.axes_of(dim)), builder.dtype(index))
+        origin = builder.by("add", builder.by("mul", block, layout.local_shape[dim]), -width % size)
+        distance = builder.apply("sub", index, builder.by("rem", origin, size))
+        return builder.where(builder.by("lt", distance, 0), builder.by("add", distance, size), distance)
 
     def _local(self, visit: Visit, dim: int, place: Place | None) -> Value:
         halo, index = visit.halo, visit.cell[dim]
@@ -112,40 +112,43 @@ class Rows(ABC):
     def offset(self, visit: Visit, place: Place | None = None) -> Value:
         """In the block with its halo, of this device unless another `place` is given."""
         cell = [self._local(visit, dim, place) for dim in range(len(visit.cell))]
-        return self.draft.offset(cell, visit.halo.local_shape)
+        return self.builder.offset(cell, visit.halo.local_shape)
 
     def escapes(self, visit: Visit, place: Place | None = None) -> Value:
         """Whether the index is past the halo."""
-        draft, halo = self.draft, visit.halo
-        past = (draft.by("ge", self._local(visit, dim, place), halo.local_shape[dim]) for dim in halo.leaky_dims)
-        return draft.all_of([visit.mask, draft.any_of(past)]) if halo.leaky_dims else draft.literal(False, bool)
+        builder, halo = self.builder, visit.halo
+        past = (builder.by("ge", self._local(visit, dim, place), halo.local_shape[dim]) for dim in halo.leaky_dims)
+        return (
+            builder.all_of([visit.mask, builder.any_of(past)]) if halo.leaky_dims else builder.literal(False, bool)
+        )
 
     def _digit(self, index: Value, halo: Halo, i: int) -> Value:
         (dim, stride), size = halo.digits[i], halo.layout.shape[i]
-        index = self.draft.by("div", index, stride)
+        index = self.builder.by("div", index, stride)
         if i and halo.digits[i - 1][0] == dim:
-            index = self.draft.by("rem", index, size)
-        return self.draft.convert(index, index_type(2 * size))
+            index = self.builder.by("rem", index, size)
+        return self.builder.convert(index, index_type(2 * size))
 
     def index(self, view: View, at: tuple[int, ...], dim: int) -> Value:
         """The local index along `dim` of the component `at`."""
-        return self.coordinate(*digit) if (digit := view[dim]) else self.draft.literal(at[dim], np.int32)
+        return self.coordinate(*digit) if (digit := view[dim]) else self.builder.literal(at[dim], np.int32)
 
     def digits(self, tensor: Tensor, dim: int, index: Value) -> Iterator[tuple[Factor, Value]]:
         """Each factor of a dimension, with its global value at a local index."""
-        draft, factors, count = self.draft, tensor.layout.factors[dim], tensor.layout.local_shape[dim]
+        builder, factors, count = self.builder, tensor.layout.factors[dim], tensor.layout.local_shape[dim]
         for i, factor in enumerate(factors):
-            local = draft.digit(index, math.prod(each.block for each in factors[i + 1 :]), factor.block, count)
+            local = builder.digit(index, math.prod(each.block for each in factors[i + 1 :]), factor.block, count)
             place, local = (
-                draft.convert(x, index_type(2 * tensor.shape[dim])) for x in (draft.position(factor.axes), local)
+                builder.convert(x, index_type(2 * tensor.shape[dim]))
+                for x in (builder.position(factor.axes), local)
             )
-            yield factor, draft.apply("add", local, draft.by("mul", place, factor.block))
+            yield factor, builder.apply("add", local, builder.by("mul", place, factor.block))
 
     def _is_real(self, tensor: Tensor, view: View, at: tuple[int, ...]) -> Value:
         padded = filter(tensor.layout.is_padded, range(tensor.ndim))
         digits = (each for dim in padded for each in self.digits(tensor, dim, self.index(view, at, dim)))
-        return self.draft.all_of(
-            self.draft.by("lt", value, factor.size) for factor, value in digits if factor.axes
+        return self.builder.all_of(
+            self.builder.by("lt", value, factor.size) for factor, value in digits if factor.axes
         )
 
     def _operands(self, op: Op, view: View) -> list[Cells]:
@@ -158,7 +161,7 @@ class Rows(ABC):
         stack = [(tensor, view)]
         while stack:
             key = current, seen = stack[-1]
-            op = None if key in self._values else self.region.makers.get(current)
+            op = None if key in self._values else self.region.producers.get(current)
             needs = zip(op.inputs, views.input_views(op, seen) or ()) if op else ()
             if missing := [(t, own) for t, own in needs if own is not None and (t, own) not in self._values]:
                 stack += missing  # type: ignore[arg-type]
@@ -171,17 +174,17 @@ class Rows(ABC):
         return self._values[tensor, view]
 
     def _stored(self, tensor: Tensor, view: View) -> Cells:
-        draft, shape = self.draft, tensor.layout.local_shape
+        builder, shape = self.builder, tensor.layout.local_shape
         inner = views.inner_shape(shape, view)
         if not any(view) and (constant := self.region.constants.get(tensor)) is not None:
-            return cells(inner, lambda at: draft.literal(constant[at], tensor.dtype))
+            return cells(inner, lambda at: builder.literal(constant[at], tensor.dtype))
         if any(view) and (folded := views.folded(shape, view)) and folded[1] == self.region.rows:
             places = iter(np.ndindex(folded[::2]))
             return cells(inner, lambda _: self.own(tensor, Buffer(tensor.dtype, folded), *next(places)))
 
         def looked_up(at: tuple[int, ...]) -> Value:
-            return draft.load(
-                tensor, flat(tensor), draft.offset([self.index(view, at, d) for d in range(len(shape))], shape)
+            return builder.load(
+                tensor, flat(tensor), builder.offset([self.index(view, at, d) for d in range(len(shape))], shape)
             )
 
         return cells(inner, looked_up)
@@ -201,16 +204,19 @@ class _Row(NamedTuple):
     def apply(
         self, function: str, *operands: Value, dtype: Any = None, primitive: Primitive | None = None
     ) -> Value:
-        return self.rows.draft.apply(function, *operands, dtype=dtype, primitive=primitive)
+        return self.rows.builder.apply(function, *operands, dtype=dtype, primitive=primitive)
 
     def literal(self, value: Any, dtype: Any) -> Value:
-        return self.rows.draft.literal(value, dtype)
+        return self.rows.builder.literal(value, dtype)
 
     def global_index(self, at: tuple[int, ...], dim: int) -> Value:
-        draft, digits = self.rows.draft, self.rows.digits(self.op.output, dim, self.rows.index(self.view, at, dim))
-        total, *terms = (draft.by("mul", value, factor.stride) for factor, value in digits)
+        builder, digits = (
+            self.rows.builder,
+            self.rows.digits(self.op.output, dim, self.rows.index(self.view, at, dim)),
+        )
+        total, *terms = (builder.by("mul", value, factor.stride) for factor, value in digits)
         for term in terms:
-            total = draft.apply("add", total, term)
+            total = builder.apply("add", total, term)
         return total
 
     def read(self, indices: Sequence[Cells]) -> Cells:

@@ -67,23 +67,23 @@ class _ScatteredRows(ListedRows):
         """An answer is a stand-in until the stages are cut, which gives it a column."""
         grid = visit.op.inputs[0]
         if not visit.halo.leaky_dims:
-            return self.draft.load(grid, flat(grid), self.offset(visit))
+            return self.builder.load(grid, flat(grid), self.offset(visit))
         message = self._message(visit)
-        answer = self.draft.column((message, grid), Buffer(grid.dtype, (1, self.slots, 1)))
+        answer = self.builder.column((message, grid), Buffer(grid.dtype, (1, self.slots, 1)))
         self.answers.setdefault(message, {})[grid] = answer
         return answer
 
     def _message(self, visit: Visit) -> _Message:
-        draft, halo, local, homes = self.draft, visit.halo, list(visit.cell), []
+        builder, halo, local, homes = self.builder, visit.halo, list(visit.cell), []
         parts = tuple(halo.layout.mesh.parts(halo.layout.axes_of(dim)) for dim in halo.routed_dims)
         for dim in halo.routed_dims:
             block = halo.layout.local_shape[dim]
-            homes.append(draft.by("div", local[dim], block))
-            local[dim] = draft.by("add", draft.by("rem", local[dim], block), halo.widths[dim])
+            homes.append(builder.by("div", local[dim], block))
+            local[dim] = builder.by("add", builder.by("rem", local[dim], block), halo.widths[dim])
         owner = self.only_if(
-            [self.active, visit.mask], draft.offset(homes, parts), halo.layout.mesh.parts(halo.axes)
+            [self.active, visit.mask], builder.offset(homes, parts), halo.layout.mesh.parts(halo.axes)
         )
-        return _Message(halo, owner, draft.offset(local, halo.local_shape))
+        return _Message(halo, owner, builder.offset(local, halo.local_shape))
 
     def _addressed(self, name: Hashable, messages: Sequence[_Message]) -> dict[Hashable, Store]:
         _, owners, offsets = zip(*messages)
@@ -107,7 +107,7 @@ class _ScatteredRows(ListedRows):
         """For each value, how many answers it has to wait for one after another."""
         asked = {answer: message for message, answers in self.answers.items() for answer in answers.values()}
         depths: list[int] = []
-        for value, step in enumerate(self.draft.steps):
+        for value, step in enumerate(self.builder.steps):
             sources = asked[value][1:] if value in asked else operands_of(step)
             depths.append(max((depths[each] for each in sources), default=0) + (value in asked))
         return depths
@@ -125,12 +125,13 @@ class _ScatteredRows(ListedRows):
             outlines[depth - 1].deliveries.append(Delivery(name, halo, grids, len(messages) * self.slots))
             buffer = Buffer(grids[0].dtype, (len(messages), self.slots, len(grids)))
             for i, j in np.ndindex(buffer.shape[::2]):
-                given[self.answers[messages[i]][grids[j]]] = self.draft.column((name, "values"), buffer, i, j)
+                given[self.answers[messages[i]][grids[j]]] = self.builder.column((name, "values"), buffer, i, j)
         stages = []
         for outline, kept in zip(outlines, self._keep(outlines, depths, set(given))):
             stages.append(
                 Stage(
-                    self.draft.kernel(self.slots, outline.stores, outline.paints, given), tuple(outline.deliveries)
+                    self.builder.kernel(self.slots, outline.stores, outline.paints, given),
+                    tuple(outline.deliveries),
                 )
             )
             given |= kept
@@ -140,22 +141,22 @@ class _ScatteredRows(ListedRows):
         self, outlines: Sequence[_Outline], depths: Sequence[int], answers: set[Value]
     ) -> list[dict[Value, Value]]:
         """Has each stage store what it made from answers and a later one needs. Gives the columns that hold it."""
-        maker: dict[Value, int] = {}
+        producer: dict[Value, int] = {}
         kept: list[dict[Value, None]] = [{} for _ in outlines]
         for i, outline in enumerate(outlines):
-            for value in self.draft.needed(written(outline.stores.values(), outline.paints.values()), maker):
-                if value in maker:
-                    kept[maker[value]][value] = None
+            for value in self.builder.needed(written(outline.stores.values(), outline.paints.values()), producer):
+                if value in producer:
+                    kept[producer[value]][value] = None
                 elif depths[value] and value not in answers:
-                    maker[value] = i
+                    producer[value] = i
         columns: list[dict[Value, Value]] = [{} for _ in outlines]
         for i, values in enumerate(kept):
-            for dtype in dict.fromkeys(map(self.draft.dtype, values)):
+            for dtype in dict.fromkeys(map(self.builder.dtype, values)):
                 name = ("kept", i, dtype)
                 store = outlines[i].stores[name] = self.columns(
-                    [v for v in values if self.draft.dtype(v) == dtype]
+                    [v for v in values if self.builder.dtype(v) == dtype]
                 )
                 columns[i] |= {
-                    value: self.draft.column(name, store.buffer, at) for at, value in enumerate(store.values)
+                    value: self.builder.column(name, store.buffer, at) for at, value in enumerate(store.values)
                 }
         return columns

@@ -60,7 +60,7 @@ def real_transforms(builder: Builder, op: ops.Elementwise) -> Tensor | None:
 
 def _given_part(builder: Builder, x: Tensor, name: str) -> Tensor | None:
     """A part of a number that was put together from its parts; the other may then be dead code."""
-    if op := builder.made_by(x, ops.Transpose) or builder.made_by(x, ops.Reshape):
+    if op := builder.produced_by(x, ops.Transpose) or builder.produced_by(x, ops.Reshape):
         inner = _given_part(builder, op.inputs[0], name)
         if inner and isinstance(op, ops.Transpose):
             return make.transpose(builder, inner, op.permutation)
@@ -79,14 +79,14 @@ def _real_factor(builder: Builder, op: ops.Elementwise) -> tuple[Tensor, np.ndar
 
 
 def _part_of_transform(builder: Builder, x: Tensor, name: str, dtype: np.dtype) -> Tensor:
-    if moved := builder.made_by(x, ops.Transpose):
+    if moved := builder.produced_by(x, ops.Transpose):
         return make.transpose(
             builder, _part_of_transform(builder, moved.inputs[0], name, dtype), moved.permutation
         )
     if scaling := builder.applied(x, "mul", "div"):
         inner, factor = _real_factor(builder, scaling)
         return make.scaled(builder, _part_of_transform(builder, inner, name, dtype), factor)
-    fft = builder.made_by(x, ops.Fft)
+    fft = builder.produced_by(x, ops.Fft)
     if not fft or min(x.shape[dim] for dim in fft.axes) < 2:
         raise _Unsuitable
     for real in reversed(fft.axes):
@@ -180,7 +180,7 @@ class _Halves:
         self._visited += 1
         if self._visited > MAX_OPS:
             raise _Unsuitable
-        op, signed = self._builder.makers.get(tensor), False
+        op, signed = self._builder.producers.get(tensor), False
         if isinstance(op, ops.Fft):
             axes = tuple(dim for dim, mode in enumerate(modes) if mode)
             if op.axes != axes or modes[axes[-1]] != HALF or not self._real_source(op):
@@ -202,11 +202,11 @@ class _Halves:
         return _as_real(self._builder, op.inputs[0]) if op.transform in ("fft", "ifft") else None
 
     def _host_value(self, tensor: Tensor) -> np.ndarray | None:
-        op = self._builder.made_by(tensor, ops.LargeConstant)
+        op = self._builder.produced_by(tensor, ops.LargeConstant)
         return op.value if op and isinstance(op.value, np.ndarray) else None
 
     def _sources(self, tensor: Tensor, modes: Modes) -> list[tuple[Tensor, Modes]] | None:
-        op = self._builder.makers.get(tensor)
+        op = self._builder.producers.get(tensor)
         if op is None or len(op.outputs) != 1:
             return None
         if isinstance(op, ops.Elementwise | ops.Broadcast | ops.Transpose | ops.Lookup) and op.einsum:
@@ -231,7 +231,7 @@ class _Halves:
     def _made(self, tensor: Tensor, modes: Modes, mirrored: bool) -> Tensor:
         builder = self._builder
         shape = tuple(size // 2 + 1 if mode == HALF else size for size, mode in zip(tensor.shape, modes))
-        if fft := builder.made_by(tensor, ops.Fft):
+        if fft := builder.produced_by(tensor, ops.Fft):
             field = self._real_source(fft)
             assert field
             half = make.fft(builder, field, "rfft", fft.axes, Type(shape, tensor.dtype))
@@ -239,7 +239,7 @@ class _Halves:
                 half = make.scaled(builder, half, 1 / math.prod(tensor.shape[dim] for dim in fft.axes))
             return make.apply(builder, "conj", half) if mirrored != (fft.transform == "ifft") else half
         if (sources := self._sources(tensor, modes)) is not None:
-            op = builder.makers[tensor]
+            op = builder.producers[tensor]
             return repeated(builder, op, [self(*source, mirrored) for source in sources], [shape])[0]
         if (value := self._host_value(tensor)) is not None:
             picks = (

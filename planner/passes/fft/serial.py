@@ -15,7 +15,7 @@ def serialise_transforms(graph: Graph, context: Context) -> Graph:
 
     Always exact: only the order is fixed.
     """
-    return _in_turn(graph, context, {}) if context.thrift.is_lean else graph
+    return _in_turn(graph, context, {}) if context.memory_policy.is_lean else graph
 
 
 def _in_turn(graph: Graph, context: Context, outer: dict[Tensor, Tensor]) -> Graph:

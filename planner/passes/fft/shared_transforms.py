@@ -74,7 +74,7 @@ def share_inverse_passes(graph: Graph, context: Context) -> Graph:
     def rule(builder: Builder, op: Op) -> Sequence[Tensor] | None:
         if not isinstance(op, ops.Fft) or op.output not in shared:
             return None
-        products.makers = builder.makers
+        products.producers = builder.producers
         product, (axis, *rest) = products.of(op.inputs[0]), op.axes
         base = product.base[0] if len(product.base) == 1 else _complex(builder, *product.base)
         modes = _conjugate(builder, _times(builder, base, product.along(axis)), product.is_conjugated)
@@ -98,10 +98,10 @@ def share_forward_passes(graph: Graph, context: Context) -> Graph:
     def rule(builder: Builder, op: Op) -> Sequence[Tensor] | None:
         if not _is_sum(op) or op.output not in roots:
             return None
-        products.makers, groups = builder.makers, defaultdict[Hashable, list[Tensor]](list)
+        products.producers, groups = builder.producers, defaultdict[Hashable, list[Tensor]](list)
         for term in products.terms(op):
             product = products.of(term)
-            fft = builder.made_by(product.base[0], ops.Fft)
+            fft = builder.produced_by(product.base[0], ops.Fft)
             is_own = products.uses[term] == 1 == products.uses[product.base[0]] and fft in builder.scopes[-1].ops
             is_forward = fft and fft.transform in ("fft", "rfft") and term.type == op.output.type
             is_ordered = fft and product.can_start_with(product.along(fft.axes[0], False))
@@ -120,7 +120,7 @@ def share_forward_passes(graph: Graph, context: Context) -> Graph:
 def _merged(builder: Builder, products: Sequence[Product]) -> Tensor:
     halves = []
     for product in products:
-        fft = builder.made_by(product.base[0], ops.Fft)
+        fft = builder.produced_by(product.base[0], ops.Fft)
         assert fft
         axis, *rest = fft.axes
         half = make.fft(builder, fft.inputs[0], fft.transform, rest, fft.output.type)
@@ -148,18 +148,18 @@ class _Products:
 
     def __init__(self, graph: Graph, scale: Scale) -> None:
         self._scale = scale
-        self.makers = {tensor: op for op, _ in graph.walk() for tensor in op.outputs}
+        self.producers = {tensor: op for op, _ in graph.walk() for tensor in op.outputs}
         self.uses = Counter(t for op, _ in graph.walk() for t in op.inputs)
         self.uses.update(t for body in _bodies(graph) for t in body.outputs)
 
     def _operands(self, tensor: Tensor, function: str) -> tuple[Tensor, ...]:
-        op = self.makers.get(tensor)
+        op = self.producers.get(tensor)
         return op.inputs if isinstance(op, ops.Elementwise) and op.function == function else ()
 
     def terms(self, total: Op) -> Iterator[Tensor]:
         stack = list(total.inputs[::-1])
         while stack:
-            op = self.makers.get(term := stack.pop())
+            op = self.producers.get(term := stack.pop())
             if op and _is_sum(op) and self.uses[term] == 1:
                 stack += op.inputs[::-1]
             else:
@@ -207,7 +207,7 @@ class _Products:
         return [line for each in operands for line in self._lines(each)]
 
     def _is_of_order_one(self, factor: Tensor) -> bool:
-        value = estimated_value(factor, self.makers, self._scale)
+        value = estimated_value(factor, self.producers, self._scale)
         if value is None:
             return False
         sizes = np.abs(value[value != 0])

@@ -36,18 +36,18 @@ class Counter(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Form:
+class AffineIndex:
     """A constant, and for some counters a factor or a table from 0: `3 + 16 * i + (0, 1, 0)[j]`."""
 
     constant: int = 0
     terms: frozenset[tuple[Counter, int | tuple[int, ...]]] = frozenset()
 
     @classmethod
-    def of(cls, counter: Counter) -> Form:
+    def of(cls, counter: Counter) -> AffineIndex:
         return cls(0, frozenset([(counter, 1)] if counter.size > 1 else []))
 
     @classmethod
-    def tabled(cls, counter: Counter | None, values: Any) -> Form:
+    def tabled(cls, counter: Counter | None, values: Any) -> AffineIndex:
         first, *rest = map(int, np.ravel(values))
         steps = set(np.diff([first, *rest]).tolist())
         if counter is None or steps <= {0}:
@@ -74,61 +74,63 @@ class Form:
         )
         return np.asarray(self.constant + sum(map(np.asarray, lines)))
 
-    def __add__(self, other: Form) -> Form:
+    def __add__(self, other: AffineIndex) -> AffineIndex:
         total, terms = self.constant + other.constant, dict(self.terms)
         for counter, term in other.terms:
             earlier = terms.pop(counter, 0)
             if isinstance(earlier, int) and isinstance(term, int) and earlier + term:
                 terms[counter] = earlier + term
             elif isinstance(earlier, tuple) or isinstance(term, tuple):
-                lines = (Form(0, frozenset([(counter, each)])).values for each in (earlier, term))
-                terms.update(Form.tabled(counter, sum(lines)).terms)
-        return Form(total, frozenset(terms.items()))
+                lines = (AffineIndex(0, frozenset([(counter, each)])).values for each in (earlier, term))
+                terms.update(AffineIndex.tabled(counter, sum(lines)).terms)
+        return AffineIndex(total, frozenset(terms.items()))
 
-    def __mul__(self, by: int) -> Form:
-        return self._each(lambda value: value * by) if by else Form()
+    def __mul__(self, by: int) -> AffineIndex:
+        return self._each(lambda value: value * by) if by else AffineIndex()
 
-    def _each(self, change: Callable[[int], int]) -> Form:
+    def _each(self, change: Callable[[int], int]) -> AffineIndex:
         terms = (
             (c, tuple(map(change, term)) if isinstance(term, tuple) else change(term)) for c, term in self.terms
         )
-        return Form(change(self.constant), frozenset(terms))
+        return AffineIndex(change(self.constant), frozenset(terms))
 
-    def __divmod__(self, by: int) -> tuple[Form, Form]:
+    def __divmod__(self, by: int) -> tuple[AffineIndex, AffineIndex]:
         """Rounded down, if the terms that `by` does not divide never carry."""
         whole = frozenset((counter, term) for counter, term in self.terms if not np.any(np.asarray(term) % by))
-        rest = Form(self.constant, self.terms - whole)
+        rest = AffineIndex(self.constant, self.terms - whole)
         low, high = (end // by for end in rest.range)
         if low != high:
             raise Unknown
-        return Form(low * by, whole)._each(lambda value: value // by), rest + Form(-low * by)
+        return AffineIndex(low * by, whole)._each(lambda value: value // by), rest + AffineIndex(-low * by)
 
 
-def digits(flat: Form, shape: Shape) -> tuple[Form, ...]:
-    found: list[Form] = []
+def digits(flat: AffineIndex, shape: Shape) -> tuple[AffineIndex, ...]:
+    found: list[AffineIndex] = []
     for size in reversed(shape):
         flat, last = divmod(flat, size)
         found.insert(0, last)
     return tuple(found)
 
 
-def flattened(at: Sequence[Form], shape: Shape) -> Form:
-    total = Form()
+def flattened(at: Sequence[AffineIndex], shape: Shape) -> AffineIndex:
+    total = AffineIndex()
     for index, size in zip(at, shape):
         total = total * size + index
     return total
 
 
-class Forms:
+class AffineIndices:
     """`forms.at(tensor, indices)` is the element there, or raises `Unknown`. `ports` has a body's inputs."""
 
     def __init__(
-        self, builder: Builder, ports: Mapping[Tensor, Callable[[tuple[Form, ...]], Form]] | None = None
+        self,
+        builder: Builder,
+        ports: Mapping[Tensor, Callable[[tuple[AffineIndex, ...]], AffineIndex]] | None = None,
     ) -> None:
         self._builder, self._ports, self._depth = builder, ports or {}, 0
-        self._known: dict[tuple[Tensor, tuple[Form, ...]], Form | None] = {}
+        self._known: dict[tuple[Tensor, tuple[AffineIndex, ...]], AffineIndex | None] = {}
 
-    def at(self, tensor: Tensor, indices: Sequence[Form]) -> Form:
+    def at(self, tensor: Tensor, indices: Sequence[AffineIndex]) -> AffineIndex:
         """A tensor of lower rank or with dimensions of one broadcasts."""
         if (
             category(tensor.dtype) not in ("bool", "int", "uint")
@@ -136,7 +138,7 @@ class Forms:
             or not tensor.size
         ):
             raise Unknown
-        key = tensor, tuple(index if size > 1 else Form() for index, size in zip(indices, tensor.shape))
+        key = tensor, tuple(index if size > 1 else AffineIndex() for index, size in zip(indices, tensor.shape))
         if key not in self._known:
             self._known[key] = None
             self._depth += 1
@@ -150,10 +152,10 @@ class Forms:
             raise Unknown
         return form
 
-    def _evaluated(self, tensor: Tensor, at: tuple[Form, ...]) -> Form:
+    def _evaluated(self, tensor: Tensor, at: tuple[AffineIndex, ...]) -> AffineIndex:
         if tensor in self._ports:
             return self._ports[tensor](at)
-        match op := self._builder.makers.get(tensor):
+        match op := self._builder.producers.get(tensor):
             case ops.Constant(value=value):
                 return self._tabulated(lambda *indices: value[indices], at)
             case ops.Iota():
@@ -170,24 +172,26 @@ class Forms:
                 given = (self.at(index, at) for index in op.indices)
                 return self.at(op.inputs[0], [next(given) if along is None else at[along] for along in op.passed])
             case ops.Elementwise() if op.function in _FUNCTIONS:
-                return Form() if self._is_idle_correction(op, at) else self._applied(op, at)
+                return AffineIndex() if self._is_idle_correction(op, at) else self._applied(op, at)
         raise Unknown
 
-    def _tabulated(self, function: Callable[..., Any], operands: Sequence[Form]) -> Form:
+    def _tabulated(self, function: Callable[..., Any], operands: Sequence[AffineIndex]) -> AffineIndex:
         counters = {counter for each in operands for counter in each.counters}
         if len(counters) > 1 or not all(self._builder.scale.is_small(each.size) for each in counters):
             raise Unknown
         with np.errstate(all="ignore"):
-            return Form.tabled(next(iter(counters), None), function(*(each.values for each in operands)))
+            return AffineIndex.tabled(next(iter(counters), None), function(*(each.values for each in operands)))
 
-    def _moved(self, op: ops.Move, at: tuple[Form, ...]) -> Form:
-        def source(number: int, index: Form) -> Form:
+    def _moved(self, op: ops.Move, at: tuple[AffineIndex, ...]) -> AffineIndex:
+        def source(number: int, index: AffineIndex) -> AffineIndex:
             return self.at(op.inputs[number], (*at[: op.axis], index, *at[op.axis + 1 :]))
 
         low, high = at[op.axis].range
         for each in op.segments:
             if each.to_step == 1 and each.to <= low and high < each.to + each.length:
-                return source(each.source, (at[op.axis] + Form(-each.to)) * each.step + Form(each.start))
+                return source(
+                    each.source, (at[op.axis] + AffineIndex(-each.to)) * each.step + AffineIndex(each.start)
+                )
         if len(op.inputs) > 1 or not self._builder.scale.is_small(op.output.shape[op.axis]):
             raise Unknown
         origins = np.zeros(op.output.shape[op.axis], int)
@@ -197,7 +201,7 @@ class Forms:
             )
         return source(0, self._tabulated(origins.__getitem__, [at[op.axis]]))
 
-    def _is_idle_correction(self, op: Op, at: tuple[Form, ...]) -> bool:
+    def _is_idle_correction(self, op: Op, at: tuple[AffineIndex, ...]) -> bool:
         """`sign(x) != 1 and x % n != 0`, by which a quotient is rounded down, is false unless x is negative."""
         applied = self._builder.applied
         tests = [applied(each, "ne") for each in op.inputs] if applied(op.output, "and") else [None, None]
@@ -208,28 +212,28 @@ class Forms:
             return False
         others = [self.at(test.inputs[1], at) for test in tests if test]
         return (
-            others == [Form(1), Form()]
+            others == [AffineIndex(1), AffineIndex()]
             and self.at(sign.inputs[0], at).range[0] >= 0 < self.at(rest.inputs[1], at).range[0]
         )
 
-    def _applied(self, op: ops.Elementwise, at: tuple[Form, ...]) -> Form:
+    def _applied(self, op: ops.Elementwise, at: tuple[AffineIndex, ...]) -> AffineIndex:
         name, first = op.function, self.at(op.inputs[0], at)
         if name == "select_n" and not first.terms:
             return self.at(op.inputs[1 + min(max(first.constant, 0), len(op.inputs) - 2)], at)
-        if name == "and" and first == Form():
+        if name == "and" and first == AffineIndex():
             return first
         operands, is_flag = [self.at(each, at) for each in op.inputs], op.output.dtype == bool
         if name in ("div", "rem") and operands[1].range[0] <= 0:
             raise Unknown
         if name == "not" and is_flag:
-            return first * -1 + Form(1)
+            return first * -1 + AffineIndex(1)
         if name == "convert_element_type" and is_flag:
-            name, operands = "ne", [first, Form()]
+            name, operands = "ne", [first, AffineIndex()]
         simple = _by_ranges(name, operands)
         return self._tabulated(_FUNCTIONS[name], operands) if simple is None else simple
 
 
-def _by_ranges(name: str, operands: Sequence[Form]) -> Form | None:
+def _by_ranges(name: str, operands: Sequence[AffineIndex]) -> AffineIndex | None:
     """The result, where it follows without a look at each value."""
     x, y = operands[0], operands[-1]
     low, high = (x + y * -1).range
@@ -247,7 +251,7 @@ def _by_ranges(name: str, operands: Sequence[Form]) -> Form | None:
                 return None
         case "lt" | "le" | "gt" | "ge" | "eq" | "ne":
             answers = {bool(EXACT[name](each, 0)) for each in (low, min(max(low, 0), high), high)}
-            return Form(int(answers.pop())) if len(answers) == 1 else None
+            return AffineIndex(int(answers.pop())) if len(answers) == 1 else None
         case "max" | "min" if low >= 0 or high <= 0:
             return x if (low >= 0) == (name == "max") else y
         case "clamp" if x.range[1] <= operands[1].range[0] and operands[1].range[1] <= y.range[0]:

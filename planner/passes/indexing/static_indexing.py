@@ -132,12 +132,12 @@ def _start_of_run(builder: Builder, index: Tensor) -> int | None:
     """The first of the indices, if they are known to count up by one."""
     if (value := builder.values.get(index)) is not None:
         return int(value.flat[0]) if value.size and (np.diff(value.ravel()) == 1).all() else None
-    if reshape := builder.made_by(index, ops.Reshape):
+    if reshape := builder.produced_by(index, ops.Reshape):
         return _start_of_run(builder, reshape.inputs[0])
     if (shifted := builder.applied(index, "add")) and shifted.inputs[1].size == index.size:
         by, start = builder.uniform_value(shifted.inputs[0]), _start_of_run(builder, shifted.inputs[1])
         return None if by is None or start is None else int(by) + start
-    return 0 if builder.made_by(index, ops.Iota) else None
+    return 0 if builder.produced_by(index, ops.Iota) else None
 
 
 def _places(picks: _Picks) -> set[int] | range:

@@ -13,7 +13,7 @@ from planner.comm.movement import Segment
 from planner.ir import make, ops
 from planner.ir.builder import Builder
 from planner.ir.tensor import Tensor, category
-from planner.passes.indexing.forms import Counter, Form, Forms, Unknown, flattened
+from planner.passes.indexing.forms import AffineIndex, AffineIndices, Counter, Unknown, flattened
 from planner.passes.rewriting import rewrites
 
 # So many neighbours are worth a copy each, and a line may break off so often: at the edges, it wraps or repeats.
@@ -55,7 +55,7 @@ class _Rows:
     """Their short dimensions run over the neighbours. Each other is a counter, or a flat lattice of them."""
 
     def __init__(self, builder: Builder, op: ops.Indexing) -> None:
-        self.builder, self.op, self.forms, self.grid = builder, op, Forms(builder), op.inputs[0]
+        self.builder, self.op, self.forms, self.grid = builder, op, AffineIndices(builder), op.inputs[0]
         shape, sizes = op.rows.shape, [self.grid.shape[dim] for dim in op.indexed]
         self.inner = [dim for dim, size in enumerate(shape) if dim not in op.passed and 2 * size <= min(sizes)]
         self.inner_shape = tuple(shape[dim] for dim in self.inner)
@@ -71,19 +71,20 @@ class _Rows:
         self.order = [*self.inner, *self.digits]
 
     def lines(self, neighbour: Sequence[int]) -> list[_Line]:
-        place = dict(zip(self.inner, map(Form, neighbour)))
+        place = dict(zip(self.inner, map(AffineIndex, neighbour)))
         place |= {
-            dim: flattened(list(map(Form.of, own)), tuple(c.size for c in own)) for dim, own in self.digits.items()
+            dim: flattened(list(map(AffineIndex.of, own)), tuple(c.size for c in own))
+            for dim, own in self.digits.items()
         }
         at = [place[dim] for dim in range(len(place))]
         given = (self.forms.at(index, at) for index in self.op.indices)
         lines = [self._line(next(given) if along is None else at[along]) for along in self.op.passed]
-        is_dropped = isinstance(self.op, ops.Put) and self.forms.at(self.op.inputs[-2], at) != Form(1)
+        is_dropped = isinstance(self.op, ops.Put) and self.forms.at(self.op.inputs[-2], at) != AffineIndex(1)
         if is_dropped or sorted(line.counter for line in lines if line.counter) != sorted(self.counters):
             raise Unknown
         return lines
 
-    def _line(self, index: Form) -> _Line:
+    def _line(self, index: AffineIndex) -> _Line:
         if len(index.counters) > 1:
             raise Unknown
         counter, term = next(iter(index.terms), (None, 1))

@@ -26,7 +26,7 @@ def recompute_turns(graph: Graph, context: Context) -> Graph:
 
     Exact: the same ops run on the same values, and whatever must not be repeated is stored.
     """
-    if not context.thrift.recomputes:
+    if not context.memory_policy.recomputes:
         return graph
     done: set[int] = set()
     # One pair at a time, since a scan can be the later of one pair and the earlier of the next.
@@ -34,16 +34,16 @@ def recompute_turns(graph: Graph, context: Context) -> Graph:
         done.add(found[1].origin)
         if (pair := _Pair(*found, context)).saves:
             graph = prune(pair.applied_in(graph, context), context)
-    return rewritten(graph, context, lambda builder, op: builder.tidied(op)) if done else graph
+    return rewritten(graph, context, lambda builder, op: builder.canonicalized(op)) if done else graph
 
 
 def pairs(graph: Graph, context: Context) -> Iterator[tuple[ops.Scan, ops.Scan]]:
     """Each scan that takes large stacks from an earlier one, and that one; those of outer graphs first."""
     scans = [op for op in graph.ops if isinstance(op, ops.Scan)]
-    makers = {y: op for op in scans for y in op.outputs[op.carries :]}
+    producers = {y: op for op in scans for y in op.outputs[op.carries :]}
     for later in scans:
-        stacks = [x for x in later.inputs[later.carries :] if x in makers and context.scale.is_large(x.size)]
-        if stacks and (earlier := makers[max(stacks, key=lambda x: x.nbytes)]).reverse != later.reverse:
+        stacks = [x for x in later.inputs[later.carries :] if x in producers and context.scale.is_large(x.size)]
+        if stacks and (earlier := producers[max(stacks, key=lambda x: x.nbytes)]).reverse != later.reverse:
             yield earlier, later
     for body in (body for op in graph.ops for body in op.bodies):
         yield from pairs(body, context)
@@ -54,23 +54,28 @@ class _Pair:
 
     def __init__(self, forward: ops.Scan, backward: ops.Scan, context: Context) -> None:
         self.forward, self.backward, (self.body,), count = forward, backward, forward.bodies, forward.carries
-        thrift, stacked = context.thrift, dict(zip(forward.outputs[count:], self.body.outputs[count:]))
+        memory_policy, stacked = (
+            context.memory_policy,
+            dict(zip(forward.outputs[count:], self.body.outputs[count:])),
+        )
         xs = zip(backward.bodies[0].inputs[backward.carries :], backward.inputs[backward.carries :])
         self.wanted = {port: stacked[x] for port, x in xs if x in stacked and not context.scale.is_small(x.size)}
         # What is small is as cheap to store as to make, and what is dear is stored while there is room.
         self.kept = {
             op
             for op in self.body.ops
-            if (thrift.keeps_grids and (isinstance(op, ops.Put) or not isinstance(op, RowOp)))
+            if (memory_policy.keeps_grids and (isinstance(op, ops.Put) or not isinstance(op, RowOp)))
             or (all(context.scale.is_small(t.size) for t in op.outputs) and _reads_much(op, context))
         }
         self.ends = dict(zip(self.body.inputs[:count], self.body.outputs))
         self.state, self.given = self._needs([])
         self.schedule: revolve.Schedule | None = None
-        if thrift.slots is not None and self.state:
+        if memory_policy.slots is not None and self.state:
             state, given = self._closure()
-            if thrift.slots * sum(t.nbytes for t in state) < forward.length * sum(t.nbytes for t in self.state):
-                self.state, self.given, self.slots = state, given, min(thrift.slots, forward.length)
+            if memory_policy.slots * sum(t.nbytes for t in state) < forward.length * sum(
+                t.nbytes for t in self.state
+            ):
+                self.state, self.given, self.slots = state, given, min(memory_policy.slots, forward.length)
                 self.schedule = revolve.schedule(forward.length, self.slots)
         before = sum(t.nbytes for t in set(self.wanted.values()))
         self.saves = bool(self.schedule) or sum(t.nbytes for t in (*self.state, *self.given)) < before

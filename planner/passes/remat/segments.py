@@ -28,7 +28,11 @@ def recompute_segments(graph: Graph, context: Context) -> Graph:
 
     Exact: the same ops run on the same values, and whatever must not be repeated is stored.
     """
-    return _tidied(_Segments(graph, context).recomputed(), context) if context.thrift.recomputes_steps else graph
+    return (
+        _tidied(_Segments(graph, context).recomputed(), context)
+        if context.memory_policy.recomputes_steps
+        else graph
+    )
 
 
 @graph_pass
@@ -44,18 +48,22 @@ def recompute_within_turns(graph: Graph, context: Context) -> Graph:
         )
         return Graph(graph.inputs, tuple(steps), graph.outputs)
 
-    return _tidied(within(graph), context) if context.thrift.recomputes_steps and context.thrift.is_lean else graph
+    return (
+        _tidied(within(graph), context)
+        if context.memory_policy.recomputes_steps and context.memory_policy.is_lean
+        else graph
+    )
 
 
 def _tidied(graph: Graph, context: Context) -> Graph:
-    return rewritten(prune(graph, context), context, lambda builder, op: builder.tidied(op))
+    return rewritten(prune(graph, context), context, lambda builder, op: builder.canonicalized(op))
 
 
 class _Segments:
     """The ops before the `peak` are cut into segments. `made` says where each droppable tensor arises."""
 
     def __init__(self, graph: Graph, context: Context) -> None:
-        self.graph, self.scale, self.slots = graph, context.scale, context.thrift.slots
+        self.graph, self.scale, self.slots = graph, context.scale, context.memory_policy.slots
         free: set[Tensor] = set()  # the solver makes them again anyway
         self.made: dict[Tensor, int] = {}
         for at, op in enumerate(graph.ops):

@@ -38,7 +38,7 @@ def hide_looped_masks(graph: Graph, context: Context) -> Graph:
     So does a mask of constants that enters a branch: XLA works it out before it removes the branch.
     """
     every = [op for op, _ in graph.walk()]
-    makers = {tensor: op for op in every for tensor in op.outputs}
+    producers = {tensor: op for op in every for tensor in op.outputs}
     fixed: set[Tensor] = set()
     for op in every:
         if not op.bodies and fixed.issuperset(op.inputs):
@@ -47,8 +47,8 @@ def hide_looped_masks(graph: Graph, context: Context) -> Graph:
     for scan in (op for op in every if isinstance(op, ops.Scan)):
         # XLA opens a loop of one turn, and then sees the masks that its body reads from outside.
         for tensor in (*(scan.reads if scan.length > 1 else scan.inputs), *scan.bodies[0].outputs):
-            while isinstance(maker := makers.get(tensor), ops.Reshape | ops.Transpose | ops.Broadcast):
-                tensor = maker.inputs[0]
+            while isinstance(producer := producers.get(tensor), ops.Reshape | ops.Transpose | ops.Broadcast):
+                tensor = producer.inputs[0]
             hidden.add(tensor)
     return _with_hidden(graph, context, hidden)
 

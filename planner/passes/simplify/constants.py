@@ -28,7 +28,7 @@ _APPROXIMATE: dict[str, Callable[..., Any]] = EXACT | {
 MAX_ESTIMATED_OPS = 100
 
 
-@rewrites(Op, tidies=True)
+@rewrites(Op, canonicalizes=True)
 def fold_constants(builder: Builder, op: Op) -> Tensor | Sequence[Tensor] | None:
     """`arange(2) + 1` becomes the constant [1, 2], and a `cond` on a constant becomes its branch.
 
@@ -83,12 +83,12 @@ def _wraps(op: ops.Elementwise, values: Sequence[np.ndarray]) -> bool:
     return bool(np.any(wide != wide.astype(dtype)))
 
 
-def estimated_value(tensor: Tensor, makers: Mapping[Tensor, Op], scale: Scale) -> np.ndarray | None:
+def estimated_value(tensor: Tensor, producers: Mapping[Tensor, Op], scale: Scale) -> np.ndarray | None:
     """The value of a small tensor up to rounding, if it follows from constants by simple functions."""
     values: dict[Tensor, np.ndarray | None] = {}
 
     def estimate(tensor: Tensor) -> np.ndarray | None:
-        op = makers.get(tensor)
+        op = producers.get(tensor)
         if isinstance(op, ops.Constant):
             return op.value
         if tensor in values or not isinstance(op, RowOp) or len(values) > MAX_ESTIMATED_OPS:

@@ -35,7 +35,7 @@ def simplify_scans(builder: Builder, op: ops.Scan) -> Sequence[Tensor] | None:
     for i, x in enumerate(op.inputs[count:], count):
         if (value := builder.uniform_value(x)) is not None:
             steady[i] = make.full(builder, value, body.inputs[i].type)
-        elif (spread := builder.made_by(x, ops.Broadcast)) and 0 not in spread.axes:
+        elif (spread := builder.produced_by(x, ops.Broadcast)) and 0 not in spread.axes:
             steady[i] = make.broadcast(builder, spread.inputs[0], x.shape[1:], [axis - 1 for axis in spread.axes])
     if not steady:
         return None
@@ -117,14 +117,14 @@ def _is_over_chunks(builder: Builder, op: ops.Scan, visits: Sequence[ops.Indexin
     # Stacked corners lead back to a stack or to a few offsets, and chunks to a reshape or an argument.
     pending = [(x, 0) for x in op.inputs[op.carries :] if rows > SHORT and rows in x.shape[1:]]
     for tensor, dim in pending:
-        maker = builder.makers.get(tensor)
-        if builder.scale.is_small(tensor.size) or (isinstance(maker, ops.Move) and maker.axis == dim):
+        producer = builder.producers.get(tensor)
+        if builder.scale.is_small(tensor.size) or (isinstance(producer, ops.Move) and producer.axis == dim):
             continue
-        if maker is None or len(pending) > MAX_DEPTH:
+        if producer is None or len(pending) > MAX_DEPTH:
             return True
         try:
-            dims, _ = row_dims(maker, maker.outputs.index(tensor), dim)
+            dims, _ = row_dims(producer, producer.outputs.index(tensor), dim)
         except NotByRows:
             return True
-        pending += [pair for pair in zip(maker.inputs, dims) if pair[1] is not None and pair not in pending]  # type: ignore[misc]
+        pending += [pair for pair in zip(producer.inputs, dims) if pair[1] is not None and pair not in pending]  # type: ignore[misc]
     return False

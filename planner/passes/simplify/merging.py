@@ -14,7 +14,7 @@ from planner.ir.tensor import Tensor, Type
 from planner.passes.rewriting import rewrites
 
 
-@rewrites(Op, tidies=True)
+@rewrites(Op, canonicalizes=True)
 def share_common_ops(builder: Builder, op: Op) -> Sequence[Tensor] | None:
     """`sin(x) + sin(x)` takes one sine.
 
@@ -23,13 +23,13 @@ def share_common_ops(builder: Builder, op: Op) -> Sequence[Tensor] | None:
     return builder.earlier(op)
 
 
-@rewrites(RowOp, tidies=True)  # type: ignore[type-abstract]
+@rewrites(RowOp, canonicalizes=True)  # type: ignore[type-abstract]
 def merge_shapes(builder: Builder, op: RowOp) -> Tensor | None:
     """A reshape of a reshape becomes one, and so do two broadcasts or two transposes.
 
     Always exact: no element changes.
     """
-    earlier = builder.makers.get(op.inputs[0]) if op.inputs else None
+    earlier = builder.producers.get(op.inputs[0]) if op.inputs else None
     match op, earlier:
         case ops.Reshape(), ops.Reshape(inputs=(x,)):
             return make.reshape(builder, x, op.output.shape)
@@ -42,7 +42,7 @@ def merge_shapes(builder: Builder, op: RowOp) -> Tensor | None:
     return None
 
 
-@rewrites(ops.Move, tidies=True)
+@rewrites(ops.Move, canonicalizes=True)
 def merge_moves(builder: Builder, op: ops.Move) -> Tensor | None:
     """A slice of a wrapped pad becomes one move, so that a roll sends only strips.
 
@@ -65,7 +65,7 @@ def _seen_through(builder: Builder, op: ops.Move, concatenations: bool) -> Tenso
     direct, sources, has_changed = [], op.sources, False
     for segment in op.segments:
         pieces, origins = [segment], sources
-        earlier = builder.made_by(sources[segment.source], ops.Move)
+        earlier = builder.produced_by(sources[segment.source], ops.Move)
         if earlier and earlier.axis == op.axis and all(each.to_step == 1 for each in earlier.segments):
             is_long = len(earlier.sources) > 1 and not builder.scale.is_small(earlier.output.shape[op.axis])
             through = [piece for piece in compose(segment, earlier.segments) if piece.length]
@@ -83,20 +83,20 @@ def _seen_through(builder: Builder, op: ops.Move, concatenations: bool) -> Tenso
 
 def _swapped(builder: Builder, op: ops.Move) -> Tensor | None:
     """Moves along different dimensions commute. In rising order, those along the same one meet."""
-    earlier = builder.made_by(op.inputs[0], ops.Move)
+    earlier = builder.produced_by(op.inputs[0], ops.Move)
     if not earlier or len(op.inputs) != 1 or len(earlier.inputs) != 1 or earlier.axis <= op.axis:
         return None
     first = make.move(builder, earlier.inputs, op.axis, op.output.shape[op.axis], op.segments)
     return make.move(builder, [first], earlier.axis, earlier.output.shape[earlier.axis], earlier.segments)
 
 
-@rewrites(ops.Fft, tidies=True)
+@rewrites(ops.Fft, canonicalizes=True)
 def transform_in_place(builder: Builder, op: ops.Fft) -> Tensor | None:
     """jax.numpy moves a transform's axes to the end and back. Here it runs along them where they are.
 
     Always exact: a transpose commutes with a transform along the permuted axes.
     """
-    if not (moved := builder.made_by(op.inputs[0], ops.Transpose)):
+    if not (moved := builder.produced_by(op.inputs[0], ops.Transpose)):
         return None
     order, (shape, dtype) = moved.permutation, op.output.type
     result = Type(tuple(shape[order.index(dim)] for dim in range(len(shape))), dtype)
@@ -121,14 +121,14 @@ def _is_zero(builder: Builder, tensor: Tensor | None) -> bool:
 
 
 def _chained(builder: Builder, total: Tensor, term: Tensor) -> Tensor | None:
-    put = builder.made_by(term, ops.Put)
+    put = builder.produced_by(term, ops.Put)
     if put and put.how == "sum" and _is_zero(builder, put.inputs[0]):
         return builder.add(put, [total, *put.inputs[1:]], [total.type])[0]
     return None
 
 
 def _side_by_side(builder: Builder, a: Tensor, b: Tensor) -> Tensor | None:
-    one, other = builder.made_by(a, ops.Move), builder.made_by(b, ops.Move)
+    one, other = builder.produced_by(a, ops.Move), builder.produced_by(b, ops.Move)
     if not (
         one and other and one.axis == other.axis and _is_zero(builder, one.fill) and _is_zero(builder, other.fill)
     ):

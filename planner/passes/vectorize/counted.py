@@ -12,14 +12,14 @@ from planner.ir import make, ops
 from planner.ir.builder import Builder, Place
 from planner.ir.graph import Graph, Op, needed
 from planner.ir.tensor import Tensor, category
-from planner.passes.indexing.forms import Counter, Form, Forms, Unknown
+from planner.passes.indexing.forms import AffineIndex, AffineIndices, Counter, Unknown
 from planner.passes.rewriting import rewrites
 from planner.passes.vectorize.maps import all_turns_at_once
 from planner.passes.vectorize.unchunk import all_chunks_at_once
 
 
 @rewrites(ops.Scan)
-def uncount(builder: Builder, op: ops.Scan) -> Sequence[Tensor] | None:
+def loop_to_scan(builder: Builder, op: ops.Scan) -> Sequence[Tensor] | None:
     """A `fori_loop` over `pos[i]` or `dynamic_slice(pos, i * 1000, 1000)` becomes its body on all particles.
 
     Exact if the slices follow each other without a gap or a clamp, and `unchunk` or `split_maps` can do the scan
@@ -48,16 +48,18 @@ def counters_of(builder: Builder, op: ops.Scan) -> dict[Tensor, tuple[int, int]]
 class _Counted:
     def __init__(self, builder: Builder, op: ops.Scan) -> None:
         self.builder, self.op, (self.body,) = builder, op, op.bodies
-        self.turn, outside = Counter("turn", op.length), Forms(builder)
+        self.turn, outside = Counter("turn", op.length), AffineIndices(builder)
         self.counters = {} if op.reverse else counters_of(builder, op)
-        self.ports: dict[Tensor, Callable[..., Form]] = {
-            port: functools.partial(lambda form, _: form, Form.of(self.turn) * by + Form(first))
+        self.ports: dict[Tensor, Callable[..., AffineIndex]] = {
+            port: functools.partial(lambda form, _: form, AffineIndex.of(self.turn) * by + AffineIndex(first))
             for port, (first, by) in self.counters.items()
         }
         for port, x in zip(self.body.inputs[op.carries :], op.inputs[op.carries :]):
             if category(x.dtype) in ("int", "uint"):
-                self.ports[port] = functools.partial(lambda x, at: outside.at(x, (Form.of(self.turn), *at)), x)
-        self.forms = Forms(builder, self.ports)
+                self.ports[port] = functools.partial(
+                    lambda x, at: outside.at(x, (AffineIndex.of(self.turn), *at)), x
+                )
+        self.forms = AffineIndices(builder, self.ports)
         self.writes: dict[int, tuple[ops.Put, int, int]] = {}
 
     def _run(self, index: Tensor) -> tuple[int, bool]:
@@ -65,8 +67,8 @@ class _Counted:
         within = Counter("within", index.size)
         if index.size not in (*index.shape, 1):
             raise Unknown
-        form = self.forms.at(index, [Form.of(within)] * index.ndim) + Form.of(within) * -1
-        if form.terms not in (frozenset(), (Form.of(self.turn) * index.size).terms):
+        form = self.forms.at(index, [AffineIndex.of(within)] * index.ndim) + AffineIndex.of(within) * -1
+        if form.terms not in (frozenset(), (AffineIndex.of(self.turn) * index.size).terms):
             raise Unknown
         return form.constant, bool(form.terms)
 
@@ -106,12 +108,16 @@ class _Counted:
         """The carries of which each turn sets its own slice, and which nothing reads."""
         reads = [*(tensor for op in self.body.ops for tensor in op.reads), *self.body.outputs]
         for i, (port, end) in enumerate(zip(self.body.inputs[: self.op.carries], self.body.outputs)):
-            put = self.builder.made_by(end, ops.Put)
+            put = self.builder.produced_by(end, ops.Put)
             if put and put.how == "set" and put.inputs[0] is port and reads.count(port) == reads.count(end) == 1:
                 with contextlib.suppress(Unknown):
                     (dim, spans), valid = self._window(put), put.inputs[-2]
                     is_whole = all(d == dim or size == port.shape[d] for d, (_, size) in enumerate(spans))
-                    if is_whole and valid.size == 1 and self.forms.at(valid, [Form()] * valid.ndim) == Form(1):
+                    if (
+                        is_whole
+                        and valid.size == 1
+                        and self.forms.at(valid, [AffineIndex()] * valid.ndim) == AffineIndex(1)
+                    ):
                         self.writes[i] = put, dim, spans[dim][0]
 
     def as_scan(self) -> ops.Scan | None:

@@ -60,7 +60,7 @@ def _paints(builder: Builder, op: ops.Scan) -> list[list[ops.Put]] | None:
     uses = Counter([*(tensor for each in body.ops for tensor in each.reads), *body.outputs])
     for port, end in zip(body.inputs[: op.carries], body.outputs):
         chain: list[ops.Put] = []
-        while uses[end] == 1 and (put := builder.made_by(end, ops.Put)):
+        while uses[end] == 1 and (put := builder.produced_by(end, ops.Put)):
             chain, end = [put, *chain], put.inputs[0]
         if end is not port or uses[port] != 1 or len({put.how for put in chain}) != 1 or chain[0].how == "set":
             return None

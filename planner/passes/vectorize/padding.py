@@ -49,10 +49,10 @@ class _Span(Widening):
     def _remade(self, tensor: Tensor, dim: int | None) -> Tensor:
         builder = self._builder
         assert dim is not None
-        if builder.made_by(tensor, ops.Iota) and tensor.dtype.kind == "i":
+        if builder.produced_by(tensor, ops.Iota) and tensor.dtype.kind == "i":
             numbers = make.iota(builder, tensor.dtype, (self._count,), 0)
             return make.apply(builder, "add", numbers, make.scalar(builder, self._start, tensor.dtype))
-        pad = builder.made_by(tensor, ops.Move)
+        pad = builder.produced_by(tensor, ops.Move)
         if (
             pad
             and pad.fill
@@ -60,7 +60,7 @@ class _Span(Widening):
             and all(s.to + s.length * s.to_step <= self._start for s in pad.segments)
         ):
             return make.broadcast(builder, pad.fill, self._resized(tensor, dim), ())
-        if isinstance(builder.makers.get(tensor), RowOp):
+        if isinstance(builder.producers.get(tensor), RowOp):
             with contextlib.suppress(NotByRows):
                 return super()._remade(tensor, dim)
         return make.sliced(builder, tensor, dim, self._start, self._count)

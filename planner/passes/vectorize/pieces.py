@@ -30,7 +30,7 @@ def _from_slices(builder: Builder, start: int, length: int, count: int) -> Widen
     def leaf(tensor: Tensor, own: int | None) -> Tensor | None:
         if own is None:
             return tensor
-        op = builder.made_by(tensor, ops.Move)
+        op = builder.produced_by(tensor, ops.Move)
         is_slice = op and (op.axis, op.segments) == (own, (Segment(0, start, 0, length),)) and not op.fill
         return op.inputs[0] if op and is_slice and op.inputs[0].shape[own] == count else None
 
@@ -50,7 +50,7 @@ def moves_along(builder: Builder, tensor: Tensor, dim: int) -> Iterator[ops.Move
     seen: set[tuple[Tensor, int]] = set()
     while stack and len(seen) < MAX_DEPTH:
         tensor, dim = stack.pop()
-        op = builder.makers.get(tensor := before_barriers(builder, tensor))
+        op = builder.producers.get(tensor := before_barriers(builder, tensor))
         if op is None or (tensor, dim) in seen:
             continue
         seen.add((tensor, dim))
@@ -92,7 +92,7 @@ def _merged_puts(builder: Builder, last: ops.Put) -> Tensor | None:
         grid = op.inputs[0]
         if (covered := sum(each.inputs[-1].shape[0] for _, each in chain)) >= window[1]:
             break
-        op = builder.made_by(grid, ops.Put)
+        op = builder.produced_by(grid, ops.Put)
     else:
         return None
     try:

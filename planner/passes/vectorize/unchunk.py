@@ -101,7 +101,7 @@ class _Loop:
     def _maker(self, tensor: Tensor) -> Op:
         """Only a few ops lie between the rows and a result, so a long search has failed."""
         self._patience -= 1
-        op = self.builder.makers.get(before_barriers(self.builder, tensor))
+        op = self.builder.producers.get(before_barriers(self.builder, tensor))
         if op is None or self._patience < 0:
             raise NotByRows
         return op

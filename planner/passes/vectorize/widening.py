@@ -66,7 +66,7 @@ class Widening:
         return tuple(self._count if other == dim else size for other, size in enumerate(tensor.shape))
 
     def _remade(self, tensor: Tensor, dim: int | None) -> Tensor:
-        builder, op = self._builder, self._builder.makers.get(tensor)
+        builder, op = self._builder, self._builder.producers.get(tensor)
         if dim is not None and (value := builder.values.get(tensor)) is not None:
             if value.tobytes() != value.take([0] * value.shape[dim], dim).tobytes():
                 raise NotByRows
@@ -94,7 +94,7 @@ class Widening:
 
 def before_barriers(builder: Builder, tensor: Tensor) -> Tensor:
     """A checkpoint around a chunk has no more to do: a region computes again what is too wide to keep."""
-    while op := builder.made_by(tensor, ops.Barrier):
+    while op := builder.produced_by(tensor, ops.Barrier):
         tensor = op.inputs[op.outputs.index(tensor)]
     return tensor
 

@@ -14,7 +14,7 @@ from autopm.driver import overflow
 from autopm.driver.program import Program
 from bench import hlo
 from planner.passes.remat import revolve
-from planner.passes.rewriting import Thrift
+from planner.passes.rewriting import MemoryPolicy
 from tests.helpers import assert_close, assert_same, mesh_of, noise
 from tests.planner.passes.printed import f32
 
@@ -55,14 +55,16 @@ def plan_of(fn, limit=None, shape=(1024, 1024), mesh=(2, 2)):
 
 @pytest.fixture
 def giving_up(monkeypatch):
-    def fix(**thrift):
-        monkeypatch.setattr(Program, "planned", property(lambda program: program.attempt(Thrift(True, **thrift))))
+    def fix(**memory_policy):
+        monkeypatch.setattr(
+            Program, "planned", property(lambda program: program.attempt(MemoryPolicy(True, **memory_policy)))
+        )
 
     return fix
 
 
 @pytest.mark.parametrize(
-    ("loss", "thrift"),
+    ("loss", "memory_policy"),
     [
         (scanned, {"keeps_grids": True}),
         (counted, {}),
@@ -72,8 +74,8 @@ def giving_up(monkeypatch):
         (unrolled, {"slots": 3}),
     ],
 )
-def test_the_gradient_is_the_same_whatever_is_given_up(giving_up, loss, thrift):
-    giving_up(**thrift)
+def test_the_gradient_is_the_same_whatever_is_given_up(giving_up, loss, memory_policy):
+    giving_up(**memory_policy)
     assert_same(jax.value_and_grad(loss), X, mesh=(2,))
 
 

@@ -16,7 +16,7 @@ import autopm
 from autopm.backend.targets.llvm import ffi, host
 from autopm.backend.targets.llvm.handlers import handlers
 from bench.corpus import _pm
-from planner.kernel.builder import Draft
+from planner.kernel.builder import KernelBuilder
 from planner.kernel.program import Buffer, Paint, Store
 from tests.helpers import assert_close, assert_same, mesh_of, noise
 from tests.jobs import ROOT
@@ -119,14 +119,14 @@ def test_no_offset_reaches_outside_its_buffer(way, written_as):
     """The handler is called as XLA would call it, on buffers that lie between canaries."""
     written_as(way)
     offsets = np.resize(np.array([0, 12, 13, 14, -1, -2, 2**31 - 1, -(2**31), 2**30], np.int32), 27)
-    rows, draft, grid = len(offsets), Draft(), Buffer(np.dtype("f4"), (13,))
-    at = draft.column("offsets", Buffer(offsets.dtype, (1, rows, 1)))
-    found = draft.load("table", grid, at)
+    rows, builder, grid = len(offsets), KernelBuilder(), Buffer(np.dtype("f4"), (13,))
+    at = builder.column("offsets", Buffer(offsets.dtype, (1, rows, 1)))
+    found = builder.load("table", grid, at)
     stores, paints = (
         {"found": Store(Buffer(grid.dtype, (1, rows, 3)), (found,) * 3)},
         {"grid": Paint(grid, "sum", (at,), (found,))},
     )
-    kernel = draft.kernel(rows, stores, paints)
+    kernel = builder.kernel(rows, stores, paints)
     arena = np.full(1000, 777, np.float32)
     views = {
         "offsets": offsets,

@@ -7,10 +7,11 @@ import jax
 import numpy as np
 
 import autopm
+from planner import pipeline
 from planner.ir.printer import show
 from planner.passes import order
 
-TIDYING = [each.name for each in order.BEFORE_LAYOUTS if each.tidying]
+TIDYING = [each.name for each in order.BEFORE_LAYOUTS if each.canonicalizer]
 
 
 def f32(*shape):
@@ -22,14 +23,14 @@ def i32(*shape):
 
 
 def around(name, fn, *args, mesh=(2, 2), **options):
-    """A tidying pass gets the graph as it was imported, and any other gets it tidied."""
+    """A canonicalizers pass gets the graph as it was imported, and any other gets it canonicalized."""
     with jax.enable_x64(False):
         program = autopm.parallelize(fn, autopm.ProcessMesh(mesh), **options)._prepare(args, {}).program
         graph, context = program.imported.graph, program.optimised.context
     context = dataclasses.replace(context, scale=program.imported.scale)
 
     def after(graph, names):
-        return order.run([order.PASSES[each] for each in names], graph, context)
+        return order.run([pipeline.PASSES[each] for each in names], graph, context)
 
     if name == "prune":
         return show(graph), show(after(graph, [name]))

@@ -11,24 +11,22 @@ import pytest
 from jax import lax
 
 import autopm
-import planner.passes
+import planner
 from bench.corpus import _pm
+from planner import pipeline
 from planner.ir.printer import show
-from planner.passes import order
 from planner.passes.rewriting import Pass
 from tests.helpers import assert_same, noise
 from tests.planner.passes.printed import assert_rewrites, f32, i32
 
-OPTIONAL = [name for name, each in order.PASSES.items() if not each.is_required]
+OPTIONAL = [name for name, each in pipeline.PASSES.items() if not each.is_required]
 
 
 def test_every_pass_is_in_the_list_and_says_when_it_is_exact():
-    modules = [
-        importlib.import_module(f"planner.passes.{m.name}") for m in pkgutil.iter_modules(planner.passes.__path__)
-    ]
+    modules = [importlib.import_module(m.name) for m in pkgutil.walk_packages(planner.__path__, "planner.")]
     defined = {each.name for module in modules for each in vars(module).values() if isinstance(each, Pass)}
-    assert defined == order.PASSES.keys()
-    assert [name for name, each in order.PASSES.items() if not re.search("[Ee]xact|XLA does", each.doc)] == []
+    assert defined == pipeline.PASSES.keys()
+    assert [name for name, each in pipeline.PASSES.items() if not re.search("[Ee]xact|XLA does", each.doc)] == []
 
 
 def busy(field, displacement):

@@ -148,7 +148,7 @@ def test_slices_that_do_not_follow_each_other_stay_a_loop(start):
 
         return lax.fori_loop(0, 4, add, x)
 
-    assert_keeps(around("uncount", loop, f32(400)))
+    assert_keeps(around("loop_to_scan", loop, f32(400)))
 
 
 def test_a_counter_and_a_part_that_no_turn_sets_come_out_right():

@@ -215,15 +215,14 @@ _WRITTEN_WITH = {
 }
 _ON_ANY_TYPE = ("select_n", "convert_element_type", "bitcast_convert_type")
 
-
-def holds(function: str, dtype: Any) -> bool:
-    """Whether a kernel can apply the function to operands of which the first has this type."""
-    table = _COMPLEX if category(dtype) == "complex" else _REAL[category(dtype)]
-    return function in _ON_ANY_TYPE or _WRITTEN_WITH.get(function, function) in table
-
-
-def needs_maths(function: str, dtype: Any) -> bool:
-    return function in MATHS or function == "logistic" or (function, category(dtype)) == ("abs", "complex")
+# The pairs of a function and the category of its first operand that a kernel can compute.
+SUPPORTED = frozenset(
+    (function, kind)
+    for kind, table in (_REAL | {"complex": _COMPLEX}).items()
+    for function in (*table, *_ON_ANY_TYPE, *(name for name, other in _WRITTEN_WITH.items() if other in table))
+)
+# Those that call the C library on a host, and libdevice on a GPU.
+NEEDING_MATHS = frozenset({*((function, "float") for function in (*MATHS, "logistic")), ("abs", "complex")})
 
 
 def basic(code: Code, function: str, dtype: Any, *operands: Number) -> Number:

@@ -18,7 +18,7 @@ from autopm.backend.targets.llvm.code import Code, Vec
 from autopm.backend.targets.llvm.handlers import features, handlers
 from autopm.backend.targets.llvm.threads import PARALLEL_LOOP
 from planner.ir.ops import COMBINERS
-from planner.kernel.program import Paint, RowProgram
+from planner.kernel.program import KernelProgram, Paint
 from planner.sharding.layout import ceil_div
 
 # A thread is worth starting for so many rows, and a band worth having for so many cells.
@@ -41,13 +41,13 @@ class Effort(NamedTuple):
 EFFORTS = (Effort(2**16, 16, 2), Effort(2**10, 4, 1), Effort(0, 1, 0))
 
 
-def target(program: RowProgram, devices: int) -> str:
+def target(program: KernelProgram, devices: int) -> str:
     """Starts to compile the program, for a process that runs so many `devices`, and gives its handler's name."""
     level = effort_for(program.rows).level
     return handlers.start(name_of(program, devices), lambda: Writer(program, threads_for(devices)).module(), level)
 
 
-def name_of(program: RowProgram, devices: int) -> str:
+def name_of(program: KernelProgram, devices: int) -> str:
     """It says nothing of this machine, so all processes of a job, and JAX's compilation cache, agree on it."""
     return f"autopm_{program.digest}_{devices}"
 
@@ -64,7 +64,7 @@ def threads_for(devices: int) -> int:
 class Writer:
     """A *job* is an array of pointers: to the program's operands and results, and to the tiles' bands."""
 
-    def __init__(self, program: RowProgram, threads: int) -> None:
+    def __init__(self, program: KernelProgram, threads: int) -> None:
         self.code, self.program = Code(), program
         self.buffers = len(program.operands) + len(program.results)
         # Strays lie in groups of 8 slots, which a guard skips if they are empty.

@@ -28,9 +28,7 @@ _INTEGERS = {f"{sign}int{bits}": f"i{bits}" for sign in ("", "u") for bits in (8
 _IN_REGISTERS = {"bool": "i1", **_INTEGERS, **_FLOATS}
 _IN_MEMORY = _IN_REGISTERS | {"bool": "i8", "float16": "i16", "bfloat16": "i16"}
 
-
-def is_supported(dtype: Any) -> bool:
-    return dtype.name in _IN_REGISTERS
+SUPPORTED = frozenset(_IN_REGISTERS)
 
 
 @functools.cache

@@ -16,7 +16,7 @@ from autopm.backend.targets.llvm.body import Body
 from autopm.backend.targets.llvm.code import Code, Vec, optimise, parsed
 from planner.ir.ops import COMBINERS
 from planner.ir.tensor import category
-from planner.kernel.program import Paint, RowProgram
+from planner.kernel.program import KernelProgram, Paint
 from planner.sharding.layout import ceil_div
 
 CALL = "__gpu$xla.gpu.ptx"
@@ -33,12 +33,12 @@ def libdevice() -> Path | None:
     return next((file for file in files if file.is_file()), None)
 
 
-def kernel_name(program: RowProgram) -> str:
+def kernel_name(program: KernelProgram) -> str:
     return f"autopm_{program.digest}"
 
 
 @functools.lru_cache(256)
-def assembly(program: RowProgram) -> str:
+def assembly(program: KernelProgram) -> str:
     """The kernel takes what the call does: the operands, the grids, and the results, the grids among them."""
     code, name, operands = Code(for_cuda=True), kernel_name(program), len(program.operands)
     given = [f"%operand{i}" for i in range(operands)]
@@ -67,7 +67,7 @@ def assembly(program: RowProgram) -> str:
     return machine.emit_assembly(module)
 
 
-def one_row(code: Code, program: RowProgram, pointers: Sequence[str], row: str) -> None:
+def one_row(code: Code, program: KernelProgram, pointers: Sequence[str], row: str) -> None:
     """All that a thread does once it knows its number."""
     with code.when(code.emit(f"icmp ult i64 {row}, {program.rows}")), contextlib.ExitStack() as guarded:
         body = Body(code, program, pointers, row, 1)
@@ -131,7 +131,7 @@ def _machine() -> llvm.TargetMachine:
     return llvm.Target.from_triple("nvptx64-nvidia-cuda").create_target_machine(ARCHITECTURE, PTX_VERSION)
 
 
-def launch_config(program: RowProgram) -> str:
+def launch_config(program: KernelProgram) -> str:
     """What XLA's call needs, as an MLIR dictionary."""
     source = assembly(program).translate({ord(character): f"\\{ord(character):02X}" for character in '\\"\n\t'})
     sizes = {

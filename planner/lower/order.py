@@ -1,0 +1,19 @@
+"""The passes of the lowering stage, in order. They run on a graph whose tensors have layouts."""
+
+from planner.lower.collectives import expose_collectives
+from planner.lower.launches import build_region_kernels
+from planner.lower.regions import form_regions, lone_regions
+from planner.lower.stencils.fusion import fuse_stencils
+from planner.lower.strays import route_strays
+
+AFTER_LAYOUTS = (
+    # Regions come first, since they gain most from the arithmetic that both they and stencils could absorb.
+    form_regions,
+    lone_regions,
+    fuse_stencils,
+    # What no kernel has absorbed is now split into collectives and local work.
+    expose_collectives,
+    # A region's kernel depends on whether it must report its strays, so that is decided first.
+    route_strays,
+    build_region_kernels,
+)

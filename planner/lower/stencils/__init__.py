@@ -1,0 +1,1 @@
+"""Stencils: chains of shifts and arithmetic on grids, fused into tiled kernels."""
