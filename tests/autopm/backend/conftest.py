@@ -30,7 +30,7 @@ def written_as(monkeypatch):
         monkeypatch.setattr(host, "threads_for", lambda _: 3 if way == "three threads" else 1)
         for limit in ("THREAD_ROWS", "BAND_CELLS", "TILE_VECTORS"):
             monkeypatch.setattr(host, limit, 2)
-        monkeypatch.setattr(body, "CACHED_CELLS", 0)
+        monkeypatch.setattr(memory, "CACHED_CELLS", 0)
         monkeypatch.setattr(host, "EFFORTS", (host.EFFORTS[0]._replace(rows=16), host.EFFORTS[-1]))
         if way == "gpu":
             monkeypatch.setattr(host, "Writer", ThreadByThread)
