@@ -16,7 +16,7 @@ from jax import Array, lax
 from jax.experimental import io_callback
 
 from autopm.backend.emitter import Emitter
-from autopm.backend.regions import run_kernel
+from autopm.backend.kernels import run_kernel
 from autopm.driver.program import Program
 from autopm.runtime.blocks import position
 from autopm.settings import Settings
@@ -111,7 +111,9 @@ class _Counting(Emitter):
                 name: jnp.zeros(each.shape, each.dtype)
                 for name, each in zip(kernel.paints, kernel.program.results)
             }
-            counts = run_kernel(op, kernel, dict(zip(op.inputs, blocks)) | zeros, self.settings, op.tile)
+            counts = run_kernel(
+                kernel, dict(zip(op.inputs, blocks)) | zeros, self.settings, None if op.is_native else op.tile
+            )
         for each in (
             each for each in op.bodies[0].ops if isinstance(each, ops.Indexing) and (each, "load") in counts
         ):

@@ -12,8 +12,8 @@ from jax import Array, lax
 
 from autopm import compat
 from autopm.backend import jaxdecomp, lowerings  # noqa: F401
+from autopm.backend.kernels import run_launch
 from autopm.backend.lowerings.operators import host_operator
-from autopm.backend.regions import run_region
 from autopm.backend.registry import lower
 from autopm.backend.strays import run_exchange, run_route
 from autopm.meshes import padded_shape
@@ -23,6 +23,7 @@ from autopm.settings import Settings
 from planner.ir import ops
 from planner.ir.graph import Graph, Op
 from planner.ir.tensor import Tensor
+from planner.kernel.launch import Launch
 from planner.kernel.program import index_type
 from planner.lower.particles.region import Region
 from planner.lower.particles.strays import StrayExchange, StrayRoute
@@ -99,6 +100,8 @@ class Emitter:
         match op:
             case Region():
                 return self.region(op, blocks)
+            case Launch():
+                return run_launch(op, blocks, self.settings)
             case StrayRoute():
                 return run_route(op, blocks[0], self.settings)
             case StrayExchange():
@@ -140,7 +143,7 @@ class Emitter:
         return fft.transformed(block, op.transform, op.axes, op.output.shape)
 
     def region(self, op: Region, blocks: list[Array]) -> Sequence[Array]:
-        return run_region(op, blocks, self.settings)
+        return run_launch(op, blocks, self.settings, None if op.is_native else op.tile, op.initial)
 
     def callback(self, op: ops.Callback, blocks: list[Array]) -> list[Array]:
         assert self.status is not None

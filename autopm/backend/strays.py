@@ -7,7 +7,8 @@ from collections.abc import Sequence
 import jax
 from jax import Array
 
-from autopm.backend.regions import Arrays, run_kernel, with_types_of
+from autopm import compat
+from autopm.backend.kernels import Arrays, run_kernel, types_used
 from autopm.backend.targets import searching
 from autopm.runtime import routing, strays
 from autopm.settings import Settings
@@ -29,7 +30,9 @@ def run_route(op: StrayRoute, destinations: Array, settings: Settings) -> list[A
 def run_exchange(op: StrayExchange, blocks: Sequence[Array], settings: Settings) -> list[Array]:
     exchange = _Exchange(op, blocks, settings)
     route, results = exchange.route, exchange.results({})
-    with with_types_of(op.region), jax.named_scope(SCOPE):
+    kernels = [*(op.trip or ()), *(stage.kernel for stage in op.stages)]
+    types = [dtype for kernel in kernels for dtype in types_used(kernel.program)]
+    with compat.keeping(types), jax.named_scope(SCOPE):
         if trip := op.trip:
             results = strays.in_rounds(route, op.rounds, lambda *state: exchange.travel(trip, *state), results)
         if op.stages:
@@ -51,8 +54,8 @@ class _Exchange:
         return [(self.arrays | changed)[name] for name in self.region.results]
 
     def run(self, kernel: Kernel, own: Arrays) -> Arrays:
-        tile = min(kernel.program.rows, self.region.batch)
-        return run_kernel(self.region, kernel, self.arrays | own, self.settings, tile)
+        tile = None if self.region.is_native else min(kernel.program.rows, self.region.batch)
+        return run_kernel(kernel, self.arrays | own, self.settings, tile)
 
     def travel(self, trip: Trip, each: strays.Round, results: list[Array]) -> list[Array]:
         own: Arrays = {BEGINS: each.begins, COUNTS: each.counts, ARRIVED: each.arrived}

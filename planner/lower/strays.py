@@ -52,6 +52,7 @@ def route_strays(graph: Graph, context: Context) -> Graph:
 class _Leak(NamedTuple):
     """Regions with the same `key` have the same destinations. The `wider_key` counts dropped indices too."""
 
+    rows: HomeRows
     rounds: Rounds
     can_scatter: bool
     key: Hashable
@@ -67,7 +68,7 @@ class _Leak(NamedTuple):
         kernels = (
             rows.builder.kernel(region.rows, {DESTINATIONS: rows.destinations(d)}, {}) for d in (False, True)
         )
-        return cls(rounds, rows.can_scatter, *((each, rounds, region.is_native) for each in kernels))
+        return cls(rows, rounds, rows.can_scatter, *((each, rounds, region.is_native) for each in kernels))
 
 
 def _with_strays(
@@ -75,12 +76,14 @@ def _with_strays(
 ) -> Iterator[Op]:
     key = leak.wider_key if leak.wider_key in exact else leak.key
     first = tuple(Tensor(each.shape, each.dtype, each.layout) for each in region.outputs)
-    region = region.but(outputs=first, routes_dropped=key != leak.key)
+    routes_dropped = key != leak.key
+    kernel = leak.rows.kernel(gives_destinations=key not in routes, routes_dropped=routes_dropped)
+    region = region.but(outputs=first, routes_dropped=routes_dropped, kernel=kernel)
     if key in routes:
         yield region
     else:
         route = routes[key] = _route(region, leak.rounds)
-        yield region.but(outputs=(*first, *route.inputs), gives_destinations=True)
+        yield region.but(outputs=(*first, *route.inputs))
         yield route
     yield _exchange(region, leak, routes[key])
 
@@ -88,16 +91,6 @@ def _with_strays(
 def _on_each_device(mesh: ProcessMesh, size: int, dtype: Any) -> Tensor:
     layout = Layout.blocks(mesh, (size * mesh.size,), [mesh.live_axes])
     return Tensor(layout.shape, dtype, layout)
-
-
-def _serving(region: Region, kind: str) -> dict[str, Any]:
-    return {
-        "name": kind,
-        "implementation": kind,
-        "source": region.source,
-        "origin": region.origin,
-        "chunk": region.chunk,
-    }
 
 
 def _route(region: Region, rounds: Rounds) -> StrayRoute:
@@ -113,7 +106,7 @@ def _route(region: Region, rounds: Rounds) -> StrayRoute:
         inputs=(_on_each_device(mesh, region.rows, destination_type(rounds.parts)),),
         outputs=tuple(_on_each_device(mesh, size, index) for size in sizes),
         traffic=tuple(traffic),
-        **_serving(region, StrayRoute.kind),
+        **region.attribution(StrayRoute.kind),
     )
 
 
@@ -135,7 +128,7 @@ def _exchange(region: Region, leak: _Leak, route: StrayRoute) -> StrayExchange:
         inputs=(*route.outputs, *region.outputs, *operands),
         outputs=region.results,
         traffic=(Traffic(0, count, rounds.axes or deliveries[0].halo.axes),),
-        **_serving(region, StrayExchange.kind),
+        **region.attribution(StrayExchange.kind),
     )
 
 

@@ -22,21 +22,6 @@ from planner.sharding.mesh import Axes
 DESTINATIONS = "destinations"
 
 
-def home_kernel(region: Region) -> Kernel:
-    """It stores and paints the region's results, and stores the `DESTINATIONS` if the region gives them."""
-    rows = HomeRows(region)
-    builder, stores = rows.builder, rows.stores
-    if region.gives_destinations:
-        stores[DESTINATIONS] = rows.destinations(region.routes_dropped)
-    stays = builder.apply("not", builder.any_of(map(rows.escapes, rows.leaky(region.routes_dropped))))
-    paints: dict[Hashable, Paint] = {}
-    for grid, writes in rows.painted.items():
-        places = ((builder.all_of([stays, visit.mask]), rows.offset(visit)) for visit, _ in writes)
-        offsets = tuple(builder.where(mask, offset, builder.like(NOWHERE, offset)) for mask, offset in places)
-        paints[grid] = Paint(flat(grid), region.chains[grid][0].how, offsets, tuple(value for _, value in writes))
-    return builder.kernel(region.rows, stores, paints)
-
-
 def destination_type(parts: int) -> np.dtype:
     return np.dtype(np.uint8 if parts < 2**8 - 1 else np.uint16 if parts < 2**16 - 1 else np.uint32)
 
@@ -65,6 +50,20 @@ class HomeRows(Rows):
         if visit.halo.leaky_dims:
             self._unsure.add(value)
         return value
+
+    def kernel(self, gives_destinations: bool = False, routes_dropped: bool = False) -> Kernel:
+        """It stores and paints the region's results, and stores the `DESTINATIONS` if it is to give them."""
+        builder, stores = self.builder, dict(self.stores)
+        if gives_destinations:
+            stores[DESTINATIONS] = self.destinations(routes_dropped)
+        stays = builder.apply("not", builder.any_of(map(self.escapes, self.leaky(routes_dropped))))
+        paints: dict[Hashable, Paint] = {}
+        for grid, writes in self.painted.items():
+            places = ((builder.all_of([stays, visit.mask]), self.offset(visit)) for visit, _ in writes)
+            offsets = tuple(builder.where(mask, offset, builder.like(NOWHERE, offset)) for mask, offset in places)
+            how = self.region.chains[grid][0].how
+            paints[grid] = Paint(flat(grid), how, offsets, tuple(value for _, value in writes))
+        return builder.kernel(self.region.rows, stores, paints)
 
     def leaky(self, with_dropped: bool = False) -> list[Visit]:
         """The visits that can stray. A put's that are out of bounds count only `with_dropped`."""

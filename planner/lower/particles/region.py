@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -15,7 +16,7 @@ from planner.ir.tensor import Tensor
 from planner.kernel.launch import Launch
 from planner.lower.particles.views import View, row_count
 from planner.sharding.layout import ceil_div
-from planner.sharding.mesh import ProcessMesh
+from planner.sharding.mesh import Axes, ProcessMesh
 
 # Rows in a tile. On a CPU a tile's vectors stay in cache; an accelerator needs enough to fill it.
 CPU_TILE, ACCELERATOR_TILE = 4096, 2**21
@@ -40,7 +41,7 @@ class Region(Launch):
     is_native: bool
     max_tile: int
     merges_constants: bool
-    gives_destinations: bool = False
+    initial: Mapping[Tensor, Tensor] = field(default_factory=dict)
     routes_dropped: bool = False
     kind = "region"
 
@@ -96,11 +97,39 @@ class Region(Launch):
     def can_stray(self) -> bool:
         return any(halo_of(op).leaky_dims for op in self.bodies[0].ops if isinstance(op, ops.Indexing))
 
+    def attribution(self, kind: str) -> dict[str, Any]:
+        """The fields of an op of this kind that the planner adds on the region's behalf."""
+        return {
+            "name": kind,
+            "implementation": kind,
+            "source": self.source,
+            "origin": self.origin,
+            "chunk": self.chunk,
+        }
+
     def scratch_bytes(self) -> int:
         return 0 if self.is_native else self.tile * TILE_ROW_BYTES
 
     def __str__(self) -> str:
         return f"region[{self.implementation}]"
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class CountOnce(Op):
+    """Keeps a grid on the first device along some mesh axes, and gives the others the identity of a reduction.
+
+    Devices that each paint their own copy of a grid start from this, so that the grid's old contents count only
+    once when the copies are combined.
+
+    Attributes:
+        axes: The mesh axes over which the copies will be combined.
+        reduction: How they will be combined, such as "sum".
+    """
+
+    axes: Axes
+    reduction: str
+    kind = "count_once"
+    is_auxiliary = is_fusible = works_in_place = True
 
 
 def halo_of(op: ops.Indexing) -> Halo:

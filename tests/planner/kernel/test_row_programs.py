@@ -9,7 +9,6 @@ import numpy as np
 import autopm
 from bench.corpus import _pm
 from planner.kernel.program import Load
-from planner.lower.particles.home import home_kernel
 from planner.lower.particles.region import Region
 from planner.lower.particles.scattered import scattered_stages
 from tests.helpers import planned_ops
@@ -29,7 +28,7 @@ def test_a_paint_in_one_dimension():
         return jnp.zeros(64).at[jnp.floor(x).astype(np.int32) % 64].add(x / 10)
 
     (region,) = regions(paint, f32(256), mesh=(1,))
-    assert str(home_kernel(region).program) == textwrap.dedent(
+    assert str(region.kernel.program) == textwrap.dedent(
         """\
         for 256 rows of in0: f32[1,256,1], in1: f32[1]
         %0: f32 = in0[0, row, 0]
@@ -52,7 +51,7 @@ def test_reads_at_the_same_places_share_their_indices_and_their_route():
         return [_pm.read(field, _pm.lattice(SHAPE) + displacement) for field in fields]
 
     (region,) = regions(read, [f32(*SHAPE)] * 3, f32(*SHAPE, 3), halo=2)
-    program = home_kernel(region).program
+    program = region.kernel.program
     loads = [
         step for step in program.steps if isinstance(step, Load) and program.operands[step.operand].size > 1000
     ]
@@ -66,7 +65,7 @@ def test_steps_that_differ_in_their_constants_have_one_program():
             displacement = displacement + length * _pm.force(_pm.lattice(SHAPE) + length * displacement, SHAPE)
         return displacement
 
-    kernels = list(map(home_kernel, regions(steps, f32(*SHAPE, 3))))
+    kernels = [region.kernel for region in regions(steps, f32(*SHAPE, 3))]
     assert len(kernels) == 5  # each step's read is one region with the next step's paint
     assert kernels[2].program == kernels[3].program and kernels[2].operands != kernels[3].operands
 

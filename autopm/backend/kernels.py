@@ -1,0 +1,81 @@
+"""Launches the kernels that the planner has built."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from jax import Array
+
+from autopm import compat
+from autopm.backend.registry import lowering
+from autopm.backend.targets import native, xla
+from autopm.runtime.blocks import position
+from autopm.runtime.indexing import counted_once
+from autopm.settings import Settings
+from planner.ir.tensor import Tensor
+from planner.kernel.builder import Kernel, Position, Table
+from planner.kernel.launch import Launch
+from planner.kernel.program import KernelProgram, index_type
+from planner.lower.particles.region import CountOnce
+
+# Arrays, by the names that kernels know them by.
+Arrays = dict[Hashable, Array]
+
+
+@lowering(CountOnce)
+def count_once(op: CountOnce, grid: Array) -> Array:
+    return counted_once(grid, op.output.layout.awaiting(op.reduction, op.axes))
+
+
+def run_launch(
+    op: Launch,
+    blocks: Sequence[Array],
+    settings: Settings,
+    tile: int | None = None,
+    initial: Mapping[Tensor, Tensor] | None = None,
+) -> list[Array]:
+    """Runs the op's kernel on this device's blocks of its inputs, and returns the blocks of its outputs.
+
+    `initial` says which input each painted grid starts from. The outputs are those of the op's body, and then
+    whatever else the kernel stores.
+    """
+    assert op.kernel is not None
+    arrays: Arrays = dict(zip(op.inputs, blocks))
+    arrays |= {grid: arrays[start] for grid, start in (initial or {}).items()}
+    results = run_kernel(op.kernel, arrays, settings, tile)
+    named = op.bodies[0].outputs
+    names = (*named, *(name for name in op.kernel.stores if name not in named))
+    return [
+        results[name].reshape(tensor.layout.local_shape) for name, tensor in zip(names, op.outputs, strict=True)
+    ]
+
+
+def run_kernel(kernel: Kernel, arrays: Arrays, settings: Settings, tile: int | None = None) -> Arrays:
+    """Returns what the kernel stores and paints, by name.
+
+    It runs as generated code, or, if a `tile` is given, as an XLA loop over that many rows at a time.
+    """
+    program = kernel.program
+    if not program.results:
+        return {}
+
+    def operand(name: Hashable) -> Any:
+        if isinstance(name, Position):
+            return position(settings.mesh, name.axes)
+        return np.frombuffer(name.bits, name.dtype) if isinstance(name, Table) else arrays[name]
+
+    with compat.keeping(types_used(program)):
+        names = (*kernel.operands, *kernel.paints)
+        buffers = (*program.operands, *(paint.buffer for paint in program.paints))
+        given = [operand(name).reshape(buffer.shape) for name, buffer in zip(names, buffers)]
+        results = native.run(program, given, settings) if tile is None else xla.run(program, tile, *given)
+    return dict(zip((*kernel.stores, *kernel.paints), results, strict=True))
+
+
+def types_used(program: KernelProgram) -> list[Any]:
+    """The types of the program's values and buffers, and the integer type that can index its largest buffer."""
+    buffers = (*program.operands, *program.results)
+    largest = max([program.rows, *(buffer.size for buffer in buffers)])
+    return [index_type(largest), *(buffer.dtype for buffer in buffers), *(step.dtype for step in program.steps)]
