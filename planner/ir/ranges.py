@@ -8,7 +8,8 @@ from a hash such as `x * 73856093 + y * 19349663`.
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+import operator
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -20,6 +21,80 @@ WIDEST_GAP = 1024
 LONGEST_AXIS = 2**17
 # A digit that spans so little is the offset of a stencil's corner, and may be added to one of the same stride.
 STENCIL_SPAN = 8
+
+
+# The least and the greatest value, both included. Either may be infinite.
+Interval = tuple[float, float]
+UNBOUNDED: Interval = (-math.inf, math.inf)
+
+
+def interval_of(function: str, *operands: Interval) -> Interval:
+    """Bounds on an elementwise function of integers, from bounds on its operands.
+
+    For example, `interval_of("rem", (0, math.inf), (16, 16))` is `(0, 15)`. Booleans count as 0 and 1. The bounds
+    hold provided that the result does not wrap, which the caller must check against the result's dtype.
+    """
+    rule = _INTERVAL_RULES.get(function)
+    return rule(*operands) if rule else UNBOUNDED
+
+
+def _difference(x: Interval, y: Interval) -> Interval:
+    return x[0] - y[1], x[1] - y[0]
+
+
+def _product(x: Interval, y: Interval) -> Interval:
+    ends = [a * b if a and b else 0 for a in x for b in y]  # 0 × ∞ is 0 here
+    return min(ends), max(ends)
+
+
+def _quotient(x: Interval, y: Interval) -> Interval:
+    """XLA's division rounds towards zero."""
+    if y[0] <= 0 or math.isinf(y[1]):
+        return UNBOUNDED
+    ends = [a if math.isinf(a) else abs(a) // b * (1 if a > 0 else -1) for a in x for b in y]
+    return min(ends), max(ends)
+
+
+def _remainder(x: Interval, y: Interval) -> Interval:
+    """XLA's remainder has the sign of the dividend."""
+    return (max(min(x[0], 0), 1 - y[1]), min(max(x[1], 0), y[1] - 1)) if y[0] > 0 else UNBOUNDED
+
+
+def _bitwise_and(x: Interval, y: Interval) -> Interval:
+    masks = [high for low, high in (x, y) if low >= 0]
+    return (0, min(masks)) if masks else UNBOUNDED
+
+
+def _comparison(holds: Callable[[float, float], bool]) -> Callable[[Interval, Interval], Interval]:
+    def rule(x: Interval, y: Interval) -> Interval:
+        low, high = _difference(x, y)
+        # The answer can only change where the difference is zero.
+        answers = [int(holds(difference, 0)) for difference in (low, min(max(low, 0), high), high)]
+        return min(answers), max(answers)
+
+    return rule
+
+
+def _selection(which: Interval, *cases: Interval) -> Interval:
+    first, last = (int(min(max(end, 0), len(cases) - 1)) for end in which)
+    return min(low for low, _ in cases[first : last + 1]), max(high for _, high in cases[first : last + 1])
+
+
+_INTERVAL_RULES: dict[str, Callable[..., Interval]] = {
+    "add": lambda x, y: (x[0] + y[0], x[1] + y[1]),
+    "sub": _difference,
+    "neg": lambda x: (-x[1], -x[0]),
+    "abs": lambda x: (max(x[0], -x[1], 0), max(-x[0], x[1])),
+    "mul": _product,
+    "div": _quotient,
+    "rem": _remainder,
+    "and": _bitwise_and,
+    "min": lambda x, y: (min(x[0], y[0]), min(x[1], y[1])),
+    "max": lambda x, y: (max(x[0], y[0]), max(x[1], y[1])),
+    "clamp": lambda low, x, high: (min(max(low[0], x[0]), high[0]), min(max(low[1], x[1]), high[1])),
+    "select_n": _selection,
+    **{name: _comparison(getattr(operator, name)) for name in ("lt", "le", "gt", "ge", "eq", "ne")},
+}
 
 
 class Digit(NamedTuple):

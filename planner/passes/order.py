@@ -6,6 +6,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from planner.ir.graph import Graph
+from planner.passes.debugging import Observer
 from planner.passes.fft.delegation import delegate_transforms
 from planner.passes.fft.long_transforms import fold_long_transforms
 from planner.passes.fft.real_transforms import real_transforms
@@ -18,12 +19,7 @@ from planner.passes.indexing.stencils import shift_stencils
 from planner.passes.remat.checkpoints import recompute_turns
 from planner.passes.remat.segments import recompute_segments, recompute_within_turns
 from planner.passes.rewriting import Context, Pass
-from planner.passes.simplify.arithmetic import (
-    hide_constant_masks,
-    hide_looped_masks,
-    mask_products,
-    reduce_components_first,
-)
+from planner.passes.simplify.arithmetic import mask_products, reduce_components_first
 from planner.passes.simplify.constants import fold_constants
 from planner.passes.simplify.hoisting import hoist_invariants
 from planner.passes.simplify.loops import simplify_scans, unroll_searches, unroll_stencils
@@ -44,9 +40,7 @@ from planner.passes.vectorize.unchunk import unchunk
 
 BEFORE_LAYOUTS = (
     prune,
-    hide_constant_masks,
     mask_products,
-    hide_looped_masks,
     share_common_ops,
     fold_constants,
     merge_shapes,
@@ -54,7 +48,6 @@ BEFORE_LAYOUTS = (
     transform_in_place,
     static_indexing,
     simplify_scans,
-    mask_products,
     unroll_stencils,
     loop_to_scan,
     unchunk,
@@ -93,6 +86,8 @@ def run(passes: Sequence[Pass], graph: Graph, context: Context, skipped: Collect
         if each.name not in skipped and not (context.memory_policy.is_lean and each in MEMORY_HUNGRY)
     ]
     context = replace(context, canonicalizers=tuple(each.canonicalizer for each in passes if each.canonicalizer))
+    observer = Observer(graph)
     for each in passes:
         graph = each(graph, context)
+        observer.after(each.name, graph)
     return graph

@@ -9,7 +9,6 @@ from jax import lax
 import autopm
 from tests.fuzz.runner import verdicts
 from tests.helpers import assert_close, assert_same, mesh_of, noise, opaque
-from tests.planner.passes.printed import around, assert_rewrites, f32
 
 GRID = noise(8, 8, 8)
 
@@ -100,44 +99,3 @@ def test_a_product_with_a_mask_keeps_nan_and_the_sign_of_zero(inside):
         return product, jnp.signbit(jnp.nan_to_num(product))
 
     assert_same(masked, np.where(GRID < -1, np.nan, GRID))
-
-
-@pytest.mark.parametrize("shape", [(4096,), (8, 512)])
-def test_a_mask_keeps_nan_when_its_loop_is_removed(shape):
-    def masked(x):
-        before = (x > 1).astype(x.dtype)
-        inside = lax.map(lambda row: (row > 2).astype(x.dtype), x)
-        return lax.map(lambda pair: pair[0] * pair[1], (x, before)), x * inside
-
-    x = noise(*shape)
-    assert_same(masked, np.where(x < -1, np.nan, x))
-
-
-def test_a_mask_that_enters_a_loop_is_hidden():
-    assert_rewrites(
-        around("hide_looped_masks", lambda x: lax.map(jnp.negative, (x > x).astype(x.dtype)), f32(4096)),
-        """
-        (%0: f32[4096])
-        %1: bool[4096] = gt %0 %0
-        %2: f32[4096] = convert_element_type %1
-        %3: f32[4096] = scan[carries=0, length=4096] %2
-          (%4: f32[])
-          %5: f32[] = neg %4
-          return %5
-        return %3
-        """,
-        """
-        (%0: f32[4096])
-        %1: bool[4096] = gt %0 %0
-        %2: f32[] = constant[1.0]
-        %3: f32[] = constant[0.0]
-        %4: f32[4096] = broadcast[axes=()] %3
-        %5: f32[4096] = broadcast[axes=()] %2
-        %6: f32[4096] = select_n %1 %4 %5
-        %7: f32[4096] = scan[carries=0, length=4096] %6
-          (%8: f32[])
-          %9: f32[] = neg %8
-          return %9
-        return %7
-        """,
-    )
