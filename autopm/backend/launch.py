@@ -16,6 +16,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 from autopm import compat
 from autopm.backend.emitter import Emitter, Env, calls_host, can_fail
 from autopm.backend.targets import native
+from autopm.backend.targets.llvm import huge_pages
 from autopm.meshes import padded_shape, partition_spec
 from autopm.runtime import host
 from autopm.settings import Settings
@@ -49,6 +50,12 @@ def raise_from_devices(status: Array, results: Sequence[Array], graph: Graph, se
 
 def _has_global(op: Op) -> bool:
     return op.is_global or any(_has_global(inner) for body in op.bodies for inner in body.ops)
+
+
+def _wants_huge_pages(graph: Graph, settings: Settings) -> bool:
+    largest = max((tensor.local_bytes for op, _ in graph.walk() for tensor in op.outputs), default=0)
+    generates_code = settings.platform == "cpu" and settings.kernels != "xla"
+    return generates_code and largest >= huge_pages.HUGE_PAGE_BYTES and huge_pages.is_available()
 
 
 def _specs(tensors: Sequence[Tensor]) -> list[PartitionSpec]:
@@ -100,6 +107,8 @@ class _Launcher(Emitter):
                 self.inner.blank(tensor) if block is None else block for tensor, block in zip(graph.inputs, blocks)
             ]
             status, results = self.inner.run_from(status, graph, given, {})
+            if results and _wants_huge_pages(graph, self.settings):
+                results = huge_pages.requested_for(results, len(results) + 1)
             return status, _unless_empty(results)
 
         self.status, results = jax.shard_map(
