@@ -27,13 +27,13 @@ GATHERABLE = 1024
 
 
 def identity(how: str, dtype: Any) -> np.ndarray:
-    """The value that changes nothing; for a floating sum that is -0."""
+    """The value that changes nothing."""
     inexact, is_complex = jnp.issubdtype(dtype, jnp.inexact), jnp.issubdtype(dtype, jnp.complexfloating)
     value: Any
     if how == "and":
         return ~np.zeros((), dtype)
     if how not in ("max", "min"):
-        value = 1 if how == "prod" else complex(-0.0, -0.0) if is_complex else -0.0 if inexact else 0
+        value = 1 if how == "prod" else 0
     elif inexact:
         value = -np.inf if how == "max" else np.inf
         value = complex(value, value) if is_complex else value
@@ -42,16 +42,6 @@ def identity(how: str, dtype: Any) -> np.ndarray:
     else:
         value = jnp.iinfo(dtype).min if how == "max" else jnp.iinfo(dtype).max
     return np.asarray(value, dtype)
-
-
-def with_total(grid: Array, total: Array, how: str) -> Array:
-    """A grid, with what was accumulated apart from it, starting at the identity."""
-    if how != "sum" or not jnp.issubdtype(grid.dtype, jnp.inexact):
-        return BINARY[how](grid, total)
-    if jnp.issubdtype(grid.dtype, jnp.complexfloating):
-        return lax.complex(with_total(grid.real, total.real, how), with_total(grid.imag, total.imag, how))
-    # XLA drops the addition of a grid of zeros, which would leave -0 in empty cells.
-    return jnp.where((total == 0) & jnp.signbit(total), grid, grid + total)
 
 
 def scatter(flat: Array, offsets: Array, values: Array, how: str) -> Array:

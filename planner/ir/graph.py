@@ -67,6 +67,11 @@ class Op:
     def can_split(self) -> bool:
         return self.dims() is not None
 
+    @property
+    def is_collective(self) -> bool:
+        """Whether the op communicates with other devices. In a finished plan only such ops have `traffic`."""
+        return False
+
     @cached_property
     def einsum(self) -> Einsum | None:
         return dims if isinstance(dims := self.dims(), Einsum) else None

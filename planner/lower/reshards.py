@@ -14,7 +14,6 @@ from planner.ir.tensor import Tensor
 from planner.sharding.layout import Layout
 from planner.solver import strategies
 from planner.solver.candidates import Candidates
-from planner.solver.signs import signed_sums
 from planner.solver.solve import Solution
 from planner.solver.strategies import Strategy
 
@@ -36,7 +35,6 @@ class _Rewriter:
         self.widened: dict[tuple[Tensor, Halo], Tensor] = {}
         self.unfolded: dict[Tensor, tuple[Any, Tensor, Tensor]] = {}
         self.producers: dict[Tensor, Op] = {}
-        self.signed = signed_sums(graph)
         everything = [op for op, _ in graph.walk()]
         results = (t for body in (graph, *(b for op in everything for b in op.bodies)) for t in body.outputs)
         self.uses = Counter([*(t for op in everything for t in op.inputs), *results])
@@ -109,14 +107,11 @@ class _Rewriter:
             depth -= 1
         return depth
 
-    def moved(self, tensor: Tensor, layout: Layout, cause: Op, is_signed: bool = False) -> Tensor:
-        """If it `is_signed`, a sum that the tensor awaits may be -0."""
+    def moved(self, tensor: Tensor, layout: Layout, cause: Op) -> Tensor:
         depth = self.outermost(tensor)
         for step in steps_between(tensor.layout, layout) if tensor.layout != layout else ():
-            flagged = is_signed and step.kind == "all_reduce"
             traffic = step.traffic(tensor.dtype.itemsize)
-            traffic += step.traffic(2 if tensor.dtype.kind == "c" else 1) if flagged else ()
-            reshard = ops.Reshard(step, flagged, traffic=traffic, name=step.kind, implementation=step.kind)
+            reshard = ops.Reshard(step, traffic=traffic, name=step.kind, implementation=step.kind)
             tensor = self.insert(reshard, cause, [tensor], _placed(tensor, step.target), depth)
         return tensor
 
@@ -139,18 +134,17 @@ class _Rewriter:
             implementation_index=index,
             traffic=strategy.traffic,
         )
-        is_signed = op in self.signed
         if isinstance(op, ops.Fft) and strategy.detail:
             results: Sequence[Tensor] = [self.fft(placed, strategy)]
         elif isinstance(placed, ops.Take) and strategy.name == "routed":
             results = [self.routed_take(placed, strategy.detail)]
         elif isinstance(placed, ops.Put) and strategy.name == "routed":
-            results = [self.routed_put(placed, strategy.detail, self.uses[op.inputs[0]] == 1, is_signed)]
+            results = [self.routed_put(placed, strategy.detail, self.uses[op.inputs[0]] == 1)]
         else:
             self.append(placed)
             results = placed.outputs
         for tensor, result in zip(op.outputs, results):
-            settled = self.moved(result, result.layout.settled, op, is_signed)
+            settled = self.moved(result, result.layout.settled, op)
             self.versions.setdefault(tensor, {})[settled.layout] = settled
 
     def fft(self, op: Op, strategy: Strategy) -> Tensor:
@@ -186,7 +180,7 @@ class _Rewriter:
             self.widened[grid, halo] = wide
         return self.add(op.but(inputs=(self.widened[grid, halo], *op.indices), halo=halo))
 
-    def routed_put(self, op: ops.Put, halo: Halo, is_only_reader: bool, is_signed: bool) -> Tensor:
+    def routed_put(self, op: ops.Put, halo: Halo, is_only_reader: bool) -> Tensor:
         """Puts that follow each other into one grid share a halo, and fold it once."""
         (grid, *per_row), key = op.inputs, (halo, op.how, op.output.layout, len(self.scopes))
         earlier = self.unfolded.get(grid) if is_only_reader else None
@@ -201,7 +195,7 @@ class _Rewriter:
         total = self.reshaped(total, grid.layout, op)
         if op.output.layout.partial:
             summed = self.insert(ops.Copy(name="partial"), op, [total], _placed(grid, op.output.layout))
-            total = self.moved(summed, grid.layout, op, is_signed)
+            total = self.moved(summed, grid.layout, op)
         result = self.insert(ops.Combine(op.how, name=op.how), op, [grid, total], _placed(grid, grid.layout))
         self.unfolded[result] = (key, grid, wide)
         return result

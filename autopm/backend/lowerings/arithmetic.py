@@ -12,7 +12,7 @@ from autopm import compat
 from autopm.backend.registry import lowering
 from autopm.runtime import lines
 from autopm.runtime.blocks import masked
-from autopm.runtime.combine import BINARY, identity, with_total
+from autopm.runtime.combine import BINARY, identity
 from planner.ir import ops
 from planner.ir.primitive import Primitive
 
@@ -68,4 +68,4 @@ def cumulative(op: ops.Cumulative, block: Array) -> Array:
 
 @lowering(ops.Combine)
 def combine(op: ops.Combine, grid: Array, total: Array) -> Array:
-    return with_total(grid, total, op.how)
+    return BINARY[op.how](grid, total)

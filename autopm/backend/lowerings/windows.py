@@ -53,11 +53,7 @@ def convolution(op: ops.Sliding, x: Array, kernel: Array) -> Array:
         params[name] = kernel.shape[rhs[0]]
 
     def convolve(wide: Array) -> Array:
-        result = compat.bind(op.primitive.handle, params, wide, taps)[0]
-        # XLA turns one tap without padding into a product, which can be -0. A sum from +0 cannot.
-        is_product = all(taps.shape[dim] == 1 for dim in rhs[2:])
-        was_sum = params != op.primitive.params or any(layout.shape[dim] > 1 for dim in rhs[2:])
-        return jnp.where(result == 0, np.zeros((), result.dtype), result) if is_product and was_sum else result
+        return compat.bind(op.primitive.handle, params, wide, taps)[0]
 
     taps, run = masked(kernel, layout, None, 0), convolve
     for i, tap in enumerate(rhs[2:]):

@@ -15,7 +15,6 @@ from planner.ir.dims import Einsum, pointwise
 from planner.ir.graph import Op
 from planner.ir.primitive import Primitive
 from planner.ir.rows import Cells, Row, RowOp, cells
-from planner.ir.tensor import is_inexact
 from planner.sharding.scale import MAX_WIDTH
 
 # The elementwise functions that need no `Primitive`, and so those that a pass may use.
@@ -186,7 +185,4 @@ def _accumulator(dtype: Any) -> Any:
 def _combined(row: Row, how: str, terms: Cells, dtype: Any) -> Any:
     wide = (row.apply("convert_element_type", term, dtype=_accumulator(dtype)) for term in terms)
     total = functools.reduce(functools.partial(row.apply, COMBINERS[how]), wide)
-    if how == "sum" and len(terms) > 1 and is_inexact(dtype):  # a sum starts at +0, and so is never -0
-        zero = row.literal(0, _accumulator(dtype))
-        total = row.apply("select_n", row.apply("eq", total, zero), total, zero)
     return row.apply("convert_element_type", total, dtype=dtype)

@@ -102,6 +102,10 @@ class Move(RowOp):
         return pieces if entire and not self.fill else None
 
     @property
+    def is_collective(self) -> bool:
+        return bool(self.traffic)
+
+    @property
     def strips(self) -> Strips:
         return Strips(self.axis, self.segments)
 
