@@ -165,6 +165,20 @@ class Graph:
         read = (*(tensor for op in self.ops for tensor in op.reads), *self.outputs)
         self.captures = tuple(dict.fromkeys(tensor for tensor in read if tensor not in own))
 
+    @cached_property
+    def producers(self) -> dict[Tensor, Op]:
+        """The op that defines each tensor, in this graph and in the bodies inside it."""
+        return {tensor: op for op, _ in self.walk() for tensor in op.outputs}
+
+    @cached_property
+    def users(self) -> dict[Tensor, list[Op]]:
+        """The ops that read each tensor, here and in the bodies. A loop or branch reads what its bodies capture."""
+        users: dict[Tensor, list[Op]] = {}
+        for op, _ in self.walk():
+            for tensor in dict.fromkeys(op.reads):
+                users.setdefault(tensor, []).append(op)
+        return users
+
     def walk(self, trips: int = 1) -> Iterator[tuple[Op, int]]:
         """Every op, each before those of its bodies, with the number of times that it runs."""
         for op in self.ops:
