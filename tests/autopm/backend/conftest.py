@@ -1,6 +1,6 @@
 import pytest
 
-from autopm.backend.targets.llvm import body, ffi, host, ptx
+from autopm.backend.targets.llvm import ffi, host, memory, ptx
 from autopm.backend.targets.llvm.code import Code
 
 
