@@ -364,11 +364,6 @@ def is_local(device: Any) -> bool:
     return any(device in client.local_devices() for client in _bridge.backends().values())
 
 
-def embeds(size: int, nbytes: int) -> bool:
-    """Whether XLA works out beforehand what follows from an array that a jitted function closes over."""
-    return size <= 2**16 if VERSION < (0, 12, 1) else nbytes <= jax.config.jax_embedded_constants_max_bytes  # type: ignore[attr-defined]
-
-
 def has_started() -> bool:
     """Whether JAX has looked for its devices, after which a process can no longer join a job."""
     return _bridge.backends_are_initialized()

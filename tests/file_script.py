@@ -12,7 +12,7 @@ import numpy as np
 import zarr
 
 import autopm
-from autopm.cluster import agreement as cluster
+from autopm.cluster import agreement
 
 SHAPE = (64, 64, 64)
 
@@ -65,7 +65,7 @@ if __name__ == "__main__":
             autopm.parallelize(jnp.max, mesh)(np.load("ids.npy", mmap_mode="r"))
         except (OSError, ValueError) as error:
             seen["ids"] = str(error)
-    cluster.DEFAULT_WAIT = 1
+    agreement.DEFAULT_WAIT = 1
     time.sleep(3 * (me == 0))
     seen["late"] = refusal(grid, "late.npy")
     Path(f"seen-{me}.json").write_text(json.dumps(seen))

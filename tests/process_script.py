@@ -17,7 +17,7 @@ from jax.sharding import Mesh
 
 import autopm
 from autopm import meshes
-from autopm.cluster import agreement as cluster
+from autopm.cluster import agreement
 
 SHAPE = (16, 16, 16)
 
@@ -131,7 +131,7 @@ def planning_alone():
 
 def absence():
     """It comes last, because it leaves the processes out of step."""
-    os.environ[cluster.WAIT_VARIABLE] = "2"
+    os.environ[agreement.WAIT_VARIABLE] = "2"
     return refusal(jnp.sum, noise()) if jax.process_index() == 0 else None
 
 

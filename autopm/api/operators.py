@@ -5,22 +5,20 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
 from typing import Any, TypeVar
 
 import jax
-import jax.numpy as jnp
 from jax import Array
 from jax.extend.core import Primitive
-from jax.interpreters import ad, mlir
 from jax.sharding import PartitionSpec
 
 from autopm import compat
 from autopm.frontend.builder import Builder
 from autopm.frontend.registry import RULES, Equation, rule
 from autopm.frontend.rules import families  # noqa: F401
-from autopm.frontend.rules.operators import Call, distributed, operator_p
+from autopm.frontend.rules.operators import Call, distributed
 from autopm.runtime.operators import Implementation, Widths
+from autopm.transforms.operators import operator_p
 from planner.ir.tensor import Tensor
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -211,56 +209,3 @@ def _widths(option: str, given: Halo) -> dict[int, Widths]:
             f"by position, not {given!r:.80}."
         ) from None
     return {i: own for i, own in found.items() if own != 0}
-
-
-# Outside `parallelize`, and under a derivative that it has no rule for, the primitive is its one-device form.
-
-
-def _on_one_device(*args: Array, jaxpr: compat.Jaxpr, call: Call) -> list[Array]:
-    return compat.evaluate(jaxpr, *args)
-
-
-def _types(*_: Any, jaxpr: compat.Jaxpr, call: Call) -> tuple[list[Any], Any]:
-    return [var.aval for var in compat.opened(jaxpr)[0].outvars], jaxpr.effects
-
-
-def _of_some(args: Sequence[Any], positions: Sequence[int], params: dict[str, Any]) -> Callable[..., list[Array]]:
-    def restricted(*values: Array) -> list[Array]:
-        given = dict(zip(positions, values))
-        return compat.evaluate(params["call"].as_written, *(given.get(i, arg) for i, arg in enumerate(args)))
-
-    return restricted
-
-
-def _jvp(primals: Sequence[Any], tangents: Sequence[Any], **params: Any) -> tuple[list[Array], list[Any]]:
-    moving = [i for i, tangent in enumerate(tangents) if not isinstance(tangent, ad.Zero)]
-    _, found = jax.jvp(
-        _of_some(primals, moving, params), [primals[i] for i in moving], [tangents[i] for i in moving]
-    )
-    zeros_marked = [ad.Zero(jax.typeof(x)) if x.dtype == jax.dtypes.float0 else x for x in found]
-    return operator_p.bind(*primals, **params), zeros_marked
-
-
-def _transpose(cotangents: Sequence[Any], *args: Any, **params: Any) -> list[Any]:
-    linear = [i for i, arg in enumerate(args) if ad.is_undefined_primal(arg)]
-    zeros = (jnp.zeros(args[i].aval.shape, args[i].aval.dtype) for i in linear)
-    found = jax.vjp(_of_some(args, linear, params), *zeros)[1](list(map(ad.instantiate_zeros, cotangents)))
-    return list(map(dict(zip(linear, found)).get, range(len(args))))
-
-
-def _batch(args: Sequence[Array], dims: Sequence[int | None], **params: Any) -> tuple[list[Array], list[int]]:
-    args = [x if dim is None else jnp.moveaxis(x, dim, 0) for x, dim in zip(args, dims)]
-    axes = tuple(None if dim is None else 0 for dim in dims)
-    member = functools.partial(compat.evaluate, params["call"].as_written)
-    jaxpr, as_written, _ = compat.full_trace(jax.vmap(member, axes), *args)
-    call = replace(params["call"], as_written=as_written, member=params, mapped=tuple(axis == 0 for axis in axes))
-    results = operator_p.bind(*args, jaxpr=jaxpr, call=call)
-    return results, [0] * len(results)
-
-
-operator_p.def_impl(_on_one_device)
-operator_p.def_effectful_abstract_eval(_types)
-mlir.register_lowering(operator_p, mlir.lower_fun(_on_one_device, multiple_results=True))
-ad.primitive_jvps[operator_p] = _jvp
-ad.primitive_transposes[operator_p] = _transpose
-compat.register_batching(operator_p, _batch)

@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import functools
-import threading
-from collections import OrderedDict
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -13,21 +11,19 @@ import jax
 from jax.sharding import Mesh, NamedSharding
 
 from autopm import compat, meshes
-from autopm.api import annotations as annotating
 from autopm.api import plans
 from autopm.api.profiling import Profile, profile_of
 from autopm.api.stages import Stage
 from autopm.driver import calls, review, snapshots
+from autopm.driver.cache import MAX_SIGNATURES, Prepared, ProgramCache
 from autopm.driver.calls import Selection
-from autopm.driver.program import Prepared, Program
 from autopm.io import reading
+from autopm.pytrees import trees
 from autopm.settings import Settings
-from autopm.transforms import primitive as transforms
-from autopm.transforms import trees
+from autopm.transforms import primitive
+from autopm.transforms.annotations import with_specs
 from planner.sharding.mesh import ProcessMesh
 
-# Each holds a plan, an executable and its large constants.
-MAX_SIGNATURES = 64
 FFT_BACK_ENDS = ("native", "jaxdecomp", "cudecomp")
 KERNELS = ("auto", "native", "xla")
 
@@ -94,7 +90,7 @@ def parallelize(
             raise TypeError(f"parallelize needs a function first, not {fn!r:.80}: parallelize(fn, mesh).")
         static = Selection.of(fn, "static", static_argnums, static_argnames)
         donated = Selection.of(fn, "donate", donate_argnums, donate_argnames)
-        fn = annotating.with_specs(fn, in_specs, out_specs, static)
+        fn = with_specs(fn, in_specs, out_specs, static)
         return Parallel(fn, given or functools.lru_cache(8)(settings), static, donated, options)
 
     return decorate if fn is None else decorate(fn)
@@ -113,19 +109,6 @@ def _checked_options(options: Mapping[str, Any] | None) -> tuple[tuple[str, Any]
     return tuple(sorted(options.items()))
 
 
-class _Programs:
-    """By signature, a program and the pytree of its results; the least recently used comes first."""
-
-    def __init__(self) -> None:
-        self.entries: OrderedDict[Hashable, tuple[Program, Any]] = OrderedDict()
-        self.lock = threading.RLock()
-        compat.clear_with_jax(self)
-
-    def cache_clear(self) -> None:
-        with self.lock:
-            self.entries.clear()
-
-
 class Parallel:
     """Behaves as a jitted function does, and plans and compiles once for each signature."""
 
@@ -140,7 +123,7 @@ class Parallel:
         functools.update_wrapper(self, fn, updated=())
         self._fn, self._settings, self._static, self._donated = fn, settings, static, donated
         self._name = getattr(fn, "__name__", type(fn).__name__)
-        self._programs = _Programs()
+        self._programs = ProgramCache(fn, self._name, static, donated)
         self._jit = functools.partial(
             jax.jit,
             static_argnums=tuple(static.numbers),
@@ -173,33 +156,13 @@ class Parallel:
         if all(map(snapshots.is_plain_value, (*static, *trees.static_values(tree)))):
             return self._plain(())
         call, _ = calls.flatten(self._name, self._static, args, kwargs)
-        return self._plain(self._as_it_is_now(call).state)
-
-    def _as_it_is_now(self, call: calls.Call) -> calls.Call:
-        return call._replace(state=snapshots.of_arguments(call.static_values, self._name))
+        return self._plain(call.with_current_state(self._name).state)
 
     def _prepare(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Prepared:
         settings = self._settings
         if not isinstance(settings, Settings):
             settings = settings(compat.ambient_mesh() or Mesh(jax.local_devices()[:1], ("x",)))
-        call, leaves = calls.flatten(self._name, self._static, args, kwargs)
-        call, programs = self._as_it_is_now(call), self._programs.entries
-        with self._programs.lock:
-            if (key := (call, settings)) in programs:
-                programs.move_to_end(key)
-                program, results = programs[key]
-                return Prepared(program, leaves, call, results)
-            trace, results = calls.trace(self._fn, call, settings.abstract_mesh)
-            # Tracing may fill a cache inside a static value. The next call finds it so, and needs no new trace.
-            call, tracers = self._as_it_is_now(call), trace.tracers
-            program = Program(
-                trace, settings, self._name, [len(tracers) + i for i in call.leaves_of(self._donated)]
-            )
-            if not tracers:
-                programs[key] = programs[call, settings] = program, results
-                while len(programs) > MAX_SIGNATURES:
-                    programs.popitem(last=False)
-        return Prepared(program, [*tracers, *leaves], call, results)
+        return self._programs.prepare(settings, args, kwargs)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if jax.config.jax_disable_jit:  # type: ignore[attr-defined]
@@ -208,7 +171,7 @@ class Parallel:
             return plain(*args, **kwargs)
         program, leaves, _, results = self._prepare(args, kwargs)
         _refuse_structs(self._name, leaves)
-        return results.unflatten(transforms.call(program, leaves))
+        return results.unflatten(primitive.call(program, leaves))
 
     def plan(self, *args: Any, **kwargs: Any) -> Any:
         """What each device will hold and send. Takes `ShapeDtypeStruct`s too, and runs nothing."""
@@ -223,7 +186,7 @@ class Parallel:
     def eval_shape(self, *args: Any, **kwargs: Any) -> Any:
         """As `jax.jit(fn).eval_shape`. It plans nothing."""
         program, *_, results = self._prepare(args, kwargs)
-        types = program.out_types
+        types = program.traced.out_types
         return results.unflatten([jax.ShapeDtypeStruct(t.shape, t.dtype, weak_type=t.weak_type) for t in types])
 
     def trace(self, *args: Any, **kwargs: Any) -> Any:
@@ -231,7 +194,7 @@ class Parallel:
         if plain := self._without_mesh(args, kwargs):
             return plain.trace(*args, **kwargs)
         program, _, call, _ = self._prepare(args, kwargs)
-        inputs = program.graph.inputs[len(program.in_types) - len(call.types) :]
+        inputs = program.graph.inputs[len(program.traced.in_types) - len(call.types) :]
         shardings = [NamedSharding(program.settings.devices, meshes.outside_spec(each.layout)) for each in inputs]
         has_devices = isinstance(program.settings.devices, Mesh)
         structs = [
@@ -254,7 +217,7 @@ class Parallel:
         prepared = self._prepare(args, kwargs)
         has_devices = isinstance(prepared.program.settings.devices, Mesh)
         return Stage(
-            prepared.program.lower(**({} if has_devices else {"lowering_platforms": ("cuda",)})),
+            prepared.program.compiled.lower(**({} if has_devices else {"lowering_platforms": ("cuda",)})),
             self._fn,
             prepared,
         )

@@ -17,8 +17,8 @@ from jax.sharding import AbstractMesh, Mesh, NamedSharding
 
 from autopm import meshes
 from autopm.api import layouts
-from autopm.driver.program import Prepared
-from autopm.transforms.trees import leaf_names, rebuilt
+from autopm.driver.cache import Prepared
+from autopm.pytrees.trees import leaf_names, rebuilt
 from planner.analysis import timing
 from planner.report import graphviz, network, page, recorder, storage, summary
 from planner.report.records import PlanRecord, Port, Seconds
@@ -139,20 +139,22 @@ def plan_of(prepared: Prepared) -> Plan:
     program, _, call, results = prepared
     graph, settings = program.graph, program.settings
     trees = dict(zip(call.keys, call.tree.children()))
-    traced = len(program.in_types) - len(call.types)  # what the function closes over, under a transformation
+    traced = len(program.traced.in_types) - len(
+        call.types
+    )  # what the function closes over, under a transformation
     names = [f"closed-over value {i}" for i in range(traced)]
     names += [name for key, tree in trees.items() for name in leaf_names(f"argument {key}", tree)]
     record = recorder.record(
         program.name,
         graph,
         settings.mesh,
-        program.scale,
+        program.optimised.context.scale,
         names,
         leaf_names("result", results),
         program.findings,
-        program.planned.peak.bytes,
-        program.planned.peak.alive,
-        program.partitioned.cost,
+        program.planned.chosen.peak.bytes,
+        program.planned.chosen.peak.alive,
+        program.planned.chosen.partition.cost,
         layouts.public,
     )
     record = dataclasses.replace(

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from autopm.driver import calls
-from autopm.driver.program import Prepared
+from autopm.driver.cache import Prepared
 
 
 class Stage:
@@ -19,7 +19,7 @@ class Stage:
         return getattr(self._stage, name)
 
     def compile(self, *args: Any, **kwargs: Any) -> Stage:
-        with self._prepared.program.context():
+        with self._prepared.program.compiled.context():
             return Stage(self._stage.compile(*args, **kwargs), self._fn, self._prepared)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:

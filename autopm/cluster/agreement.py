@@ -13,7 +13,7 @@ import math
 import os
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -21,7 +21,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from autopm import compat
-from autopm.cluster.fingerprint import Part, argument_parts, digest, fingerprint
+from autopm.cluster.fingerprint import Part, digest, fingerprint
 from autopm.settings import Settings
 from planner.ir.graph import Graph
 
@@ -39,13 +39,15 @@ def agree(settings: Settings, name: str, graph: Graph, constants: Sequence[Any] 
     compare(name, processes_of(settings.devices), lambda: fingerprint(settings, graph, constants))
 
 
-def agree_on_arguments(devices: Mesh, name: str, arguments: Sequence[Any]) -> None:
+def agree_on_arguments(devices: Mesh, name: str, arguments: Iterable[tuple[int, Any]]) -> None:
     """Raises on every process unless all of them pass the same values from their own memory.
 
     This is done for each call, so the digests meet in one small collective. Only if they differ does the
     coordinator find out where.
     """
-    if not devices.is_multi_process or not _patience() or not (parts := argument_parts(arguments)):
+    if not devices.is_multi_process or not _patience():
+        return
+    if not (parts := [Part(f"the value of argument leaf {i}", digest(value)) for i, value in arguments]):
         return
     word = np.array([int(_summary(parts)[:7], 16)], np.int32)
     sharding = NamedSharding(devices, PartitionSpec(devices.axis_names))

@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 import enum
 import hashlib
-import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -16,16 +15,12 @@ from jax.sharding import Mesh
 
 import planner
 from autopm import compat
-from autopm.io import reading
 from autopm.runtime.blocks import is_key
 from autopm.settings import Settings
 from planner.ir import ops
 from planner.ir.graph import Graph, Op
 from planner.ir.primitive import Primitive
 from planner.ir.tensor import Tensor
-
-# A file of up to so many elements is read whole to compare it.
-SMALL_FILE = 1024
 
 
 class Part(NamedTuple):
@@ -57,17 +52,6 @@ def fingerprint(settings: Settings, graph: Graph, constants: Sequence[Any] = ())
     parts += [Part(f"an input {tensor}", digest(str(tensor))) for tensor in graph.inputs]
     parts += [Part(f"the values of a constant of shape {np.shape(each)}", digest(each)) for each in constants]
     return [*parts, *_steps(graph, {})]
-
-
-def argument_parts(arguments: Sequence[Any]) -> list[Part]:
-    """Of the arguments that each process has its own copy of. A large file is left out: each reads only a part."""
-    parts = []
-    for i, argument in enumerate(arguments):
-        is_file, is_shared = reading.is_stored(argument), not getattr(argument, "is_fully_addressable", True)
-        if not is_shared and not (is_file and math.prod(argument.shape) > SMALL_FILE):
-            value = reading.whole(argument) if is_file else argument
-            parts.append(Part(f"the value of argument leaf {i}", digest(value)))
-    return parts
 
 
 def _steps(graph: Graph, numbers: dict[Tensor, int]) -> Iterator[Part]:

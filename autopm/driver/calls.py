@@ -14,7 +14,7 @@ from autopm import compat
 from autopm.driver import snapshots
 from autopm.driver.overflow import tracing_at_full_size
 from autopm.io import reading
-from autopm.transforms import trees
+from autopm.pytrees import trees
 
 
 @dataclass(frozen=True)
@@ -72,6 +72,10 @@ class Call(NamedTuple):
         """By argument: the static ones, then what is static inside the others."""
         inside = {key: trees.static_values(tree) for key, tree in zip(self.keys, self.tree.children())}
         return {key: (value,) for key, _, value in self.static} | inside
+
+    def with_current_state(self, function: str) -> Call:
+        """Returns the signature with a fresh snapshot of its static values. `function` is named in errors."""
+        return self._replace(state=snapshots.of_arguments(self.static_values, function))
 
     def arguments(self, leaves: Sequence[Any]) -> tuple[list[Any], dict[str, Any]]:
         given = dict(zip(self.keys, self.tree.unflatten(leaves))) | {key: value for key, _, value in self.static}

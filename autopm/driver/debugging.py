@@ -13,14 +13,14 @@ from jax import Array
 Tests = dict[str, Callable[[Array], Array]]
 
 
-def tests() -> Tests:
+def enabled_tests() -> Tests:
     """Those that are switched on."""
     both: Tests = {"nan": jnp.isnan, "inf": jnp.isinf}
     return {word: test for word, test in both.items() if getattr(jax.config, f"jax_debug_{word}s")}
 
 
 @contextlib.contextmanager
-def off() -> Iterator[None]:
+def disabled() -> Iterator[None]:
     """JAX would run the emitted program op by op, and stumble over its padding."""
     with jax.debug_nans(False), jax.debug_infs(False):
         yield

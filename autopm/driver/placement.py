@@ -3,21 +3,62 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.sharding import NamedSharding
+from jax.sharding import Mesh, NamedSharding
 
 from autopm import compat, meshes
+from autopm.cluster import agreement
 from autopm.io import reading
 from autopm.runtime.blocks import on_key_data
 from autopm.runtime.reshard import take_step
 from planner.comm.reshard import steps_between
 from planner.sharding.layout import Layout, Shape
+
+# To compare a file argument between processes, it is read whole if it has at most this many elements.
+SMALL_FILE = 1024
+
+
+def place_all(
+    function: str, values: Sequence[Any], shardings: Sequence[NamedSharding], shapes: Sequence[Shape]
+) -> list[Array]:
+    """Returns each of `values` with its sharding and padded shape. `function` is named in errors."""
+    reading.check_in_memory(function, values)
+    if files := [i for i, value in enumerate(values) if reading.is_stored(value)]:
+        arrays = list(values)
+
+        def read() -> None:
+            for i in files:
+                arrays[i] = placed(arrays[i], shardings[i], shapes[i])
+
+        # If one process cannot read its block, all must raise, or the others would wait for it in a collective.
+        agreement.on_all(agreement.processes_of(_concrete_mesh(shardings[0])), read)
+        values = arrays
+    return list(map(placed, values, shardings, shapes))
+
+
+def _concrete_mesh(sharding: NamedSharding) -> Mesh:
+    assert isinstance(sharding.mesh, Mesh), "Only a program with devices places arrays."
+    return sharding.mesh
+
+
+def process_local_values(arguments: Sequence[Any]) -> Iterator[tuple[int, Any]]:
+    """Yields the position and value of each argument of which every process has a copy of its own.
+
+    Large files are left out, because each process reads only a part of them.
+    """
+    for i, argument in enumerate(arguments):
+        if not reading.is_stored(argument):
+            if getattr(argument, "is_fully_addressable", True):
+                yield i, argument
+        elif math.prod(argument.shape) <= SMALL_FILE:
+            yield i, reading.whole(argument)
 
 
 def padded(array: Array, shape: Shape) -> Array:

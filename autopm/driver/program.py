@@ -1,32 +1,35 @@
-"""A function of flat arguments with fixed types: its jaxpr, its plan and its executable, each made once."""
+"""The stages that take a traced function to a running one, in order.
+
+    fn ─trace→ Traced ─import→ Imported ─plan→ Planned ─check→ Graph ─compile→ Executable
+
+Each stage is a plain function of the values before it. `calls.trace` is the first, and the others are below.
+`Program`, at the end, runs each stage when its result is first needed and keeps that result. So `validate` stops
+after planning, `plan` stops after checking, and neither needs devices. `cache.py` keeps a `Program` for each
+signature.
+"""
 
 from __future__ import annotations
 
-import contextlib
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
 import jax
 from jax import Array
-from jax.sharding import Mesh, NamedSharding
+from jax.sharding import Mesh
 
-from autopm import compat
+from autopm import compat, meshes
 from autopm.backend import jaxdecomp
-from autopm.backend.emitter import Emitter, calls_host
-from autopm.backend.launch import launch, raise_from_devices
 from autopm.backend.targets import native
-from autopm.cluster import agreement as cluster
-from autopm.driver import collector, debugging, review
-from autopm.driver.calls import Call
-from autopm.driver.placement import padded, placed
+from autopm.cluster import agreement
+from autopm.driver import collector, debugging, placement, review
+from autopm.driver.executable import Executable, Jitted, build_executable, held_bytes
+from autopm.driver.traced import Traced
 from autopm.frontend.builder import Builder
 from autopm.frontend.importer import inline, survey, tensor_type
 from autopm.frontend.rules import families  # noqa: F401
-from autopm.io import reading
-from autopm.meshes import padded_shape, partition_spec, resolve
 from autopm.settings import Settings
 from planner import budget
 from planner.analysis.constants import host_constants
@@ -40,316 +43,135 @@ from planner.ir.tensor import Tensor
 from planner.lower.particles.region import ACCELERATOR_TILE, CPU_TILE
 from planner.passes.remat.segments import MAX_SEGMENTS
 from planner.passes.rewriting import Context, MemoryPolicy
-from planner.pipeline import Optimised, Partition, checked_names, optimise, partition
-from planner.sharding.layout import Layout, Shape
+from planner.pipeline import Optimised, checked_names, optimise, partition
+from planner.sharding.layout import Layout
 from planner.sharding.mesh import ProcessMesh
 from planner.sharding.scale import Scale
+from planner.solver.candidates import Candidates
 
-# Devices must start programs in the same order, or their collectives wait for each other.
-_dispatch = threading.RLock()
+# All devices must start programs in the same order, or their collectives wait for each other.
+_dispatch_lock = threading.RLock()
 
 
 class Imported(NamedTuple):
-    """The graph as the jaxpr has it, before any pass."""
+    """A jaxpr translated into the planner's graph, before any pass.
 
+    Attributes:
+        traced: The function that was translated.
+        settings: The mesh and options that it was translated for.
+        graph: Its ops.
+        scale: Which tensor sizes count as small or large in this program.
+        findings: The errors and warnings that the translation found.
+    """
+
+    traced: Traced
+    settings: Settings
     graph: Graph
     scale: Scale
     findings: list[Finding]
 
 
-class Program:
-    def __init__(
-        self,
-        trace: compat.Trace,
-        settings: Settings,
-        name: str,
-        donated: Sequence[int] = (),
-        root: Program | None = None,
-    ) -> None:
-        """A program with a `root` is a derivative of that one, which has run already and had its effects."""
-        self.root = root
-        self.jaxpr, self.consts = compat.opened(trace.expanded)
-        self._trace = trace
-        self.settings, self.name, self.donated = settings, name, tuple(donated)
-        self.in_types = [var.aval for var in self.jaxpr.invars]
-        self.out_types = [var.aval for var in self.jaxpr.outvars]
-        self._agreed = False
-        self._attempts: dict[MemoryPolicy, Attempt] = {}
-        self._compiled: Program | None = None
-        self.in_slabs: Program | None = None  # what stands for it inside a sampler's `jit`
-        self.variant: Any = None  # what stands for it under JAX's transformations
+class Planned(NamedTuple):
+    """The plan that was chosen, with everything that is wrong with it.
 
-    def with_settings(self, settings: Settings) -> Program:
-        return Program(self._trace, settings, self.name, self.donated, self.root)
+    Attributes:
+        imported: What was planned.
+        chosen: The optimised graph, the lowered graph and the memory peak of the plan.
+        findings: Every error and warning, including those of the import.
+        measured: The plan's executable, if it has been compiled already to measure its memory.
+    """
 
-    def on_one_device(self, *args: Array) -> list[Array]:
-        return compat.evaluate(
-            self._trace.as_written, *(reading.whole(x) if reading.is_stored(x) else x for x in args)
-        )
-
-    @cached_property
-    @collector.paused()
-    def imported(self) -> Imported:
-        builder = Builder(self.settings, Scale(survey(self.jaxpr).largest))
-        builder.repeats = self.root and self.root.jaxpr
-        inputs = [Tensor(*tensor_type(aval), parameter=True) for aval in self.in_types]
-        with compat.mesh_context():
-            outputs = inline(builder, self.jaxpr, inputs, self.consts)
-        return Imported(builder.scopes[0].graph(inputs, outputs), builder.scale, builder.findings)
-
-    @cached_property
-    def _context(self) -> Context:
-        settings = self.settings
-        max_tile = CPU_TILE if settings.platform == "cpu" else ACCELERATOR_TILE
-        helpers = jaxdecomp.delegate(settings), native.kernel_support(settings)
-        return Context(
-            self.imported.scale, settings.mesh, *helpers, max_tile, compat.MERGES_CONSTANTS, compat.embeds
-        )
-
-    @collector.paused()
-    def attempt(self, memory_policy: MemoryPolicy) -> Attempt:
-        """The plan that gives up so much for memory. Where that changes nothing, an earlier one serves."""
-        if memory_policy not in self._attempts:
-            skipped = checked_names(self.settings.skipped)
-            optimised = optimise(self.imported.graph, replace(self._context, memory_policy=memory_policy), skipped)
-            alike = (each for other, each in self._attempts.items() if other.is_lean == memory_policy.is_lean)
-            same = next((each for each in alike if show(each.optimised.graph) == show(optimised.graph)), None)
-            self._attempts[memory_policy] = same or self._partitioned(optimised)
-        return self._attempts[memory_policy]
-
-    def _partitioned(self, optimised: Optimised) -> Attempt:
-        dictated = _dictated(self.imported.graph)
-        ends = ([dictated.get(t) for t in side] for side in (optimised.graph.inputs, self.imported.graph.outputs))
-        found = self._partition(optimised.graph, optimised.context, *ends)
-        return Attempt(optimised, found, peak_of(found.graph, self.donated, self.settings.has_cufft))
-
-    @cached_property
-    def planned(self) -> Attempt:
-        if (limit := self.settings.memory_limit) is None:
-            return self.attempt(MemoryPolicy())
-        steps = max([MAX_SEGMENTS, *(op.trips for op, _ in self.imported.graph.walk())])
-        best = budget.as_compiled(limit, self.attempt, steps, self._as_compiled)
-        self._attempts.clear()
-        return best
-
-    def _as_compiled(self, attempt: Attempt) -> int:
-        """XLA's own count, if this process can compile alone. The executable is kept for the call."""
-        if not isinstance(self.settings.devices, Mesh) or self.settings.devices.is_multi_process:
-            return attempt.peak_bytes
-        trial = self.with_settings(self.settings)
-        trial.planned, trial.graph = attempt, attempt.partition.graph
-        self._compiled = trial
-        return held_bytes(trial.lower().compile())
+    imported: Imported
+    chosen: Attempt
+    findings: list[Finding]
+    measured: Executable | None
 
     @property
-    def optimised(self) -> Optimised:
-        return self.planned.optimised
+    def peak_bytes(self) -> int:
+        return self.chosen.peak_bytes
 
-    @property
-    def partitioned(self) -> Partition:
-        return self.planned.partition
 
-    @property
-    def scale(self) -> Scale:
-        return self.optimised.context.scale
+@collector.paused()
+def import_jaxpr(traced: Traced, settings: Settings) -> Imported:
+    """Translates each equation into ops."""
+    scale = Scale(survey(traced.jaxpr).largest)
+    candidates = Candidates(Graph((), (), ()), settings.mesh, scale, settings.target.real_space)
+    builder = Builder(settings, scale, candidates, repeats=traced.primal.jaxpr if traced.primal else None)
+    inputs = [Tensor(*tensor_type(aval), parameter=True) for aval in traced.in_types]
+    with compat.mesh_context():
+        outputs = inline(builder, traced.jaxpr, inputs, traced.consts)
+    return Imported(traced, settings, builder.scopes[0].graph(inputs, outputs), builder.scale, builder.findings)
 
-    @cached_property
-    def graph(self) -> Graph:
-        """The plan's graph, once its findings have had their say."""
-        review.enforce(self.findings, self.settings)
-        return self.partitioned.graph
 
-    @cached_property
-    def findings(self) -> list[Finding]:
-        planned = self.partitioned.graph
-        ends = [[tensor.layout for tensor in side] for side in (planned.inputs, planned.outputs)]
-        found = review.review(
-            self.optimised.graph,
-            planned,
-            self.scale,
-            self.settings,
-            lambda other: self._partition(other, self.optimised.context, *ends).graph,
-        )
-        on_host = [
-            x
-            for x, value in zip(self.optimised.graph.inputs[len(self.in_types) :], self.optimised.constants)
-            if _is_whole(value)
-        ]
-        found += host_constants(self.optimised.graph, on_host, self.scale) if self.settings.mesh.size > 1 else []
-        found += review.excess(self.planned.peak, self.settings, self._least_on)
-        return list(dict.fromkeys([*self.imported.findings, *found]))
+def plan(imported: Imported) -> Planned:
+    """Optimises the graph, chooses its layouts and lowers it. Problems are collected here, and not raised."""
+    plan_with, limit = _planner(imported), imported.settings.memory_limit
+    if limit is None:
+        chosen, measured = plan_with(MemoryPolicy()), None
+    else:
+        chosen, measured = _plan_within(limit, imported, plan_with)
+    return Planned(imported, chosen, _find_problems(imported, chosen), measured)
 
-    def _least_on(self, mesh: ProcessMesh) -> int:
-        """The peak on another mesh, with the same things given up."""
-        target, devices = replace(self.settings.target, mesh=mesh), resolve(mesh, "auto")[1]
-        other = self.with_settings(replace(self.settings, target=target, devices=devices))
-        return other.attempt(self.optimised.context.memory_policy).peak_bytes
 
-    def _partition(
-        self, graph: Graph, context: Context, arguments: Sequence[Layout | None], results: Sequence[Layout | None]
-    ) -> Partition:
-        return partition(graph, context, self.settings.target, arguments, results, self.settings.skipped)
+def check(planned: Planned) -> Graph:
+    """Raises the plan's errors, issues its warnings, and returns the graph that may run."""
+    review.enforce(planned.findings, planned.imported.settings)
+    return planned.chosen.partition.graph
 
-    def shardings(self, tensors: Sequence[Tensor]) -> list[NamedSharding]:
-        return [NamedSharding(self.settings.devices, partition_spec(tensor.layout)) for tensor in tensors]
 
-    @cached_property
-    def in_shardings(self) -> list[NamedSharding]:
-        return self.shardings(self.graph.inputs)
+def compile_graph(planned: Planned, graph: Graph) -> Executable:
+    """Makes the checked graph a JAX function, reusing the one that was compiled for a memory limit."""
+    return planned.measured or build_executable(planned.imported.traced, planned.imported.settings, graph)
 
-    @cached_property
-    def in_shapes(self) -> list[Shape]:
-        return [padded_shape(tensor.layout) for tensor in self.graph.inputs]
 
-    def placed(self, args: Sequence[Any], first: int = 0) -> list[Array]:
-        """As the executable takes them, from its input number `first` on."""
-        reading.check_in_memory(self.name, args)
-        if not any(map(reading.is_stored, args)):
-            return list(map(placed, args, self.in_shardings[first:], self.in_shapes[first:]))
-        # A fault in one process's block must raise in all, or the others would wait for it in a collective.
-        arrays = dict(enumerate(args))
-        files = [i for i, arg in arrays.items() if reading.is_stored(arg)]
+def _planner(imported: Imported) -> Callable[[MemoryPolicy], Attempt]:
+    """Returns a function that plans the graph under a memory policy.
 
-        def read() -> None:
-            arrays.update(
-                {i: placed(args[i], self.in_shardings[first + i], self.in_shapes[first + i]) for i in files}
-            )
-
-        cluster.on_all(cluster.processes_of(self.devices), read)
-        return self.placed(list(arrays.values()), first)
-
-    @cached_property
-    def _returns_status(self) -> bool:
-        """Whether the last result tells of failed checks. Unlike a callback, that compiles anywhere."""
-        return bool(review.checks(self.graph)) and not calls_host(self.graph)
+    The search for a plan within a memory limit tries many policies. Each is planned once, and policies that lead
+    to the same optimised graph share one run of the solver.
+    """
+    settings, skipped = imported.settings, checked_names(imported.settings.skipped)
+    context = Context(
+        imported.scale,
+        settings.mesh,
+        delegate=jaxdecomp.delegate(settings),
+        kernel_support=native.kernel_support(settings),
+        max_tile=CPU_TILE if settings.platform == "cpu" else ACCELERATOR_TILE,
+        merges_constants=compat.MERGES_CONSTANTS,
+    )
+    attempts: dict[MemoryPolicy, Attempt] = {}
 
     @collector.paused()
-    def distributed(
-        self, *arrays: Array, emitter: Callable[[Settings], Emitter] = Emitter, returns_status: bool = False
-    ) -> list[Array]:
-        """The program on whole sharded arrays, constants included, for use under `jit`."""
-        results, status = launch(self.graph, self.settings, list(map(padded, arrays, self.in_shapes)), emitter)
-        if status is not None and not returns_status:
-            raise_from_devices(status, results, self.graph, self.settings)
-        results = [compat.with_weak_type(result, aval.weak_type) for result, aval in zip(results, self.out_types)]
-        return [*results, status] if returns_status and status is not None else results
+    def plan_with(policy: MemoryPolicy) -> Attempt:
+        if policy not in attempts:
+            optimised = optimise(imported.graph, replace(context, memory_policy=policy), skipped)
+            # `is_lean` is the only part of a policy that the solver sees.
+            earlier = (each for other, each in attempts.items() if other.is_lean == policy.is_lean)
+            same = next((each for each in earlier if show(each.optimised.graph) == show(optimised.graph)), None)
+            attempts[policy] = same or _partition(imported, optimised)
+        return attempts[policy]
 
-    @cached_property
-    def executable(self) -> Callable[..., list[Array]]:
-        graph, trial = self.graph, self._compiled
-        return trial.executable if trial and trial.graph is graph else self.jitted(self.donated)
-
-    @cached_property
-    def sparing(self) -> Callable[..., list[Array]]:
-        """The executable without donation: under a derivative the arguments are needed again."""
-        return self.jitted(()) if self.donated else self.executable
-
-    def jitted(
-        self, donated: Sequence[int], emitter: Callable[[Settings], Emitter] = Emitter
-    ) -> Callable[..., list[Array]]:
-        def run(*arrays: Array) -> list[Array]:
-            return self.distributed(*arrays, emitter=emitter, returns_status=self._returns_status)
-
-        run.__name__, status = self.name, [NamedSharding(self.settings.devices, jax.P())] * self._returns_status
-        return jax.jit(
-            run,
-            in_shardings=self.in_shardings,
-            out_shardings=[*self.shardings(self.graph.outputs), *status],
-            donate_argnums=donated,
-            compiler_options=dict(self.settings.compiler_options) or None,
-        )
-
-    @cached_property
-    def constants(self) -> list[Array]:
-        with jax.ensure_compile_time_eval():
-            return self.placed(self.optimised.constants, len(self.in_types))
-
-    @contextlib.contextmanager
-    def context(self) -> Iterator[None]:
-        """What an executable is lowered under, whatever the caller's settings."""
-        several = isinstance(self.settings.devices, Mesh) and self.settings.devices.is_multi_process
-        with (
-            compat.mesh_context(),
-            compat.without_call_stacks(several),
-            compat.without_partitioner_addresses(self._only_delegates),
-        ):
-            yield
-
-    @cached_property
-    def _only_delegates(self) -> bool:
-        """Whether all custom partitioning is jaxDecomp's, which depends only on what the program shows."""
-        kinds = {type(op) for op, _ in self.graph.walk() if op.is_global}
-        return kinds == {ops.DelegatedFft}
-
-    def lower(self, **options: Any) -> jax.stages.Lowered:
-        weak = [aval.weak_type for aval in self.in_types] + [False] * len(self.optimised.constants)
-        types = [
-            jax.ShapeDtypeStruct(
-                shape, tensor.dtype, sharding=sharding, weak_type=is_weak and shape == tensor.shape
-            )
-            for tensor, shape, sharding, is_weak in zip(self.graph.inputs, self.in_shapes, self.in_shardings, weak)
-        ]
-        with self.context():
-            return self.executable.trace(*types).lower(**options)  # type: ignore[attr-defined]
-
-    @property
-    def devices(self) -> Mesh:
-        if not isinstance(self.settings.devices, Mesh):
-            raise TypeError(
-                f"{self.name} was parallelized for {self.settings.mesh}, a mesh without devices, which can plan "
-                "but not run. To run it, pass a jax.sharding.Mesh."
-            )
-        return self.settings.devices
-
-    def agree(self) -> None:
-        """Before its first run, the processes of a job check that they have the same program."""
-        with _dispatch:
-            if not self._agreed:
-                cluster.agree(self.settings, self.name, self.graph, self.optimised.constants)
-                self._agreed = True
-
-    def __call__(self, *args: Any, executable: Callable[..., list[Array]] | None = None) -> list[Array]:
-        platform = self.devices.devices.flat[0].platform
-        if tests := debugging.tests():
-            with debugging.off():
-                results = self(*args, executable=executable or self.sparing)
-            debugging.check(results, tests, lambda: self.on_one_device(*args), self.name)
-            return results
-        self.agree()
-        with self.context():
-            executable, constants = executable or self.executable, self.constants
-            with _dispatch:
-                cluster.agree_on_arguments(self.devices, self.name, args)
-                results = executable(*self.placed(args), *constants)
-                # Waiting keeps ordered callbacks ahead of those of the next call.
-                if (compat.CPU_QUEUE_CAN_DEADLOCK and platform == "cpu") or compat.are_ordered(self.jaxpr.effects):
-                    jax.block_until_ready(results)
-        if self._returns_status:
-            *results, status = results
-            review.enforce_checks(status, self.graph, self.settings)
-        return results
+    return plan_with
 
 
-def held_bytes(compiled: Any) -> int:
-    """What a compiled program needs on each device, by XLA's count."""
-    used = compiled.memory_analysis()
-    held = used.argument_size_in_bytes + used.output_size_in_bytes + used.temp_size_in_bytes
-    return int(held - used.alias_size_in_bytes)
+def _partition(imported: Imported, optimised: Optimised) -> Attempt:
+    """Chooses the layouts of an optimised graph, lowers it, and estimates its memory."""
+    settings, annotated = imported.settings, _boundary_layouts(imported.graph)
+    arguments = [annotated.get(tensor) for tensor in optimised.graph.inputs]
+    results = [annotated.get(tensor) for tensor in imported.graph.outputs]
+    lowered = partition(optimised.graph, optimised.context, settings.target, arguments, results, settings.skipped)
+    return Attempt(optimised, lowered, peak_of(lowered.graph, imported.traced.donated, settings.has_cufft))
 
 
-def _is_whole(constant: Any) -> bool:
-    return isinstance(constant, jax.core.Tracer) or not isinstance(constant, Array) or constant.is_fully_replicated
-
-
-def _dictated(graph: Graph) -> dict[Tensor, Layout]:
-    """An annotation of an argument or result also says how it crosses the boundary, if JAX allows that."""
+def _boundary_layouts(graph: Graph) -> dict[Tensor, Layout]:
+    """Returns the layouts in which annotated arguments and results cross the `jit` boundary, where JAX allows."""
     layouts: dict[Tensor, Layout] = {}
     for op in graph.ops:
         if (
             isinstance(op, ops.Annotation)
             and op.layout.is_even
             and not op.open_dims
-            and op.output.size  # XLA replicates an empty array, whatever it is told
+            and op.output.size  # XLA replicates an empty array, whatever sharding it is given.
         ):
             layouts[op.output] = op.layout
             if op.inputs[0].parameter:
@@ -357,10 +179,156 @@ def _dictated(graph: Graph) -> dict[Tensor, Layout]:
     return layouts
 
 
-class Prepared(NamedTuple):
-    """A program, the flat arguments for it, the call that they came from, and the pytree of its results."""
+def _plan_within(
+    limit: float, imported: Imported, plan_with: Callable[[MemoryPolicy], Attempt]
+) -> tuple[Attempt, Executable | None]:
+    """Returns the fastest plan that fits in `limit` bytes, and its executable if that was compiled on the way.
 
-    program: Program
-    leaves: list[Any]
-    call: Call
-    results: Any
+    XLA's own count decides whether a plan fits, provided that this process can compile without the others.
+    """
+    devices, latest = imported.settings.devices, None
+
+    def measure(attempt: Attempt) -> int:
+        nonlocal latest
+        if not isinstance(devices, Mesh) or devices.is_multi_process:
+            return attempt.peak_bytes
+        latest = build_executable(imported.traced, imported.settings, attempt.partition.graph)
+        return held_bytes(latest.lower().compile())
+
+    longest_loop = max([MAX_SEGMENTS, *(op.trips for op, _ in imported.graph.walk())])
+    chosen = budget.as_compiled(limit, plan_with, longest_loop, measure)
+    return chosen, latest if latest and latest.graph is chosen.partition.graph else None
+
+
+def _find_problems(imported: Imported, chosen: Attempt) -> list[Finding]:
+    """Returns every finding about the plan. Two kinds of advice compare it with a plan for a changed program."""
+    settings, optimised, lowered = imported.settings, chosen.optimised, chosen.partition.graph
+    context = optimised.context
+
+    def replan(changed: Graph) -> Graph:
+        arguments, results = ([tensor.layout for tensor in side] for side in (lowered.inputs, lowered.outputs))
+        return partition(changed, context, settings.target, arguments, results, settings.skipped).graph
+
+    def peak_on(mesh: ProcessMesh) -> int:
+        larger = replace(
+            settings, target=replace(settings.target, mesh=mesh), devices=meshes.resolve(mesh, "auto")[1]
+        )
+        return _planner(import_jaxpr(imported.traced, larger))(context.memory_policy).peak_bytes
+
+    found = [*imported.findings, *review.review(optimised.graph, lowered, context.scale, settings, replan)]
+    if settings.mesh.size > 1:
+        constants = zip(optimised.graph.inputs[len(imported.traced.in_types) :], optimised.constants)
+        unsharded = [tensor for tensor, value in constants if not _is_sharded(value)]
+        found += host_constants(optimised.graph, unsharded, context.scale)
+    found += review.over_memory_limit(chosen.peak, settings, peak_on)
+    return list(dict.fromkeys(found))
+
+
+def _is_sharded(value: Any) -> bool:
+    return isinstance(value, Array) and not isinstance(value, jax.core.Tracer) and not value.is_fully_replicated
+
+
+class Program:
+    """A traced function on a mesh. It runs each stage at most once, and only when the result is needed."""
+
+    def __init__(self, traced: Traced, settings: Settings) -> None:
+        self.traced, self.settings = traced, settings
+        self.name = traced.name
+        # `autopm.transforms` keeps here what it derives from this program, so that both are freed together.
+        self.variant: Any = None
+        self._has_agreed = False
+
+    @cached_property
+    def imported(self) -> Imported:
+        return import_jaxpr(self.traced, self.settings)
+
+    @cached_property
+    def planned(self) -> Planned:
+        return plan(self.imported)
+
+    @cached_property
+    def graph(self) -> Graph:
+        return check(self.planned)
+
+    @cached_property
+    def compiled(self) -> Executable:
+        return compile_graph(self.planned, self.graph)
+
+    @property
+    def optimised(self) -> Optimised:
+        return self.planned.chosen.optimised
+
+    @property
+    def findings(self) -> list[Finding]:
+        return self.planned.findings
+
+    @property
+    def devices(self) -> Mesh:
+        """The mesh to run on. It is an error to ask if the mesh has no devices."""
+        if not isinstance(self.settings.devices, Mesh):
+            raise TypeError(
+                f"{self.name} was parallelized for {self.settings.mesh}, a mesh without devices, which can plan "
+                "but not run. To run it, pass a jax.sharding.Mesh."
+            )
+        return self.settings.devices
+
+    @cached_property
+    def constants(self) -> list[Array]:
+        """The large constants, which are copied to the devices once and passed to every call."""
+        with jax.ensure_compile_time_eval():
+            return self.placed(self.optimised.constants, first=len(self.traced.in_types))
+
+    def placed(self, values: Sequence[Any], first: int = 0) -> list[Array]:
+        """Shards and pads `values` as the executable's inputs, starting at input number `first`."""
+        compiled = self.compiled
+        return placement.place_all(self.name, values, compiled.in_shardings[first:], compiled.in_shapes[first:])
+
+    def agree(self) -> None:
+        """Checks, before the first run, that all processes of the job have this same program."""
+        with _dispatch_lock:
+            if not self._has_agreed:
+                agreement.agree(self.settings, self.name, self.graph, self.optimised.constants)
+                self._has_agreed = True
+
+    def __call__(self, *args: Any, executable: Jitted | None = None) -> list[Array]:
+        """Runs the program on flat arguments. `executable` is a function to run in place of `compiled.jitted`."""
+        devices, compiled = self.devices, self.compiled
+        if tests := debugging.enabled_tests():
+            with debugging.disabled():
+                results = self(*args, executable=executable or compiled.without_donation)
+            debugging.check(results, tests, lambda: self.traced.on_one_device(*args), self.name)
+            return results
+        self.agree()
+        with compiled.context():
+            constants = self.constants
+            with _dispatch_lock:
+                agreement.agree_on_arguments(devices, self.name, placement.process_local_values(args))
+                results = (executable or compiled.jitted)(*self.placed(args), *constants)
+                can_deadlock = compat.CPU_QUEUE_CAN_DEADLOCK and devices.devices.flat[0].platform == "cpu"
+                # Waiting also keeps this call's ordered callbacks ahead of those of the next call.
+                if can_deadlock or compat.are_ordered(self.traced.jaxpr.effects):
+                    jax.block_until_ready(results)
+        if compiled.returns_status:
+            *results, status = results
+            review.enforce_checks(status, compiled.graph, self.settings)
+        return results
+
+    # Shorthands for the profiler, the benchmarks and the fuzzer.
+
+    @property
+    def donated(self) -> tuple[int, ...]:
+        return self.traced.donated
+
+    @property
+    def executable(self) -> Jitted:
+        return self.compiled.jitted
+
+    @property
+    def sparing(self) -> Jitted:
+        return self.compiled.without_donation
+
+    def jitted(self, donated: Sequence[int], emitter: Any) -> Jitted:
+        return self.compiled.jit(donated, emitter)
+
+    def context(self) -> Any:
+        return self.compiled.context()

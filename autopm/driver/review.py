@@ -79,7 +79,7 @@ def check_memory_limit(limit: float | None, devices: Mesh | AbstractMesh) -> Non
         raise MemoryLimitError([Finding("error", MEMORY_LIMIT, caller(), message, remedy)])
 
 
-def excess(peak: Peak, settings: Settings, least_on: Callable[[ProcessMesh], int]) -> list[Finding]:
+def over_memory_limit(peak: Peak, settings: Settings, least_on: Callable[[ProcessMesh], int]) -> list[Finding]:
     """The finding of a plan that is past the limit, if it is."""
     limit, mesh = settings.memory_limit, settings.mesh
     if limit is None or peak.bytes <= limit:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable
-from typing import Any
+from typing import Any, Protocol
 
 import jax
 import numpy as np
@@ -13,21 +13,35 @@ from autopm.settings import Settings
 from planner.ir import builder
 from planner.ir.findings import Finding
 from planner.ir.tensor import Source, Tensor, Type
+from planner.sharding.layout import Layout, Shape
 from planner.sharding.scale import Scale
+
+
+class LayoutCandidates(Protocol):
+    """The layouts that the solver will consider for a shape. Rules for users' operators choose among them."""
+
+    def __call__(self, shape: Shape) -> tuple[Layout, ...]:
+        """Returns the layouts for a tensor inside the program, the preferred ones first."""
+
+    def at_boundary(self, shape: Shape) -> tuple[Layout, ...]:
+        """Returns the layouts that an argument or result can have, the preferred ones first."""
 
 
 class Builder(builder.Builder):
     """It simplifies nothing. It also knows where the program is to run, and collects findings."""
 
-    def __init__(self, settings: Settings, scale: Scale) -> None:
+    def __init__(
+        self, settings: Settings, scale: Scale, candidates: LayoutCandidates, repeats: Any = None
+    ) -> None:
         super().__init__(scale)
         self.settings = settings
+        self.candidates = candidates
         self.findings: list[Finding] = []
         self.decomposing = False
         self.is_backward = False  # whether the current equation belongs to a backward pass
         self.offloads = False  # whether anything has gone to the host's memory yet
         self.lone_axes: tuple[Hashable, ...] = ()  # of the user's own `shard_map`s around the current equation
-        self.repeats: Any = None  # a jaxpr whose effects have happened, and which this program runs again
+        self.repeats = repeats
 
     @property
     def source(self) -> Source:

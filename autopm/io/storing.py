@@ -13,7 +13,7 @@ import numpy as np
 from jax import Array
 
 from autopm import casting
-from autopm.cluster import agreement as cluster
+from autopm.cluster import agreement
 from autopm.cluster.fingerprint import Part, digest
 from autopm.frontend.specs import caller
 from autopm.io import npy
@@ -52,10 +52,10 @@ def store(arrays: Any, targets: Any) -> None:
     described = [
         f"{name} {x.dtype}{list(x.shape)} for {_label(target)}" for name, x, target in zip(names, values, given)
     ]
-    cluster.compare("store", group, lambda: [Part(text, digest(text)) for text in described])
+    agreement.compare("store", group, lambda: [Part(text, digest(text)) for text in described])
     jobs: list[_Job] = []
-    writer, names = cluster.from_leader(group, npy.new_writer()), [f"{name} at {caller()}" for name in names]
-    cluster.on_all(group, lambda: jobs.extend(_Job(*each, group, writer) for each in zip(names, values, given)))
+    writer, names = agreement.from_leader(group, npy.new_writer()), [f"{name} at {caller()}" for name in names]
+    agreement.on_all(group, lambda: jobs.extend(_Job(*each, group, writer) for each in zip(names, values, given)))
     files = [job.target for job in jobs if isinstance(job.target, NpyFile)]
     direct = (job.target for job in jobs if not job.is_opener)
     places = [target.path if isinstance(target, NpyFile) else id(target) for target in direct]
@@ -63,10 +63,10 @@ def store(arrays: Any, targets: Any) -> None:
         raise ValueError("store got the same path or target for two arrays. Give each one of its own.")
     own = files * (jax.process_index() == group[0])
     try:
-        cluster.on_all(group, lambda: list(map(NpyFile.begin, own)))
+        agreement.on_all(group, lambda: list(map(NpyFile.begin, own)))
         for job in jobs:
-            cluster.on_all(group, job.write, job.takes_turns)
-        cluster.on_all(group, lambda: [step(file) for step in (NpyFile.seal, NpyFile.publish) for file in own])
+            agreement.on_all(group, job.write, job.takes_turns)
+        agreement.on_all(group, lambda: [step(file) for step in (NpyFile.seal, NpyFile.publish) for file in own])
     finally:
         for file in own:
             file.discard()

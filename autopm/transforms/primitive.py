@@ -27,6 +27,7 @@ from autopm import compat
 from autopm.driver import review
 from autopm.driver.overflow import tracing_at_full_size
 from autopm.driver.program import Program
+from autopm.driver.traced import Traced
 from autopm.frontend.builder import Builder
 from autopm.frontend.importer import DELICATE, inline
 from autopm.frontend.registry import Equation, rule
@@ -67,10 +68,16 @@ class Variant:
             return self.root
         with compat.mesh_context(), tracing_at_full_size():
             trace = compat.full_trace(self.fn, *map(_struct, self.in_types))
-        return Program(trace, self.root.settings, self.root.name, root=self.root if self.is_derivative else None)
+        primal = self.root.traced if self.is_derivative else None
+        return Program(Traced.of(self.root.name, trace, primal=primal), self.root.settings)
+
+    @cached_property
+    def staged(self) -> Program:
+        """The program to inline into an outer `jit`."""
+        return staging.for_outer_jit(self.program, self.root)
 
     def __call__(self, *args: Array) -> list[Array]:
-        return (self.fn or self.root.on_one_device)(*args)
+        return (self.fn or self.root.traced.on_one_device)(*args)
 
     def derive(self, key: Hashable, make: Callable[[], Variant]) -> Variant:
         with _lock:
@@ -97,7 +104,9 @@ def call(program: Program, args: Sequence[Any]) -> list[Array]:
     if not compat.is_tracing() and not any(isinstance(arg, jax.core.Tracer) for arg in args):
         return _on_ambient_mesh(program(*args), program)
     with _lock:
-        program.variant = program.variant or Variant(program, None, program.in_types, program.out_types)
+        program.variant = program.variant or Variant(
+            program, None, program.traced.in_types, program.traced.out_types
+        )
     variant, devices = program.variant, program.settings.devices
     reading.check_in_memory(program.name, args)
     args = [_read(program, at, arg) if reading.is_stored(arg) else arg for at, arg in enumerate(args)]
@@ -117,7 +126,7 @@ def call(program: Program, args: Sequence[Any]) -> list[Array]:
 
     if not typed:
         return staged(*args)
-    specs = [sharding.spec for sharding in program.shardings(program.graph.outputs)]
+    specs = [sharding.spec for sharding in program.compiled.out_shardings]
     with jax.sharding.use_abstract_mesh(typed[0]):
         return jax.sharding.auto_axes(staged, out_sharding=specs)(*map(jnp.asarray, args))
 
@@ -143,17 +152,18 @@ def _on_ambient_mesh(results: list[Array], program: Program) -> list[Array]:
 
 @parallel_p.def_impl
 def _run(_: Array, *args: Array, variant: Variant) -> list[Array]:
-    return variant.program(*args, executable=variant.program.sparing)
+    return variant.program(*args, executable=variant.program.compiled.without_donation)
 
 
 @parallel_p.def_effectful_abstract_eval
 def _types(*_: Any, variant: Variant) -> tuple[list[Any], set[Any]]:
-    effects = set() if variant.tangent_of else compat.unordered_effects(variant.root.jaxpr.effects)
+    effects = set() if variant.tangent_of else compat.unordered_effects(variant.root.traced.jaxpr.effects)
     return [_bare(aval) for aval in variant.out_types], effects
 
 
 def _lower(context: Any, *operands: Any, variant: Variant) -> Any:
-    program = staging.inside_a_jit(variant.program, variant.root)
+    program = variant.staged
+    staging.warn_of_large_constants(program)
     if compat.is_export(context):
         program = _exported(program, context.module_context.platforms)
     return mlir.lower_fun(functools.partial(_inlined, program), multiple_results=True)(context, *operands)
@@ -174,13 +184,13 @@ def _exported(program: Program, platforms: Sequence[str]) -> Program:
             f"{program.name} is planned for {settings.platform}, not for {', '.join(platforms)}. "
             "Export it for that platform alone, or parallelize it on a mesh of the other."
         )
-    return program.with_settings(replace(settings, kernels="xla"))
+    return Program(program.traced, replace(settings, kernels="xla"))
 
 
 def _inlined(program: Program, _: Array, *args: Array) -> list[Array]:
     program.agree()
     with compat.mesh_context(program.settings.abstract_mesh):
-        return program.distributed(*args, *map(jnp.asarray, program.optimised.constants))
+        return program.compiled.emit(*args, *map(jnp.asarray, program.optimised.constants))
 
 
 mlir.register_lowering(parallel_p, _lower)
@@ -190,8 +200,8 @@ DELICATE.add(parallel_p.name)
 
 @rule(parallel_p.name, how="")
 def nested(builder: Builder, equation: Equation) -> list[Tensor]:
-    program = equation.params["variant"].program
-    return inline(builder, program.jaxpr, equation.inputs[1:], program.consts)
+    traced = equation.params["variant"].program.traced
+    return inline(builder, traced.jaxpr, equation.inputs[1:], traced.consts)
 
 
 def _smooth(types: Sequence[Any]) -> list[int]:
@@ -273,7 +283,7 @@ def _transpose(cotangents: Sequence[Any], anchor: Array, *args: Any, variant: Va
 
 
 def _uses(name: Hashable, variant: Variant) -> bool:
-    return name in compat.named_axes(variant.root.jaxpr.effects) - variant.bound
+    return name in compat.named_axes(variant.root.traced.jaxpr.effects) - variant.bound
 
 
 def _batch(

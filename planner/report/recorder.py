@@ -168,7 +168,9 @@ class _Recorder:
         return tensor.layout.replicas > 1 and self.scale.is_reported(tensor.size)
 
     def replicates(self, op: Op) -> bool:
-        return op.halo.replicates if isinstance(op, ops.HaloExchange) else any(map(self.is_replicated, op.outputs))
+        if isinstance(op, ops.HaloExchange) and op.halo:
+            return op.halo.replicates
+        return any(map(self.is_replicated, op.outputs))
 
     def reason(self, op: Op) -> str:
         tensors = (*op.outputs, *op.inputs)

@@ -211,7 +211,7 @@ def test_in_specs_and_out_specs_are_pytree_prefixes(in_specs):
         P("y", "x"),
         P(("x", "y")),
     ]
-    taken = run._prepare((state, 2), {"fields": fields}).program.in_shardings
+    taken = run._prepare((state, 2), {"fields": fields}).program.compiled.in_shardings
     assert [each.spec for each in taken] == [P("y", None, "x"), P(), *[P(None, "y", "x")] * 3]
 
 

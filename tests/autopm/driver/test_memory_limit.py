@@ -10,8 +10,7 @@ from jax import lax
 from jax.ad_checkpoint import checkpoint_name
 
 import autopm
-from autopm.driver import overflow
-from autopm.driver.program import Program
+from autopm.driver import overflow, program
 from bench import hlo
 from planner.passes.remat import revolve
 from planner.passes.rewriting import MemoryPolicy
@@ -56,9 +55,8 @@ def plan_of(fn, limit=None, shape=(1024, 1024), mesh=(2, 2)):
 @pytest.fixture
 def giving_up(monkeypatch):
     def fix(**memory_policy):
-        monkeypatch.setattr(
-            Program, "planned", property(lambda program: program.attempt(MemoryPolicy(True, **memory_policy)))
-        )
+        policy, planner = MemoryPolicy(True, **memory_policy), program._planner
+        monkeypatch.setattr(program, "_planner", lambda imported: lambda _: planner(imported)(policy))
 
     return fix
 
@@ -89,8 +87,8 @@ def test_a_tighter_limit_costs_more(loss):
 
 
 def test_it_holds_as_compiled_with_the_gradient_taken_outside(monkeypatch):
-    held, original = [], Program._as_compiled
-    monkeypatch.setattr(Program, "_as_compiled", lambda *args: held.append(original(*args)) or held[-1])
+    held, original = [], program.held_bytes
+    monkeypatch.setattr(program, "held_bytes", lambda *args: held.append(original(*args)) or held[-1])
     x, limit = noise(64, 64), 20 * 64 * 32 * 8
     assert_close(
         jax.grad(autopm.parallelize(scanned, mesh_of(2), memory_limit=limit))(x), jax.jit(jax.grad(scanned))(x)

@@ -20,7 +20,7 @@ import pytest
 
 import autopm
 from autopm import meshes
-from autopm.cluster import agreement as cluster
+from autopm.cluster import agreement
 from autopm.demo import simulation
 from tests import jobs
 from tests.helpers import assert_close, planned_ops
@@ -132,9 +132,9 @@ def test_the_heavier_transposes_stay_on_fast_links(slow):
 
 @pytest.mark.parametrize("text", ["soon", "-1", "nan", "inf"])
 def test_a_bad_wait_is_refused(text, monkeypatch):
-    monkeypatch.setenv(cluster.WAIT_VARIABLE, text)
-    with pytest.raises(ValueError, match=cluster.WAIT_VARIABLE):
-        cluster._patience()
+    monkeypatch.setenv(agreement.WAIT_VARIABLE, text)
+    with pytest.raises(ValueError, match=agreement.WAIT_VARIABLE):
+        agreement._patience()
 
 
 def assert_demo_ran(said, folder, devices):

@@ -14,7 +14,7 @@ from jax import P
 from jax.sharding import AxisType
 
 import autopm
-from autopm.api import parallel
+from autopm.driver import cache, program
 from bench.corpus import _pm
 from tests.helpers import assert_close, assert_same, collectives, mesh_of, noise
 
@@ -174,8 +174,33 @@ def test_calls_from_several_threads():
     assert_close(results, [smooth(X) * i for i in range(40)])
 
 
+def test_each_stage_runs_once_and_only_when_needed(monkeypatch):
+    ran = []
+    for name in ("import_jaxpr", "plan", "check", "compile_graph"):
+        stage = getattr(program, name)
+        monkeypatch.setattr(program, name, lambda *args, name=name, stage=stage: ran.append(name) or stage(*args))
+    run = autopm.parallelize(jnp.sin, mesh_of(2))
+    run.eval_shape(X)
+    assert ran == []
+    autopm.validate(run, None, X)
+    assert ran == ["import_jaxpr", "plan"]
+    run.plan(X)
+    assert ran == ["import_jaxpr", "plan", "check"]
+    assert_close([run(X), run(X), run.lower(X).compile()(X)], [np.sin(X)] * 3)
+    assert ran == ["import_jaxpr", "plan", "check", "compile_graph"]
+
+
+def test_the_program_that_was_measured_for_a_memory_limit_is_not_compiled_again(compilations):
+    run = autopm.parallelize(lambda x: jnp.cos(x) * 3, mesh_of(2), memory_limit="1GiB")
+    x = jax.device_put(X, run.plan(X).in_shardings[0])
+    before = len(compilations)
+    result = run(x)
+    assert len(compilations) == before > 0
+    assert_close(result, np.cos(X) * 3)
+
+
 def test_the_cache_is_bounded(monkeypatch):
-    monkeypatch.setattr(parallel, "MAX_SIGNATURES", 3)
+    monkeypatch.setattr(cache, "MAX_SIGNATURES", 3)
     run = autopm.parallelize(jnp.sin, mesh_of(2))
     for size in range(2, 20, 2):
         run.plan(np.zeros(size))
