@@ -17,7 +17,7 @@ from autopm.backend.lowerings.operators import host_operator
 from autopm.backend.registry import lower
 from autopm.backend.strays import run_exchange, run_route
 from autopm.meshes import padded_shape
-from autopm.runtime import combine, fft, host, reshard
+from autopm.runtime import fft, host, reshard
 from autopm.runtime.blocks import is_key, masked
 from autopm.settings import Settings
 from planner.ir import ops
@@ -114,8 +114,6 @@ class Emitter:
                 return self.cond(op, blocks[0], env)
             case ops.Fft():
                 return [self.fft(op, jnp.asarray(blocks[0]))]
-            case ops.Reshard(keeps_negative_zero=True):
-                return [combine.signed_sum(blocks[0], self.settings.mesh.names(op.step.axes))]
             case ops.Reshard():
                 return [reshard.take_step(blocks[0], op.step, is_cpu=self.settings.platform == "cpu")]
             case ops.Callback():

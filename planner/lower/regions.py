@@ -8,6 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from planner.ir import ops
+from planner.ir.free import is_free
 from planner.ir.graph import Graph, Op, needed
 from planner.ir.rows import RowOp
 from planner.ir.tensor import Tensor
@@ -58,7 +59,7 @@ class _Former:
             elif op.bodies and not isinstance(op, Launch):
                 op = op.but(bodies=tuple(map(self.formed, op.bodies)))
             elif op.works_by_rows and (op.einsum or not isinstance(op, ops.Indexing)) and not self.alone:
-                made_from_little = all(t in self.free or self.scale.is_small(t.size) for t in op.inputs)
+                made_from_little = is_free(op, lambda t: t in self.free or self.scale.is_small(t.size))
                 can_join = op not in searching and op.output not in self.left_to_xla
                 if made_from_little and can_join and not self.scale.is_small(op.output.size):
                     self.free[op.output] = op

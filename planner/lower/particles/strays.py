@@ -27,7 +27,7 @@ class StrayRoute(Op):
     rounds: Rounds
     is_native: bool
     kind = "stray_route"
-    is_auxiliary = True
+    is_auxiliary = is_collective = True
 
     def __str__(self) -> str:
         return self.kind
@@ -47,7 +47,7 @@ class StrayExchange(Op):
     stages: tuple[Stage, ...]
     names: tuple[Hashable, ...]
     kind = "stray_exchange"
-    is_auxiliary = works_in_place = True
+    is_auxiliary = is_collective = works_in_place = True
 
     @property
     def stray_bytes(self) -> int:

@@ -245,27 +245,13 @@ def test_a_default_halo_that_nearly_covers_the_grid_leaves_no_strays_to_look_for
     assert ("stablehlo.while" in run.lower(jax.ShapeDtypeStruct((n, n, n, 3), float)).as_text()) == loops
 
 
-@pytest.mark.parametrize(("how", "dtype"), [("add", "float32"), ("add", "complex128"), ("set", "float64")])
-def test_a_histogram_keeps_the_sign_of_each_zero(how, dtype):
+def test_setting_bins_keeps_the_sign_of_each_zero():
     def filled(bins, index, weights):
-        return getattr(bins.at[index], how)(weights)
+        return bins.at[index].set(weights)
 
     index = np.arange(4096) % 6
-    bins, weights = -np.zeros(8, dtype), np.array([-0.0, 0.0, 1.5, -0.0, 0.0, -2], dtype)[index]
+    bins, weights = -np.zeros(8), np.array([-0.0, 0.0, 1.5, -0.0, 0.0, -2])[index]
     bins[[3, 7]], weights[4], weights[10] = 0, 1, -1
     got = np.asarray(autopm.parallelize(filled, mesh_of(2, 2))(bins, index, weights))
     assert got.tobytes() == np.asarray(jax.jit(filled)(bins, index, weights)).tobytes()
     assert np.signbit(got.real[[0, 1, 6, 7]]).tolist() == [True, False, True, False]
-
-
-@pytest.mark.parametrize(("factor", "sums"), [(None, 1), (-1, 2)])
-def test_a_histogram_that_starts_from_zeros_sends_no_signs(factor, sums):
-    def binned(index):
-        def step(bins, shift):
-            bins = bins.at[(index + shift) % 8].add(1.0)
-            return bins if factor is None else bins * factor, bins.max()
-
-        return jax.lax.scan(step, jnp.zeros(8), jnp.arange(3))
-
-    planned = planned_ops(autopm.parallelize(binned, mesh_of(2, 2)), np.arange(4096))
-    assert [len(op.traffic) for op in planned if op.name == "all_reduce"] == [sums]
