@@ -66,6 +66,13 @@ def masked(block: Array, layout: Layout, dims: Iterable[int] | None, fill: Any) 
     return block if mask is None else jnp.where(mask, block, np.asarray(fill, block.dtype))
 
 
+def on_first_device(block: Array, layout: Layout) -> Array:
+    """Return this device's share of a value that awaits a "select": the block on one device, zeros on the rest."""
+    if not layout.partial:
+        return block
+    return jnp.where(position(layout.mesh, layout.partial) == 0, block, jnp.zeros_like(block))
+
+
 def is_key(dtype: Any) -> bool:
     return jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key)
 

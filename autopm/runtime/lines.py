@@ -8,8 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from autopm.runtime.blocks import along, global_index, is_real, on_bits, position
-from planner.comm.exchanges import shear_phases
+from autopm.runtime.blocks import along, global_index, is_real, masked, on_bits, position
+from autopm.runtime.combine import BINARY, identity
+from planner.comm.exchanges import has_long_positions, shear_phases
 from planner.sharding.layout import Layout
 from planner.sharding.mesh import Axes, ProcessMesh
 
@@ -31,25 +32,34 @@ def across_devices(
     return [transposed(column).ravel()[:size].reshape(shape) for column in fn(columns)]
 
 
-def scanned(
-    block: Array,
-    layout: Layout,
-    dim: int,
-    reverse: bool,
-    scan: Callable[[Array, int, bool], Array],
-    merge: Callable[[Array, Array], Array],
-) -> Array:
-    """Each block is scanned by itself, then merged with the total of the blocks before it."""
-    mesh, axes, local = layout.mesh, layout.axes_of(dim), scan(block, dim, reverse)
-    if not axes:
-        return local
+def scan_block(block: Array, layout: Layout, dim: int, how: str, reverse: bool) -> Array:
+    """Return the running totals within this device's block. `how` is a reduction or "logsumexp"."""
+    return getattr(lax, f"cum{how}")(_ready_to_scan(block, layout, dim, how, reverse), dim, reverse)
 
-    def before(totals: list[Array]) -> list[Array]:
-        return [jnp.roll(scan(totals[0], 0, reverse), -1 if reverse else 1, 0)]
 
-    (earlier,) = across_devices(before, [lax.index_in_dim(local, 0 if reverse else -1, dim)], mesh, axes)
+def exclusive_scan(totals: Array, layout: Layout, dim: int, how: str, reverse: bool) -> Array:
+    """Return the total of all earlier blocks, given the result of `scan_block`. The first block gets garbage."""
+
+    def of_earlier_blocks(columns: list[Array]) -> list[Array]:
+        return [jnp.roll(getattr(lax, f"cum{how}")(columns[0], 0, reverse), -1 if reverse else 1, 0)]
+
+    last = lax.index_in_dim(_ready_to_scan(totals, layout, dim, how, reverse), 0 if reverse else -1, dim)
+    return across_devices(of_earlier_blocks, [last], layout.mesh, layout.axes_of(dim))[0]
+
+
+def with_prefix(totals: Array, prefix: Array, layout: Layout, dim: int, how: str, reverse: bool) -> Array:
+    """Return the global running totals, given the results of `scan_block` and `exclusive_scan`."""
+    mesh, axes = layout.mesh, layout.axes_of(dim)
+    merge = jnp.logaddexp if how == "logsumexp" else BINARY[how]
     is_first = position(mesh, axes) == (mesh.parts(axes) - 1 if reverse else 0)
-    return jnp.where(is_first, local, merge(jnp.broadcast_to(earlier, local.shape), local))
+    return jnp.where(is_first, totals, merge(jnp.broadcast_to(prefix, totals.shape), totals))
+
+
+def _ready_to_scan(block: Array, layout: Layout, dim: int, how: str, reverse: bool) -> Array:
+    """Mask the padding for a reverse scan. In a forward scan the padding comes last, so it affects no element."""
+    if not reverse:
+        return block
+    return masked(block, layout, [dim], identity("max" if how == "logsumexp" else how, block.dtype))
 
 
 def stably_sorted(blocks: Sequence[Array], layout: Layout, dim: int, keys: int) -> list[Array]:
@@ -61,7 +71,7 @@ def stably_sorted(blocks: Sequence[Array], layout: Layout, dim: int, keys: int) 
     device = position(mesh, axes)
     first = [~is_real(layout, dim)] if layout.is_padded(dim) else []
     last = [global_index(layout, dim)]
-    if mesh.parts(axes) * shape[dim] >= 2**31:
+    if has_long_positions(layout, dim):
         last = [jnp.full(shape[dim], device), lax.iota(np.uint32, shape[dim])]
     first, last = ([jnp.broadcast_to(along(k, dim, len(shape)), shape) for k in side] for side in (first, last))
     count = len(first) + keys + len(last)

@@ -14,8 +14,8 @@ from jax.sharding import NamedSharding, PartitionSpec
 from autopm import compat
 from autopm.meshes import partition_spec
 from autopm.runtime.blocks import position
-from autopm.runtime.operator_halos import OperatorHalo, OperatorHalos
 from autopm.settings import Settings
+from planner.comm.halo import OperatorHalo, OperatorHalos
 from planner.sharding.layout import Layout
 from planner.sharding.mesh import Axes
 

@@ -119,7 +119,9 @@ class _Survey:
 
     def halos(self) -> Iterator[Finding]:
         by_line = {
-            op.source: op.halo for op in self.trips if isinstance(op, ops.HaloExchange) and op.halo.replicates
+            op.source: op.halo
+            for op in self.trips
+            if isinstance(op, ops.HaloExchange) and op.halo and op.halo.replicates
         }
         for source, halo in by_line.items():
             shape, widths = ("×".join(map(str, each)) for each in (halo.layout.shape, halo.widths))

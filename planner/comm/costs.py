@@ -48,7 +48,7 @@ class Costs:
 
     def halo(self, halo: Halo, strays: float, itemsize: int) -> float:
         """Exchanging and holding a grid's halo, looking for strays, and routing so many indices."""
-        exchange = self.sending([Traffic(halo.size * itemsize, halo.exchanges, halo.axes)])
+        exchange = self.sending([Traffic(halo.size * itemsize, halo.estimated_collectives, halo.axes)])
         routing = ROUTING * strays * (itemsize + 4) + self.scale.latency / self.mesh.size
         return exchange + 4 * self.waste * halo.size * itemsize + routing
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from planner.comm.movement import slab_size
 from planner.comm.traffic import Traffic
-from planner.sharding.layout import Layout
+from planner.sharding.layout import Layout, ceil_div
 
 
 def shear_phases(parts: int) -> int:
@@ -13,29 +13,60 @@ def shear_phases(parts: int) -> int:
     return (parts - 1).bit_length()
 
 
+def column_traffic(size: int, itemsize: int, layout: Layout, dim: int) -> Traffic:
+    """Return the traffic of working on *columns*: the elements at one place of all the blocks along `dim`.
+
+    One all-to-all deals the `size` columns to the devices, and another brings the results back. A single column
+    is gathered instead.
+    """
+    axes = layout.axes_of(dim)
+    parts = layout.mesh.parts(axes)
+    if size == 1:
+        return Traffic(parts * itemsize, 1, axes)
+    return Traffic(2 * ceil_div(size, parts) * parts * itemsize, 2, axes)
+
+
 @dataclass(frozen=True)
 class Totals:
-    """The blocks' totals along `dim` go out, and those of the earlier blocks come back."""
+    """The `Exchange` of a cumulative sum along `dim`: each block's total is sent, and a prefix comes back."""
 
     dim: int
 
     def traffic(self, inputs: Sequence[Layout], outputs: Sequence[Layout], itemsize: int) -> list[Traffic]:
-        (layout,), axes = inputs, inputs[0].axes_of(self.dim)
-        size = max(slab_size(layout.local_shape, self.dim), layout.mesh.parts(axes))
-        return [Traffic(2 * size * itemsize, 2, axes)] if axes else []
+        (layout,) = inputs
+        size = slab_size(layout.local_shape, self.dim)
+        return [column_traffic(size, itemsize, layout, self.dim)] if layout.splits_of(self.dim) else []
+
+
+def has_long_positions(layout: Layout, dim: int) -> bool:
+    """Return whether a sort needs two 32-bit keys, the device and the local index, for an element's position."""
+    return layout.mesh.parts(layout.axes_of(dim)) * layout.local_shape[dim] >= 2**31
 
 
 @dataclass(frozen=True)
 class Shear:
-    """Every phase sends all operands and their first places there and back."""
+    """The `Exchange` of a shearsort, in each phase of which all operands and extra keys are sent there and back.
+
+    Attributes:
+        dim: The dimension that is sorted.
+        itemsizes: The bytes of one element of each operand.
+    """
 
     dim: int
+    itemsizes: tuple[int, ...]
+
+    def sent_itemsizes(self, layout: Layout) -> tuple[int, ...]:
+        """Return those of the operands, of their original positions, and of a flag for padding if there is any."""
+        positions = (4, 4) if has_long_positions(layout, self.dim) else (4,)
+        return (*self.itemsizes, *positions, *(1,) * layout.is_padded(self.dim))
 
     def traffic(self, inputs: Sequence[Layout], outputs: Sequence[Layout], itemsize: int) -> list[Traffic]:
         layout, axes = inputs[0], inputs[0].axes_of(self.dim)
-        trips = 2 * shear_phases(layout.mesh.parts(axes))
-        size = trips * layout.local_size * (len(inputs) * itemsize + 4)
-        return [Traffic(size, trips * (len(inputs) + 1), axes)] if axes else []
+        if not axes:
+            return []
+        phases, arrays = shear_phases(layout.mesh.parts(axes)), self.sent_itemsizes(layout)
+        phase = column_traffic(layout.local_size, sum(arrays), layout, self.dim)
+        return [Traffic(phases * phase.size, phases * phase.collectives * len(arrays), axes)]
 
 
 @dataclass(frozen=True)

@@ -1,19 +1,31 @@
-"""What a device needs of an operand to slide windows over it: its share of the positions, plus a halo."""
+"""The halo that a convolution or sliding window needs: all the cells that a device's own windows cover."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from planner.comm.movement import Schedule, Segment, slab_size
+from planner.comm.halo import HaloSchedule
+from planner.comm.movement import Schedule, Segment
 from planner.comm.traffic import Traffic
 from planner.sharding.layout import Layout
 
 
 class Slide(NamedTuple):
-    """Along `dim` the operand is spread `spacing` apart from index `low` on. Position i reads `span` of that
-    from `i * stride` on. The positions run along dimension `along` of the op's tensor number `owner`.
+    """How a window slides along one dimension of an operand.
+
+    The operand is first dilated and padded, so that its element j is at `low + j * spacing`. Window i then covers
+    `span` places, starting at `i * stride`.
+
+    Attributes:
+        dim: The dimension of the operand.
+        low: The padding before the operand's first element.
+        spacing: The operand's dilation.
+        stride: The distance from one window to the next.
+        span: The extent of one window, with its own dilation.
+        owner: Which of the op's tensors has an element for each window, counting inputs and then outputs.
+        along: The dimension of that tensor that counts the windows.
     """
 
     dim: int
@@ -27,32 +39,37 @@ class Slide(NamedTuple):
 
 @dataclass(frozen=True)
 class Windows:
-    """The exchange of an op whose input number `operand` is read in windows; it does this `times` over."""
+    """The `Exchange` of an op that reads an input in sliding windows.
+
+    Attributes:
+        slides: One for each dimension along which the window does anything.
+        operand: The position of that input.
+        times: How many halos of this shape the op fills or folds.
+    """
 
     slides: tuple[Slide, ...]
     operand: int = 0
     times: int = 1
 
-    def schedules(self, layouts: Sequence[Layout]) -> Iterator[tuple[Slide, Schedule]]:
-        """One for each split dimension, given the layouts of the inputs and then the outputs."""
-        operand = layouts[self.operand]
+    def exchange(self, layouts: Sequence[Layout]) -> HaloSchedule:
+        """Return the operand's halo, given the layouts of the op's inputs and then its outputs.
+
+        Only split dimensions are widened. Along those the fill also does the padding and the dilation.
+        """
+        operand, schedules = layouts[self.operand], []
         for slide in self.slides:
             if axes := operand.axes_of(slide.dim):
-                positions = layouts[slide.owner].local_shape[slide.along]
+                windows = layouts[slide.owner].local_shape[slide.along]
                 segment = Segment(0, 0, slide.low, operand.shape[slide.dim], 1, slide.spacing)
-                pitch, length = positions * slide.stride, (positions - 1) * slide.stride + slide.span
-                block = operand.local_shape[slide.dim]
-                yield slide, Schedule((segment,), (block,), operand.mesh.parts(axes), pitch, length)
+                pitch, length = windows * slide.stride, (windows - 1) * slide.stride + slide.span
+                block, parts = operand.local_shape[slide.dim], operand.mesh.parts(axes)
+                schedules.append((slide.dim, Schedule((segment,), (block,), parts, pitch, length)))
+        return HaloSchedule(operand, tuple(schedules))
 
     def traffic(self, inputs: Sequence[Layout], outputs: Sequence[Layout], itemsize: int) -> list[Traffic]:
-        operand = inputs[self.operand]
-        shape, traffic = list(operand.local_shape), []
-        for slide, schedule in self.schedules([*inputs, *outputs]):
-            traffic += schedule.traffic(operand, slide.dim, slab_size(shape, slide.dim) * itemsize)
-            shape[slide.dim] = schedule.length
-        return traffic * self.times
+        return list(self.exchange([*inputs, *outputs]).traffic(itemsize)) * self.times
 
 
 def span(size: int, spacing: int) -> int:
-    """How far so many elements reach when they are `spacing` apart."""
+    """Return the extent of `size` elements that are `spacing` apart: `span(3, 2)` is 5."""
     return (size - 1) * int(spacing) + 1

@@ -140,6 +140,10 @@ class Op:
         copy.__dict__.update({name: self.__dict__[name] for name in _fields(self._class)}, **changes)
         return copy
 
+    def recast(self, kind: type[Op]) -> Op:
+        """Return a copy as an op of the class `kind`, which has the same fields."""
+        return kind(**{name: getattr(self, name) for name in _fields(self._class)})
+
 
 @functools.cache
 def _fields(op: Any) -> tuple[str, ...]:

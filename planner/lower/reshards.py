@@ -175,7 +175,7 @@ class _Rewriter:
         if self.widened.get((grid, halo)) not in self.depth:
             wide = self.reshaped(grid, halo.layout, op)
             if halo.schedules:
-                fill = ops.HaloFill(halo, traffic=halo.traffic(grid.dtype.itemsize))
+                fill = ops.HaloFill(halo.exchange, halo=halo, traffic=halo.exchange.traffic(grid.dtype.itemsize))
                 wide = self.insert(fill, op, [wide], _placed(grid, halo.wide))
             self.widened[grid, halo] = wide
         return self.add(op.but(inputs=(self.widened[grid, halo], *op.indices), halo=halo))
@@ -190,7 +190,9 @@ class _Rewriter:
             wide = self.insert(ops.Identity(op.how), op, [], _placed(grid, halo.wide))
         total = wide = self.add(op.but(inputs=(wide, *per_row), outputs=(_placed(grid, halo.wide),), halo=halo))
         if halo.schedules:
-            fold = ops.HaloFold(halo, op.how, traffic=halo.traffic(grid.dtype.itemsize))
+            fold = ops.HaloFold(
+                halo.exchange, op.how, halo=halo, traffic=halo.exchange.traffic(grid.dtype.itemsize)
+            )
             total = self.insert(fold, op, [wide], _placed(grid, halo.layout))
         total = self.reshaped(total, grid.layout, op)
         if op.output.layout.partial:

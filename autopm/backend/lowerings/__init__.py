@@ -1,3 +1,12 @@
 """A lowering for each op that the emitter does not run itself. Importing this fills the registry."""
 
-from autopm.backend.lowerings import arithmetic, indexing, operators, primitives, shapes, values, windows  # noqa: F401
+from autopm.backend.lowerings import (
+    arithmetic,
+    collectives,
+    indexing,
+    operators,
+    primitives,
+    shapes,
+    values,
+    windows,
+)

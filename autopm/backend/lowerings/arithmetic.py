@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import jax.numpy as jnp
 from jax import Array, lax
 
 from autopm import compat
@@ -59,11 +58,12 @@ def dot(op: ops.Dot, *operands: Array) -> list[Array]:
 
 @lowering(ops.Cumulative)
 def cumulative(op: ops.Cumulative, block: Array) -> Array:
-    layout, is_log = op.output.layout, op.how == "logsumexp"
-    if op.reverse:  # otherwise the padding comes last, and nothing reads what it adds
-        block = masked(block, layout, [op.axis], identity("max" if is_log else op.how, block.dtype))
-    merge = jnp.logaddexp if is_log else BINARY[op.how]
-    return lines.scanned(block, layout, op.axis, op.reverse, getattr(lax, f"cum{op.how}"), merge)
+    return lines.scan_block(block, op.output.layout, op.axis, op.how, op.reverse)
+
+
+@lowering(ops.CombinePrefix)
+def combine_prefix(op: ops.CombinePrefix, totals: Array, prefix: Array) -> Array:
+    return lines.with_prefix(totals, prefix, op.output.layout, op.axis, op.how, op.reverse)
 
 
 @lowering(ops.Combine)

@@ -7,7 +7,7 @@ import numpy as np
 from jax import Array, lax
 
 from autopm.backend.registry import lowering
-from autopm.runtime import blocks, indexing, movement
+from autopm.runtime import blocks, indexing
 from planner.ir import ops
 from planner.ir.graph import Op
 
@@ -40,13 +40,3 @@ def dynamic_slice(op: Op, buffer: Array, *starts: Array) -> Array:
 @lowering(ops.DynamicUpdateSlice)
 def dynamic_update_slice(_: Op, buffer: Array, window: Array, *starts: Array) -> Array:
     return lax.dynamic_update_slice(buffer, window, starts, allow_negative_indices=False)
-
-
-@lowering(ops.HaloFill)
-def halo_fill(op: ops.HaloFill, block: Array) -> Array:
-    return movement.fill_halo(block, op.halo)
-
-
-@lowering(ops.HaloFold)
-def halo_fold(op: ops.HaloFold, wide: Array) -> Array:
-    return movement.fold_halo(wide, op.halo, op.how)

@@ -10,7 +10,7 @@ from jax import Array, ShapeDtypeStruct
 
 from autopm.backend.registry import lowering
 from autopm.runtime import host
-from autopm.runtime.operator_halos import OperatorHalo
+from autopm.runtime.blocks import is_key, masked
 from autopm.runtime.operators import Use
 from planner.ir import ops
 from planner.ir.graph import Op
@@ -20,30 +20,36 @@ from planner.sharding.layout import Layout
 def _unpacked(
     op: ops.UsersOperator, blocks: Sequence[Array]
 ) -> tuple[Use, list[Layout], list[Layout], list[Array]]:
-    use = op.use
-    inputs = [tensor.layout for tensor in op.inputs[: len(use.weak)]]
-    filled = list(map(OperatorHalo.fill, use.halos.operands, blocks, inputs))
-    return use, inputs, [tensor.layout for tensor in op.outputs], filled
+    """Return the implementation, the layouts of its operands and results without halos, and its operands.
+
+    Users are promised zeros in whatever padding the halo does not cover.
+    """
+    count = len(op.halos.operands)
+    operands = [
+        block if is_key(block.dtype) else masked(jnp.asarray(block), tensor.layout, None, 0)
+        for block, tensor in zip(blocks[:count], op.inputs)
+    ]
+    return op.use, list(op.array_layouts[:count]), list(op.array_layouts[count:]), operands
 
 
-def _wide_types(op: ops.UsersOperator, use: Use) -> list[ShapeDtypeStruct]:
-    pairs = zip(use.halos.results, op.outputs)
-    return [ShapeDtypeStruct(halo.around(tensor.layout.local_shape), tensor.dtype) for halo, tensor in pairs]
+def _result_types(op: ops.UsersOperator) -> list[ShapeDtypeStruct]:
+    """Return the types of the blocks that the implementation has to return, halos included."""
+    return [ShapeDtypeStruct(tensor.layout.local_shape, tensor.dtype) for tensor in op.outputs]
 
 
 @lowering(ops.ShardedOperator)
 def sharded(op: ops.UsersOperator, *blocks: Array) -> list[Array]:
     use, inputs, outputs, filled = _unpacked(op, blocks)
     results = use.call(use.block(inputs, outputs), filled)
-    if (got := host.described(results)) != (wanted := host.described(_wide_types(op, use))):
+    if (got := host.described(results)) != (wanted := host.described(_result_types(op))):
         raise TypeError(f"{op.source}: in layout {inputs[0]}, {op.name} returns {got} but has to return {wanted}.")
-    return list(map(OperatorHalo.fold, use.halos.results, results, outputs))
+    return results
 
 
 def host_operator(op: ops.UsersOperator, status: Array, *blocks: Array) -> tuple[Array, list[Array]]:
     """The host's function never sees padding."""
     use, inputs, outputs, filled = _unpacked(op, blocks)
-    types = _wide_types(op, use)
+    types = _result_types(op)
 
     def on_host(device: np.ndarray, *values: np.ndarray) -> list[np.ndarray]:
         block, padded = use.block(inputs, outputs, int(device)), [np.zeros(t.shape, t.dtype) for t in types]
@@ -65,7 +71,7 @@ def host_operator(op: ops.UsersOperator, status: Array, *blocks: Array) -> tuple
     axes = {axis for layout in (*inputs, *outputs) for axis in layout.axes}
     label, mesh = f"{op.source}: {op.name}", use.settings.mesh
     status, results = host.call_for_each_block(on_host, label, status, filled, types, mesh, axes)
-    return status, list(map(OperatorHalo.fold, use.halos.results, results, outputs))
+    return status, results
 
 
 @lowering(ops.GlobalOperator)

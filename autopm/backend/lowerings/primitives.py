@@ -11,8 +11,7 @@ from jax import Array, lax
 
 from autopm import compat
 from autopm.backend.registry import lower, lowering
-from autopm.runtime import lines
-from autopm.runtime.blocks import is_key, is_real, masked, position
+from autopm.runtime.blocks import is_key, is_real, masked, on_first_device, position
 from autopm.runtime.combine import identity
 from planner.ir import ops
 from planner.ir.tensor import Tensor
@@ -40,25 +39,23 @@ def linalg(op: ops.Linalg, *operands: Array) -> list[Array]:
 
 @lowering(ops.Sort)
 def sort(op: ops.Sort, *operands: Array) -> Sequence[Array]:
-    layout = op.inputs[0].layout
-    if not layout.splits_of(op.axis):
-        return lax.sort(operands, op.axis, op.is_stable, op.keys)
-    return lines.stably_sorted(operands, layout, op.axis, op.keys)
+    return lax.sort(operands, op.axis, op.is_stable, op.keys)
 
 
 @lowering(ops.TopK)
 def top_k(op: ops.TopK, block: Array) -> list[Array]:
-    layout, k, dim = op.inputs[0].layout, op.k, op.axis
-    mesh, axes = layout.mesh, layout.axes_of(dim)
-    values, indices = lax.top_k(masked(block, layout, [dim], _least(block.dtype)), k, axis=dim)
-    if not axes:
-        return [values, indices]
-    device = position(mesh, axes)
-    indices += device * np.int32(block.shape[dim])
-    values, indices = (lax.all_gather(each, mesh.names(axes), axis=dim, tiled=True) for each in (values, indices))
-    values, winners = lax.top_k(values, k, axis=dim)
-    found = values, jnp.take_along_axis(indices, winners, dim)
-    return [jnp.where(device == 0, each, jnp.zeros_like(each)) for each in found]
+    layout, dim = op.inputs[0].layout, op.axis
+    values, indices = lax.top_k(masked(block, layout, [dim], _least(block.dtype)), op.k, axis=dim)
+    if axes := layout.axes_of(dim):
+        indices += position(layout.mesh, axes) * np.int32(block.shape[dim])
+    return [values, indices]
+
+
+@lowering(ops.MergeTopK)
+def merge_top_k(op: ops.MergeTopK, values: Array, indices: Array) -> list[Array]:
+    values, winners = lax.top_k(values, op.k, axis=op.axis)
+    found = values, jnp.take_along_axis(indices, winners, op.axis)
+    return [on_first_device(block, tensor.layout) for block, tensor in zip(found, op.outputs)]
 
 
 def _least(dtype: np.dtype) -> np.ndarray:

@@ -13,7 +13,7 @@ from autopm import compat
 from autopm.backend.registry import lowering
 from autopm.runtime import blocks, random
 from autopm.runtime.blocks import masked
-from autopm.runtime.combine import from_device, identity
+from autopm.runtime.combine import identity
 from planner.ir import ops
 from planner.ir.graph import Op
 from planner.kernel.program import index_type
@@ -61,5 +61,4 @@ def gamma(op: ops.Gamma, keys: Array, alpha: Array) -> Array:
 
 @lowering(ops.KeylessUniform)
 def keyless(op: Op, low: Array, high: Array) -> Array:
-    mesh = op.output.layout.mesh
-    return from_device(lax.rng_uniform(low, high, op.output.shape), 0, mesh, mesh.live_axes)
+    return blocks.on_first_device(lax.rng_uniform(low, high, op.output.shape), op.output.layout)

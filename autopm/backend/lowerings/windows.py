@@ -13,30 +13,16 @@ from jax import Array, lax
 
 from autopm import compat
 from autopm.backend.registry import lowering
-from autopm.runtime import movement
+from autopm.runtime import halos
 from autopm.runtime.blocks import along, is_real, masked
-from autopm.runtime.combine import identity
-from planner.comm.movement import Schedule
-from planner.comm.windows import Slide, span
+from planner.comm.windows import span
 from planner.ir import ops
 from planner.sharding.layout import Layout
 
 
-def _schedules(op: ops.Sliding) -> list[tuple[Slide, Schedule]]:
-    return list(op.windows.schedules([tensor.layout for tensor in (*op.inputs, *op.outputs)]))
-
-
-def _widened(op: ops.Sliding, block: Array, fill: Any) -> Array:
-    layout = op.inputs[0].layout
-    for slide, schedule in _schedules(op):
-        fill = jnp.asarray(fill, block.dtype)
-        block = movement.move([block], fill, slide.dim, schedule, layout.mesh, layout.axes_of(slide.dim))
-    return block
-
-
 def _local_params(op: ops.Sliding, dims: Sequence[int], spacing: str = "base_dilation") -> dict[str, Any]:
     """The exchange has padded and spread the split ones among `dims` already."""
-    params, split = dict(op.primitive.params), {slide.dim for slide, _ in _schedules(op)}
+    params, split = dict(op.primitive.params), dict(op.filled.schedules if op.filled else ())
     for name, done in (("padding", (0, 0)), (spacing, 1)):
         if name in params:
             params[name] = tuple(done if dim in split else own for dim, own in zip(dims, params[name]))
@@ -60,7 +46,7 @@ def convolution(op: ops.Sliding, x: Array, kernel: Array) -> Array:
         if layout.is_padded(tap):
             steps = params["window_strides"][i], params["rhs_dilation"][i]
             run = functools.partial(_result_by_result, run, layout, (lhs[2 + i], tap, out[2 + i]), steps)
-    return run(_widened(op, masked(x, op.inputs[0].layout, lhs[:2], 0), 0))
+    return run(masked(x, op.inputs[0].layout, lhs[:2], 0))
 
 
 def _result_by_result(
@@ -79,10 +65,9 @@ def _result_by_result(
 
 
 @lowering(ops.Pool)
-def pool(op: ops.Sliding, block: Array) -> list[Array]:
-    primitive = op.primitive.handle
-    fill = identity(primitive.name.removeprefix("reduce_window_"), block.dtype)
-    return compat.bind(primitive, _local_params(op, range(block.ndim)), _widened(op, block, fill))
+@lowering(ops.AtExtremes)
+def pool(op: ops.Sliding, *operands: Array) -> list[Array]:
+    return compat.bind(op.primitive.handle, _local_params(op, range(operands[0].ndim)), *operands)
 
 
 @lowering(ops.ReduceWindow)
@@ -97,26 +82,10 @@ def reduce_window(op: ops.Sliding, *operands: Array) -> list[Array]:
         both = jax.core.eval_jaxpr(compat.opened(body)[0], consts, *a[1:], *b[1:])
         return [a[0] | b[0], *(jnp.where(b[0], jnp.where(a[0], z, y), x) for x, y, z in zip(a[1:], b[1:], both))]
 
-    wide = [_widened(op, block, 0) for block in (jnp.ones(blocks[0].shape, bool), *blocks)]
-    return lax.reduce_window(wide, [np.True_, *starts], merge, **params)[1:]
-
-
-@lowering(ops.AtExtremes)
-def at_extremes(op: ops.Sliding, values: Array, keys: Array) -> list[Array]:
-    params = _local_params(op, range(keys.ndim))
-    worst = identity(_extreme(params["select_prim"]), keys.dtype)
-    return compat.bind(op.primitive.handle, params, _widened(op, values, 0), _widened(op, keys, worst))
-
-
-def _extreme(select: Any) -> str:
-    return "max" if select is lax.ge_p else "min"
+    is_element = jnp.broadcast_to(halos.holds_a_cell(op.filled) if op.filled else True, blocks[0].shape)
+    return lax.reduce_window([is_element, *blocks], [np.True_, *starts], merge, **params)[1:]
 
 
 @lowering(ops.Unpool)
-def unpool(op: ops.Sliding, source: Array, operand: Array) -> Array:
-    params, layout = _local_params(op, range(operand.ndim)), op.output.layout
-    wide = _widened(op, operand, identity(_extreme(params["select_prim"]), operand.dtype))
-    (wide,) = compat.bind(op.primitive.handle, params, masked(source, op.inputs[0].layout, None, 0), wide)
-    for slide, schedule in reversed(_schedules(op)):
-        wide = movement.fold(wide, "sum", slide.dim, schedule, layout.mesh, layout.axes_of(slide.dim))
-    return wide
+def unpool(op: ops.Sliding, source: Array, operand: Array) -> list[Array]:
+    return pool(op, masked(source, op.inputs[0].layout, None, 0), operand)

@@ -1,7 +1,8 @@
 """One frozen class for each op."""
 
 from planner.ir.ops.arithmetic import COMBINERS, Cumulative, Dot, Elementwise, Reduce
-from planner.ir.ops.auxiliary import Combine, HaloExchange, HaloFill, HaloFold, Identity, Reshard
+from planner.ir.ops.auxiliary import Combine, CombinePrefix, Identity, MergeTopK
+from planner.ir.ops.collectives import ExclusiveScan, HaloExchange, HaloFill, HaloFold, Reshard
 from planner.ir.ops.control import WHILE_TRIPS, Check, Cond, Loop, Map, Scan, While
 from planner.ir.ops.host import (
     Callback,
@@ -16,8 +17,10 @@ from planner.ir.ops.indexing import DynamicSlice, DynamicUpdateSlice, Indexing, 
 from planner.ir.ops.primitives import (
     AtExtremes,
     Bind,
+    BlockTopK,
     Convolution,
     CustomReduce,
+    DistributedSort,
     Linalg,
     Pool,
     ReduceWindow,
@@ -46,10 +49,12 @@ __all__ = [
     "AtExtremes",
     "Barrier",
     "Bind",
+    "BlockTopK",
     "Broadcast",
     "Callback",
     "Check",
     "Combine",
+    "CombinePrefix",
     "Cond",
     "Constant",
     "Convolution",
@@ -57,11 +62,13 @@ __all__ = [
     "Cumulative",
     "CustomReduce",
     "DelegatedFft",
+    "DistributedSort",
     "Dot",
     "DynamicSlice",
     "DynamicUpdateSlice",
     "Elementwise",
     "Empty",
+    "ExclusiveScan",
     "Fft",
     "FromHost",
     "Gamma",
@@ -79,6 +86,7 @@ __all__ = [
     "Lookup",
     "Loop",
     "Map",
+    "MergeTopK",
     "Move",
     "Offload",
     "Pool",

@@ -1,62 +1,16 @@
-"""Ops that the rewriter adds: reshards, and the halos of paints and reads."""
+"""Local ops that the planner adds around a collective, to start or to finish one of the user's ops."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 
-from planner.comm.halo import Halo
-from planner.comm.reshard import ReshardStep
 from planner.ir.dims import Einsum, pointwise
 from planner.ir.graph import Op
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Reshard(Op):
-    """One `step` from a layout to another. A sum that `keeps_negative_zero` also sends a flag for each element."""
-
-    step: ReshardStep
-    keeps_negative_zero: bool = False
-    kind = "reshard"
-    is_auxiliary = True
-
-    def __str__(self) -> str:
-        return self.step.kind
-
-
-@dataclass(frozen=True, eq=False, repr=False)
-class HaloExchange(Op):
-    """Strips travel between neighbours, along one dimension after another."""
-
-    halo: Halo
-    is_auxiliary = True
-
-    def scratch_bytes(self) -> int:
-        stops = len(self.traffic) > 1  # between one dimension and the next
-        return (self.inputs[0].local_bytes + self.output.local_bytes) // 2 if stops else super().scratch_bytes()
-
-    def __str__(self) -> str:
-        return f"{self.kind}{list(self.halo.widths)}"
-
-
-@dataclass(frozen=True, eq=False, repr=False)
-class HaloFill(HaloExchange):
-    """Takes a block to the block with its halo."""
-
-    kind = "halo_fill"
-    absorbs_operands = True
-
-
-@dataclass(frozen=True, eq=False, repr=False)
-class HaloFold(HaloExchange):
-    """Takes a block with its halo to the block: each cell of the halo is combined into the one it stands for."""
-
-    how: str
-    kind = "halo_fold"
-
-
-@dataclass(frozen=True, eq=False, repr=False)
 class Identity(Op):
-    """A grid of the value that changes nothing when combined in this way."""
+    """A grid that is filled with the identity of the reduction `how`, such as 0 for "sum"."""
 
     how: str
     kind = "identity"
@@ -65,7 +19,7 @@ class Identity(Op):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Combine(Op):
-    """`grid, total -> grid`, where the total was accumulated apart, starting from an `Identity`."""
+    """`grid, total -> grid`: combines a grid with a total that was accumulated apart, from an `Identity`."""
 
     how: str
     kind = "combine"
@@ -73,3 +27,27 @@ class Combine(Op):
 
     def dims(self) -> Einsum:
         return pointwise([self.output.shape] * 2, self.output.shape)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class CombinePrefix(Op):
+    """`running totals, prefix -> running totals`: includes the earlier blocks, after an `ExclusiveScan`.
+
+    Its attributes are those of that op.
+    """
+
+    how: str
+    axis: int
+    reverse: bool
+    kind = "combine_prefix"
+    is_auxiliary = is_fusible = True
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class MergeTopK(Op):
+    """`values, indices -> values, indices`: picks the `k` largest along `axis` from all blocks' `BlockTopK`."""
+
+    k: int
+    axis: int
+    kind = "merge_top_k"
+    is_auxiliary = True

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
 from planner.comm.exchanges import Streamed
+from planner.comm.halo import OperatorHalos
 from planner.ir.dims import Derived, Dims, Einsum, Pinned
 from planner.ir.graph import Op
 from planner.ir.tensor import Type
+from planner.sharding.layout import Layout
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -26,7 +28,7 @@ class Callback(Op):
     direct: tuple[int, ...]
     layouts: Pinned
     kind = "callback"
-    calls_host = True
+    calls_host = is_collective = True
 
     def dims(self) -> Pinned:
         return self.layouts
@@ -52,6 +54,7 @@ class FromHost(Op):
     index: int
     is_rare: bool
     kind = "from_host"
+    is_collective = True
 
     def dims(self) -> Einsum:
         streamed = Streamed(0 if self.is_rare else self.output.nbytes, 1)
@@ -74,6 +77,12 @@ class UsersOperator(Op):
 
     use: Any
     layouts: Pinned | Derived
+    array_layouts: tuple[Layout, ...] = field(default=(), kw_only=True)
+
+    @property
+    def halos(self) -> OperatorHalos:
+        """The halos that a sharded operator or a host operator declares."""
+        return self.use.halos
 
     def dims(self) -> Dims:
         return self.layouts
@@ -94,7 +103,7 @@ class HostOperator(UsersOperator):
     """Runs on each device's host."""
 
     kind = "host_operator"
-    calls_host = True
+    calls_host = is_collective = True
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -102,4 +111,4 @@ class GlobalOperator(UsersOperator):
     """`use` is a function of whole sharded arrays."""
 
     kind = "global"
-    is_global = True
+    is_global = is_collective = True

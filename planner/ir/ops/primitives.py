@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import ClassVar
 
 from planner.comm.exchanges import Finalists, Shear
+from planner.comm.halo import HaloSchedule
 from planner.comm.windows import Windows
 from planner.ir.dims import Einsum
 from planner.ir.graph import Op
@@ -53,18 +55,26 @@ class Sort(Op):
 
     def dims(self) -> Einsum:
         labels = (tuple(range(self.inputs[0].ndim)),) * len(self.inputs)
-        return Einsum(labels, labels, "", (self.axis,), Shear(self.axis))
+        return Einsum(labels, labels, "", (self.axis,), self.shear)
 
-    def scratch_bytes(self) -> int:
-        """Two copies of the operands and their first places, whatever the number of phases."""
-        return (
-            2 * sum(x.local_bytes for x in self.inputs) + 8 * self.outputs[0].layout.local_size
-            if self.traffic
-            else 0
-        )
+    @property
+    def shear(self) -> Shear:
+        return Shear(self.axis, tuple(tensor.dtype.itemsize for tensor in self.inputs))
 
     def batched(self) -> Op:
         return self.but(axis=self.axis + 1)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class DistributedSort(Sort):
+    """A `Sort` along a split dimension. It is always stable."""
+
+    is_collective = True
+
+    def scratch_bytes(self) -> int:
+        """It holds two copies of everything that it sends, however many phases there are."""
+        layout = self.inputs[0].layout
+        return 2 * layout.local_size * sum(self.shear.sent_itemsizes(layout))
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -82,19 +92,36 @@ class TopK(Op):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Sliding(Bind):
-    """Slides windows over an operand, whose halo it fetches first."""
+class BlockTopK(TopK):
+    """The `k` largest elements of each block along a split `axis`, with their global indices."""
 
+    def dims(self) -> Einsum:
+        labels = tuple(range(self.inputs[0].ndim))
+        return Einsum((labels,), (labels, labels), "", (self.axis,))
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Sliding(Bind):
+    """Slides windows over an operand. Along a split dimension the operand needs a halo.
+
+    Attributes:
+        filled: The halo that the windowed inputs have already been given. `expose_collectives` sets it.
+    """
+
+    filled: HaloSchedule | None = field(default=None, kw_only=True)
     is_resizable = False
+    # The result has the operand's halo too, which has to be folded.
+    folds_result: ClassVar[bool] = False
 
     @property
     def windows(self) -> Windows:
         assert self.labels and isinstance(self.labels.exchange, Windows)
         return self.labels.exchange
 
-    def scratch_bytes(self) -> int:
-        """The operand with its halo, and a stop between one dimension and the next."""
-        return min(len(self.traffic), 2) * self.inputs[self.windows.operand].local_bytes + super().scratch_bytes()
+    @property
+    def windowed_inputs(self) -> dict[int, str]:
+        """The positions of the inputs that need a halo, each with the reduction whose identity pads it."""
+        return {0: "sum"}
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -110,12 +137,20 @@ class Pool(Sliding):
 
     kind = "pool"
 
+    @property
+    def windowed_inputs(self) -> dict[int, str]:
+        return {0: self.primitive.name.removeprefix("reduce_window_")}
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class ReduceWindow(Sliding):
     """Reduces each window by a computation of the user's own."""
 
     kind = "reduce_window"
+
+    @property
+    def windowed_inputs(self) -> dict[int, str]:
+        return dict.fromkeys(range(len(self.outputs)), "sum")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -124,15 +159,28 @@ class AtExtremes(Sliding):
 
     kind = "at_extremes"
 
+    @property
+    def windowed_inputs(self) -> dict[int, str]:
+        return {0: "sum", 1: _selected_extreme(self.primitive)}
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Unpool(Sliding):
     """The transpose of `AtExtremes`."""
 
     kind = "unpool"
+    folds_result = True
+
+    @property
+    def windowed_inputs(self) -> dict[int, str]:
+        return {1: _selected_extreme(self.primitive)}
 
     def scratch_bytes(self) -> int:
         """XLA pads the operand, and gives each element of it an index for each dimension."""
         operand, padding = self.inputs[1], self.primitive.params["padding"]
         padded = math.prod(size + sum(own) for size, own in zip(operand.layout.local_shape, padding))
-        return padded * (operand.dtype.itemsize + 4 * operand.ndim) + super().scratch_bytes()
+        return padded * (operand.dtype.itemsize + 4 * operand.ndim)
+
+
+def _selected_extreme(primitive: Primitive) -> str:
+    return "max" if primitive.params["select_prim"].name == "ge" else "min"
