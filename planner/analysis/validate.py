@@ -57,6 +57,8 @@ def _layouts(tensors: Sequence[Tensor]) -> list[Layout]:
 
 def _op_faults(op: Op, in_region: bool) -> Iterator[str]:
     inputs, outputs = _layouts(op.inputs), _layouts(op.outputs)
+    if op.traffic and not op.is_collective and not in_region and not op.kind.startswith("stray"):
+        yield "it has traffic, but is not a collective"
     if isinstance(op, ops.Reshard):
         if [op.step.source, op.step.target] != inputs + outputs:
             yield "its step does not lead from its input to its output"

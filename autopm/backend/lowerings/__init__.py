@@ -1,6 +1,6 @@
 """A lowering for each op that the emitter does not run itself. Importing this fills the registry."""
 
-from autopm.backend.lowerings import (
+from autopm.backend.lowerings import (  # noqa: F401
     arithmetic,
     collectives,
     indexing,

@@ -24,7 +24,7 @@ GRID, LINE = np.zeros((24, 24, 8), np.float32), np.zeros(24 * 24 * 8, np.float32
 
 
 def pool(x, start, how):
-    return lax.reduce_window(x, start, how, (3, 3, 1), (1, 2, 1), "SAME")
+    return lax.reduce_window(x, np.float32(start), how, (3, 3, 1), (1, 2, 1), "SAME")
 
 
 def blur(x):
@@ -38,7 +38,7 @@ def max_pool(x):
 shifted = autopm.Operator(lambda x: jnp.roll(x, 1, 0))
 
 
-@shifted.sharded(in_specs=[0, 1, -1], out_specs=[0, 1, -1], halo=(1, 0, 0), fold=(0, 1, 0), uneven=True)
+@shifted.def_sharded(in_specs=[0, 1, -1], out_specs=[0, 1, -1], halo=(1, 0, 0), fold=(0, 1, 0), uneven=True)
 def _(block, wide):
     return jnp.pad(wide[:-2], [(0, 0), (1, 1), (0, 0)])
 
