@@ -83,15 +83,6 @@ def all_reduce(block: Array, how: str, mesh: ProcessMesh, axes: Axes) -> Array:
     return lax.fori_loop(0, mesh.parts(axes), include, jnp.full_like(block, start))
 
 
-def signed_sum(block: Array, names: tuple[str, ...]) -> Array:
-    """A sum that is -0 where all shares are, as on one device. XLA's own may start from +0."""
-    is_complex = jnp.issubdtype(block.dtype, jnp.complexfloating)
-    parts = jnp.stack([block.real, block.imag]) if is_complex else block
-    everywhere = lax.pmin(((parts == 0) & jnp.signbit(parts)).astype(np.uint8), names)
-    total = jnp.where(everywhere != 0, identity("sum", parts.dtype), lax.psum(parts, names))
-    return lax.complex(*total) if is_complex else total
-
-
 def from_device(block: Array, device: Array | int, mesh: ProcessMesh, axes: Axes) -> Array:
     """One device's block, on all the devices along `axes`."""
 

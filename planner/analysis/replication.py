@@ -14,6 +14,7 @@ from planner.ir.tensor import Source, Tensor
 from planner.sharding.layout import Shape
 from planner.sharding.mesh import ProcessMesh
 from planner.sharding.scale import Scale
+from planner.solver.strategies import strategy_of
 from planner.words import in_bytes
 
 REPLICATED_OP = "replicated-op"
@@ -61,7 +62,7 @@ class _Survey:
         return size
 
     def findings(self) -> Iterator[Finding]:
-        whole = [op for op in self.trips if _runs_whole(op)]
+        whole = [op for op in self.trips if strategy_of(op).runs_whole]
         blind = [op for op in whole if not op.can_split and (self.is_large(op) or self.gathered(op))]
         for op in blind:
             self.is_news([*op.inputs, *op.outputs])
@@ -70,7 +71,9 @@ class _Survey:
         yield from self.halos()
         # An op that could be split runs whole only for the sake of another.
         suspects = sorted(
-            (op for op in whole if self.is_large(op) and not _could_be_split(op)), key=self.gathered, reverse=True
+            (op for op in whole if self.is_large(op) and not strategy_of(op).splits_every_dimension),
+            key=self.gathered,
+            reverse=True,
         )
         unsplit = [op for op in suspects if self.is_news([*op.inputs, *op.outputs])]
         by_line: dict[tuple[Source, str], list[Op]] = {}
@@ -152,19 +155,6 @@ class _Survey:
             longest, sizes = max(tensor.shape), " and ".join(map(str, nearest_sizes(self.mesh, tensor.shape)))
             remedy = f"In place of {longest}, the nearest sizes that divide are {sizes}."
             yield Finding("warning", "indivisible-boundary", source, message, remedy)
-
-
-def _runs_whole(op: Op) -> bool:
-    if isinstance(op, ops.Fft):
-        return not op.output.layout.splits
-    return op.implementation == "replicated" and not op.is_passive and not op.bodies
-
-
-def _could_be_split(op: Op) -> bool:
-    if op.einsum:
-        sides = zip((*op.inputs, *op.outputs), (*op.einsum.inputs, *op.einsum.outputs))
-        return all(size == 1 or label is not None for t, labels in sides for size, label in zip(t.shape, labels))
-    return isinstance(op, ops.Reshape)
 
 
 def divides(mesh: ProcessMesh, shape: Shape) -> bool:

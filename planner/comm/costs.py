@@ -10,6 +10,7 @@ and a large tensor pays `WASTE` for each byte that a device holds beyond its eve
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from planner.comm.halo import Halo
 from planner.comm.reshard import steps_between
@@ -18,13 +19,37 @@ from planner.sharding.layout import Layout
 from planner.sharding.mesh import ProcessMesh
 from planner.sharding.scale import Scale
 
+# The cost of writing one byte to memory.
 WORK = 0.25
+# An operand costs this share of a result. It is not zero, since a free tensor is charged to its readers alone.
+READ = 0.25
+# The cost of each byte of a large tensor that a device holds beyond its even share.
 WASTE = 1.0
+# The further cost of each byte of each extra copy of a large tensor. It makes replication a last resort.
 REPLICATION = 1000.0
 # Routing sorts every element by its owner, which is far dearer than sending it.
 ROUTING = 12.0
 # An all-to-all has a message for each partner. Past this many their number sets its time, and XLA's to compile it.
 PARTNERS = 64
+
+
+class Work(NamedTuple):
+    """What one device does to run an op once. The solver prices this count, and the time estimate times it.
+
+    Attributes:
+        read: The bytes of the operands, and of any intermediate results that the op reads back.
+        written: The bytes of the results, and of those intermediate results.
+        flops: The arithmetic operations.
+        scattered: The bytes that it accesses at computed indices. An update counts as a read and a write.
+        untouched: The part of `read` and `written` that is only held, such as the rest of a buffer that is updated
+            in place. It takes no time, but the solver still charges for it, since it takes room.
+    """
+
+    read: float
+    written: float
+    flops: float = 0
+    scattered: float = 0
+    untouched: float = 0
 
 
 @dataclass(frozen=True)
@@ -38,13 +63,21 @@ class Costs:
         latency = self.scale.latency / self.mesh.size
         return sum((size + latency * count) * self.mesh.link_cost(axes) for size, count, axes in traffic)
 
-    def holding(self, layout: Layout, itemsize: int) -> float:
+    def working(self, work: Work) -> float:
+        """Return the cost of an op's memory traffic. Arithmetic is left out: these codes are bound by memory."""
+        return WORK * (work.written + READ * work.read)
+
+    def wasting(self, layout: Layout, itemsize: int) -> float:
+        """Return the penalty for a large tensor of which a device holds more than its even share."""
         size = math.prod(layout.shape)
-        cost = WORK * layout.local_size
-        if self.scale.is_large(size):
-            cost += self.waste * (layout.local_size - size / self.mesh.size)
-            cost += REPLICATION * size / self.mesh.size * (layout.replicas - 1)
-        return cost * itemsize
+        if not self.scale.is_large(size):
+            return 0.0
+        share = size / self.mesh.size
+        return (self.waste * (layout.local_size - share) + REPLICATION * share * (layout.replicas - 1)) * itemsize
+
+    def holding(self, layout: Layout, itemsize: int) -> float:
+        """Return the cost of writing a tensor in this layout and of keeping it."""
+        return WORK * layout.local_size * itemsize + self.wasting(layout, itemsize)
 
     def halo(self, halo: Halo, strays: float, itemsize: int) -> float:
         """Exchanging and holding a grid's halo, looking for strays, and routing so many indices."""

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, ClassVar, Self
 
-from planner.comm.costs import Costs
+from planner.comm.costs import READ, Costs, Work
 from planner.comm.traffic import Traffic
 from planner.ir.dims import Dims, Einsum
 from planner.ir.tensor import Source, Tensor
@@ -58,6 +58,8 @@ class Op:
     absorbs_operands: ClassVar[bool] = False
     # Its results take the place of operands that nothing reads again.
     works_in_place: ClassVar[bool] = False
+    # Only one of its bodies runs, as with the branches of a `cond`.
+    runs_one_body: ClassVar[bool] = False
 
     def dims(self) -> Dims | None:
         """How it can be split. Without any it runs whole, unless the solver has a method for its class."""
@@ -70,7 +72,7 @@ class Op:
     @property
     def is_collective(self) -> bool:
         """Whether the op communicates with other devices. In a finished plan only such ops have `traffic`."""
-        return False
+        return self.is_global or self.calls_host
 
     @cached_property
     def einsum(self) -> Einsum | None:
@@ -85,12 +87,32 @@ class Op:
         """The op that does this one's work for each index of a new first dimension of all its tensors."""
         return None
 
+    @property
+    def grid_dims(self) -> tuple[int, ...]:
+        """The dimensions of the first input that the op treats as a grid, as an FFT, a paint or a read does."""
+        return ()
+
+    def work(self, inputs: Sequence[Layout | None], outputs: Sequence[Layout]) -> Work:
+        """Count what a device does to run the op once in these layouts. An input without a layout is not read."""
+        read = sum(own.local_size * tensor.dtype.itemsize for tensor, own in zip(self.inputs, inputs) if own)
+        written = sum(own.local_size * tensor.dtype.itemsize for tensor, own in zip(self.outputs, outputs))
+        untouched = read + written if self.is_passive or self.works_in_place or self.bodies else 0
+        return Work(read, written, self.flops([own for own in inputs if own], outputs), untouched=untouched)
+
+    def flops(self, inputs: Sequence[Layout], outputs: Sequence[Layout]) -> float:
+        """Count the arithmetic operations of one device."""
+        return 0
+
     def cost(self, costs: Costs, inputs: Sequence[Layout | None], outputs: Sequence[Layout]) -> float:
-        """What it costs a device to run it once in these layouts, apart from what it sends."""
-        written = sum(costs.holding(own, tensor.dtype.itemsize) for tensor, own in zip(self.outputs, outputs))
-        # Inputs that are made again for each reader have no cost of their own, yet must be held.
-        read = sum(costs.holding(own, tensor.dtype.itemsize) for tensor, own in zip(self.inputs, inputs) if own)
-        return written + read / 4
+        """Return the solver's price for the op's `work` and for wasted memory. Traffic is priced separately."""
+        results = sum(costs.wasting(own, x.dtype.itemsize) for x, own in zip(self.outputs, outputs))
+        operands = sum(costs.wasting(own, x.dtype.itemsize) for x, own in zip(self.inputs, inputs) if own)
+        return costs.working(self.work(inputs, outputs)) + results + READ * operands
+
+    @property
+    def remote_share(self) -> float:
+        """The share of the op's `traffic` that comes from other devices."""
+        return 1
 
     def scratch_bytes(self) -> int:
         """What it needs while it runs, beyond its operands and results."""

@@ -7,7 +7,7 @@ import math
 from collections.abc import Iterator, Sequence
 
 from planner.ir import ops
-from planner.ir.graph import Graph
+from planner.ir.graph import Graph, Op
 from planner.sharding.layout import Layout, Shape, Split
 from planner.sharding.mesh import Axes, ProcessMesh
 from planner.sharding.scale import SHORT, Scale
@@ -33,9 +33,7 @@ class Candidates:
                 for merged, parts in _merges(op.inputs[0].shape, op.output.shape):
                     self._learn(merged, parts)
         grids = dict.fromkeys(
-            tuple(op.inputs[0].shape[dim] for dim in (op.indexed if isinstance(op, ops.Indexing) else op.axes))
-            for op in steps
-            if isinstance(op, ops.Indexing | ops.Fft) and not isinstance(op, ops.Lookup)
+            tuple(op.inputs[0].shape[dim] for dim in _grid_dims(op)) for op in steps if _grid_dims(op)
         )
         for length in dict.fromkeys(size for tensor in graph.tensors() for size in tensor.shape):
             if length not in self._lattices and not scale.is_small(length):
@@ -150,7 +148,7 @@ def scale_of(graph: Graph, at_least: int) -> Scale:
     long = (slots([Split(dim, 1, size, ()) for dim, size in enumerate(shape)]) for shape in shapes)
     bulk = max([1, *(math.prod(digit.size for digit in digits) for digits in long)])
     largest = max([at_least, *map(math.prod, shapes)])
-    grids = (op.inputs[0] for op, _ in graph.walk() if isinstance(op, ops.Fft | ops.Indexing) and not op.einsum)
+    grids = (op.inputs[0] for op, _ in graph.walk() if _grid_dims(op))
     drawn = (op.output for op, _ in graph.walk() if isinstance(op, ops.RandomBits))
     state = {tensor.shape for tensor in (*graph.inputs, *graph.outputs, *grids, *drawn)}
     population = max((math.prod(n for n in shape if 16 * n >= max(shape)) for shape in state if shape), default=0)
@@ -176,3 +174,7 @@ def _similar(grid: Shape, length: int) -> Shape:
     ratio = (length / math.prod(grid)) ** (1 / len(grid))
     lattice = tuple(round(size * ratio) for size in grid)
     return lattice if math.prod(lattice) == length and min(lattice) > 1 and ratio > 0.2 else ()
+
+
+def _grid_dims(op: Op) -> tuple[int, ...]:
+    return op.axes if isinstance(op, ops.Fft) else op.grid_dims

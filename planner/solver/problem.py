@@ -69,7 +69,7 @@ class Problem:
     def charge(self, variable: int, costs: np.ndarray) -> None:
         self._tables[variable,] = self._tables.get((variable,), 0.0) + costs
 
-    def tie(
+    def charge_pairs(
         self, a: Choice, b: Choice, key: Hashable, cost: Callable[[Layout, Layout], float], trips: float
     ) -> None:
         """Charge `cost` for each pair of layouts; `key` names that function."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,6 +15,7 @@ from planner.ir.dims import Einsum, pointwise
 from planner.ir.graph import Op
 from planner.ir.primitive import Primitive
 from planner.ir.rows import Cells, Row, RowOp, cells
+from planner.sharding.layout import Layout
 from planner.sharding.scale import MAX_WIDTH
 
 # The elementwise functions that need no `Primitive`, and so those that a pass may use.
@@ -40,6 +41,9 @@ class Elementwise(RowOp):
 
     def dims(self) -> Einsum:
         return pointwise([tensor.shape for tensor in self.inputs], self.output.shape)
+
+    def flops(self, inputs: Sequence[Layout], outputs: Sequence[Layout]) -> float:
+        return outputs[0].local_size
 
     def batched(self) -> Op:
         return self
@@ -69,6 +73,9 @@ class Reduce(RowOp):
     def dims(self) -> Einsum:
         labels = tuple(range(self.inputs[0].ndim))
         return Einsum((labels,), (tuple(dim for dim in labels if dim not in self.axes),), self.how)
+
+    def flops(self, inputs: Sequence[Layout], outputs: Sequence[Layout]) -> float:
+        return inputs[0].local_size
 
     def batched(self) -> Op:
         return self.but(axes=tuple(axis + 1 for axis in self.axes))
@@ -109,6 +116,9 @@ class Dot(RowOp):
             inputs.append(tuple(shared.get(dim, (side, dim)) for dim in range(tensor.ndim)))
             free += [(side, dim) for dim in range(tensor.ndim) if dim not in shared]
         return Einsum(tuple(inputs), ((*(("batch", i) for i in range(len(self.batch[0]))), *free),), self.how)
+
+    def flops(self, inputs: Sequence[Layout], outputs: Sequence[Layout]) -> float:
+        return 2 * outputs[0].local_size * math.prod(inputs[0].local_shape[dim] for dim in self.contracted[0])
 
     def batched(self) -> Op:
         contracted = tuple(tuple(dim + 1 for dim in side) for side in self.contracted)

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from planner.comm.costs import Work
 from planner.comm.halo import Halo, HaloSchedule
 from planner.comm.reshard import ReshardStep
 from planner.ir.graph import Op
+from planner.sharding.layout import Layout
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -14,13 +17,23 @@ class Reshard(Op):
     """One `step` on the way from one layout to another, such as an all-to-all or an all-reduce."""
 
     step: ReshardStep
-    keeps_negative_zero: bool = False
     kind = "reshard"
     is_auxiliary = True
 
     @property
     def is_collective(self) -> bool:
         return self.step.kind != "slice"
+
+    def work(self, inputs: Sequence[Layout | None], outputs: Sequence[Layout]) -> Work:
+        """XLA copies the data once to pack it, and once more to unpack it."""
+        work = super().work(inputs, outputs)
+        return Work(2 * work.read, 2 * work.written)
+
+    @property
+    def remote_share(self) -> float:
+        """In an all-to-all or an all-gather, a device receives one part from itself."""
+        step = self.step
+        return 1 - 1 / step.source.mesh.parts(step.axes) if step.kind in ("all_to_all", "all_gather") else 1
 
     def __str__(self) -> str:
         return self.step.kind

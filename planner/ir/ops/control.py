@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
+from planner.comm.costs import Work
 from planner.ir.dims import Einsum, Labels
 from planner.ir.findings import Finding
 from planner.ir.graph import Op
 from planner.ir.tensor import Tensor
+from planner.sharding.layout import Layout
 
 # Nothing says how often a while loop turns; costs and totals assume this many times.
 WHILE_TRIPS = 10
@@ -35,6 +38,14 @@ class Scan(Loop):
     def trips(self) -> int:
         return self.length
 
+    def work(self, inputs: Sequence[Layout | None], outputs: Sequence[Layout]) -> Work:
+        """The carries stay in place. Each element of the xs and ys is copied once, out of or into its stack."""
+        ends = ((self.inputs, inputs), (self.outputs, outputs))
+        sizes = [[own.local_size * x.dtype.itemsize for x, own in zip(*end) if own] for end in ends]
+        carries = sum(sum(own[: self.carries]) for own in sizes)
+        total = sum(map(sum, sizes))
+        return Work(total, total, untouched=2 * carries)
+
     def __str__(self) -> str:
         return f"scan[carries={self.carries}, length={self.length}{', reverse' * self.reverse}]"
 
@@ -59,7 +70,7 @@ class Cond(Op):
     """`index -> *results`; its bodies are the branches, which take no arguments."""
 
     kind = "cond"
-    can_split = True
+    can_split = runs_one_body = True
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -28,7 +28,7 @@ class Callback(Op):
     direct: tuple[int, ...]
     layouts: Pinned
     kind = "callback"
-    calls_host = is_collective = True
+    calls_host = True
 
     def dims(self) -> Pinned:
         return self.layouts
@@ -103,7 +103,7 @@ class HostOperator(UsersOperator):
     """Runs on each device's host."""
 
     kind = "host_operator"
-    calls_host = is_collective = True
+    calls_host = True
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -111,4 +111,4 @@ class GlobalOperator(UsersOperator):
     """`use` is a function of whole sharded arrays."""
 
     kind = "global"
-    is_global = is_collective = True
+    is_global = True

@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Sequence
 from dataclasses import dataclass
 
+from planner.comm.costs import Work
 from planner.comm.halo import Halo
 from planner.ir.dims import Einsum, labels_against
 from planner.ir.graph import Op
 from planner.ir.ops.arithmetic import COMBINERS
 from planner.ir.rows import Cells, Row, RowOp
 from planner.ir.tensor import Tensor
+from planner.sharding.layout import Layout
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -36,6 +39,10 @@ class Indexing(RowOp):
         return self.inputs[1 : 1 + len(self.indexed)]
 
     @property
+    def grid_dims(self) -> tuple[int, ...]:
+        return self.indexed
+
+    @property
     def works_by_rows(self) -> bool:
         return self.can_unroll and self.implementation != "masked"
 
@@ -53,6 +60,11 @@ class Take(Indexing):
     kind = "take"
     absorbs_operands = True
 
+    def work(self, inputs: Sequence[Layout | None], outputs: Sequence[Layout]) -> Work:
+        """A read from a grid is scattered. One from a small table is not, since the table stays in the cache."""
+        work = super().work(inputs, outputs)
+        return work._replace(flops=outputs[0].local_size, scattered=work.written if self.grid_dims else 0)
+
     def on_row(self, row: Row, *inputs: Cells) -> Cells:
         return row.read(inputs)
 
@@ -60,6 +72,8 @@ class Take(Indexing):
 @dataclass(frozen=True, eq=False, repr=False)
 class Lookup(Take):
     """A `Take` from a table so small that every device has all of it."""
+
+    grid_dims = ()
 
     def dims(self) -> Einsum:
         shape = self.output.shape
@@ -81,6 +95,10 @@ class Put(Indexing):
     @property
     def rows(self) -> Tensor:
         return self.inputs[-1]
+
+    def work(self, inputs: Sequence[Layout | None], outputs: Sequence[Layout]) -> Work:
+        count = inputs[-1].local_size if inputs[-1] else 0
+        return super().work(inputs, outputs)._replace(flops=count, scattered=2 * count * self.rows.dtype.itemsize)
 
     @property
     def can_unroll(self) -> bool:
@@ -107,6 +125,10 @@ class DynamicSlice(Op):
         labels = labels_against(self.output.shape, self.inputs[0].shape)
         return Einsum((labels, *((),) * len(labels)), (labels,))
 
+    def work(self, inputs: Sequence[Layout | None], outputs: Sequence[Layout]) -> Work:
+        work = super().work(inputs, outputs)
+        return work._replace(untouched=work.read - work.written)
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class DynamicUpdateSlice(Op):
@@ -118,3 +140,7 @@ class DynamicUpdateSlice(Op):
     def dims(self) -> Einsum:
         labels = labels_against(self.inputs[1].shape, self.output.shape)
         return Einsum((labels, labels, *((),) * len(labels)), (labels,))
+
+    def work(self, inputs: Sequence[Layout | None], outputs: Sequence[Layout]) -> Work:
+        work, window = super().work(inputs, outputs), inputs[1].local_size if inputs[1] else 0
+        return work._replace(untouched=work.untouched - 2 * window * self.output.dtype.itemsize)

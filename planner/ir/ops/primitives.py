@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import ClassVar
 
@@ -12,6 +13,7 @@ from planner.comm.windows import Windows
 from planner.ir.dims import Einsum
 from planner.ir.graph import Op
 from planner.ir.primitive import Primitive
+from planner.sharding.layout import Layout
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -130,12 +132,19 @@ class Convolution(Sliding):
 
     kind = "convolution"
 
+    def flops(self, inputs: Sequence[Layout], outputs: Sequence[Layout]) -> float:
+        filters = inputs[1].local_shape[self.primitive.params["dimension_numbers"][1][0]]
+        return 2 * outputs[0].local_size * inputs[1].local_size / max(filters, 1)
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Pool(Sliding):
     """The sum, maximum or minimum of each window."""
 
     kind = "pool"
+
+    def flops(self, inputs: Sequence[Layout], outputs: Sequence[Layout]) -> float:
+        return outputs[0].local_size * math.prod(self.primitive.params["window_dimensions"])
 
     @property
     def windowed_inputs(self) -> dict[int, str]:

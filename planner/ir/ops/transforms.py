@@ -49,7 +49,7 @@ class DelegatedFft(Op):
     backend: str
     layouts: tuple[Layout, Layout]
     kind = "global"
-    is_global = is_collective = True
+    is_global = True
 
     def dims(self) -> Pinned:
         return Pinned(self.layouts[:1], self.layouts[1:], PencilTransposes())

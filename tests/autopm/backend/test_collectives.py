@@ -45,7 +45,10 @@ def _(block, wide):
 
 PROGRAMS = {
     "convolution": (blur, GRID),
-    "two convolutions of one grid": (lambda x: blur(x) * blur(x * 2) + pool(x, 0.0, lax.add), GRID),
+    "two convolutions of one grid": (
+        lambda x: blur(x) * jax.scipy.signal.correlate(x, x[:3, :5, :3], "same"),
+        GRID,
+    ),
     "pool": (max_pool, GRID),
     "pool's tangent": (lambda x: jax.jvp(max_pool, (x,), (x * x,)), GRID),
     "pool's gradient": (jax.grad(lambda x: (max_pool(x) ** 2).sum()), GRID),

@@ -16,11 +16,12 @@ from planner.ir.primitive import Primitive
 from planner.ir.tensor import Tensor
 from planner.sharding.mesh import ProcessMesh
 from planner.sharding.scale import Scale
-from planner.solver import problem, strategies
+from planner.solver import problem
 from planner.solver.candidates import Candidates
 from planner.solver.elimination import minimise
 from planner.solver.neighbourhood import ops_around
 from planner.solver.solve import solve
+from planner.solver.strategies import strategy_of
 from tests.helpers import assert_same, noise
 from tests.planned import grid
 
@@ -122,24 +123,24 @@ def test_the_problems_of_random_graphs_are_solved_exactly(sizes, shape, monkeypa
 
 
 def excess(graph, mesh, rng):
-    """The solver's cost over the least of all: every strategy of every op is tried, and none follows another."""
+    """The solver's cost over the least of all: every placement of every op is tried, and none follows another."""
     solution, candidates, costs = solved(graph, mesh, rng)
 
     def cost(chosen):
         held = {graph.inputs[0]: solution.layouts[graph.inputs[0]]}
         wanted = {(graph.outputs[0], solution.results[graph][0])}
-        for op, strategy in zip(graph.ops, chosen):
-            held[op.output] = strategy.outputs[0]
-            wanted.update(zip(op.inputs, strategy.inputs))
+        for op, placement in zip(graph.ops, chosen):
+            held[op.output] = placement.outputs[0]
+            wanted.update(zip(op.inputs, placement.inputs))
         holding = sum(costs.holding(layout, 4) for layout in held.values())
         return holding + sum(costs.resharding(held[tensor], layout, 4) for tensor, layout in wanted)
 
-    options = [dict.fromkeys(filter(None, strategies.unprompted(op, candidates))) for op in graph.ops]
-    return cost([solution.strategies[op][1] for op in graph.ops]) / min(map(cost, itertools.product(*options)))
+    options = [dict.fromkeys(filter(None, strategy_of(op).candidates(candidates))) for op in graph.ops]
+    return cost([solution.placements[op][1] for op in graph.ops]) / min(map(cost, itertools.product(*options)))
 
 
 @pytest.mark.parametrize(("sizes", "shape"), [((4,), (16, 16, 16)), ((2, 2), (16, 16, 16)), ((4, 2), (16, 16))])
-def test_the_solver_against_every_choice_of_strategies(sizes, shape):
+def test_the_solver_against_every_choice_of_placements(sizes, shape):
     for seed in range(40):
         rng = np.random.default_rng(seed)
         assert excess(random_graph(rng, shape, 3), ProcessMesh(sizes), rng) == pytest.approx(1), seed

@@ -16,26 +16,126 @@ from planner.comm.reshard import steps_between
 from planner.ir import ops
 from planner.ir.dims import labels_against
 from planner.ir.graph import Op
+from planner.ir.inserted import halo_fill, halo_fold, on_behalf_of, placed_like
+from planner.ir.tensor import Tensor
 from planner.sharding.layout import Layout, Shape, Split
 from planner.sharding.target import Target
 from planner.solver.candidates import Candidates, slots
 from planner.solver.halos import HaloSizer
-from planner.solver.strategies import Strategy, labelled, whole
+from planner.solver.locality import by_row_number
+from planner.solver.model import Model
+from planner.solver.placement import Placement, replicated
+from planner.solver.problem import Choice, Options
+from planner.solver.strategies.base import Rewriter, Strategy, strategy_for
+from planner.solver.strategies.einsum import layout_from_labels
 
 # A map may be whole on each device if it has at most so many cells for each of the device's particles.
 MAP_CELLS = 3
+# The cost of a pair of layouts in which the op cannot run.
 IMPOSSIBLE = 1e60
+WAYS = ("local", "masked", "routed")
+
+
+@strategy_for(ops.Indexing)
+class IndexingStrategy(Strategy[ops.Indexing]):
+    """The solver chooses a layout for the grid and one for the rows. Each pair gets the cheapest of the ways."""
+
+    def add_choices(self, model: Model, trips: float) -> None:
+        op, problem = self.op, model.problem
+        grid, *per_row = op.inputs
+        has_cells = op not in model.cached("by row number", lambda: by_row_number(model.graph))
+        key = op.key, has_cells
+        ways = model.cached(
+            key, lambda: IndexingPlacements(op, model.candidates, model.costs, model.target, has_cells)
+        )
+        values = Tensor(op.rows.shape, grid.dtype)
+        rows = model.new_choice(values, trips, model.layouts_of(t for t in per_row if t.shape == values.shape))
+
+        def operand_options() -> list[Options]:
+            operands = zip(*(row_operands(op, layout) for layout in rows.options.layouts))
+            return [problem.options(layouts) for layouts in operands]
+
+        for tensor, options in zip(per_row, model.cached((key, rows.options), operand_options)):
+            model.demand(tensor, Choice(rows.variable, options))
+        held = model.choice_of(grid, trips)
+        problem.charge_pairs(held, rows, key, lambda a, b: ways.best(a, b)[0], trips)
+        model.produce(op.output, held if isinstance(op, ops.Put) else rows, trips)
+
+        def readout() -> tuple[int, Placement]:
+            _, placement = ways.best(problem.chosen(held), problem.chosen(rows))
+            return WAYS.index(placement.name), placement
+
+        model.readouts[op] = readout
+
+    def place(self, rewriter: Rewriter, placed: ops.Indexing, placement: Placement) -> Sequence[Tensor]:
+        if placement.name != "routed":
+            return rewriter.add(placed)
+        if isinstance(placed, ops.Put):
+            return [_routed_put(rewriter, placed, placement.detail, rewriter.use_count(self.op.inputs[0]) == 1)]
+        return _routed_take(rewriter, placed, placement.detail)
+
+    def faults(self) -> Iterator[str]:
+        op = self.op
+        if op.implementation == "local" and any(op.inputs[0].layout.splits_of(dim) for dim in op.indexed):
+            yield "it indexes a split dimension"
+
+
+def _routed_take(rewriter: Rewriter, op: ops.Indexing, halo: Halo) -> Sequence[Tensor]:
+    """Fill the grid's halo, and read from the wide block. Takes from one grid share the fill."""
+    grid = op.inputs[0]
+    if not rewriter.is_in_scope(rewriter.shared.get(key := ("filled", grid, halo))):
+        wide = _reshaped(rewriter, grid, halo.layout, op)
+        if halo.schedules:
+            (wide,) = rewriter.add(halo_fill(wide, halo.exchange, "sum", op, halo))
+        rewriter.shared[key] = wide
+    return rewriter.add(op.but(inputs=(rewriter.shared[key], *op.indices), halo=halo))
+
+
+def _routed_put(rewriter: Rewriter, op: ops.Put, halo: Halo, is_only_reader: bool) -> Tensor:
+    """Paint into an empty wide block, fold its halo, and combine the total with the grid.
+
+    If the grid is the result of such a put, and nothing else reads it, this one continues in that put's wide block.
+    The earlier fold is then dead code, so a chain of puts is folded only once.
+    """
+
+    def insert(new: Op, inputs: Sequence[Tensor], layout: Layout) -> Tensor:
+        return rewriter.add(on_behalf_of(op, new, inputs, [placed_like(op.output, layout)]))[0]
+
+    grid, *per_row = op.inputs
+    chain = "unfolded", halo, op.how, op.output.layout, rewriter.depth
+    if is_only_reader and (chain, grid) in rewriter.shared:
+        grid, wide = rewriter.shared[chain, grid]
+    else:
+        wide = insert(ops.Identity(op.how), [], halo.wide)
+    (wide,) = rewriter.add(op.but(inputs=(wide, *per_row), outputs=(placed_like(grid, halo.wide),), halo=halo))
+    total = wide
+    if halo.schedules:
+        (total,) = rewriter.add(halo_fold(wide, placed_like(grid, halo.layout), halo.exchange, op.how, op, halo))
+    total = _reshaped(rewriter, total, grid.layout, op)
+    if op.output.layout.partial:
+        total = rewriter.resharded(insert(ops.Copy(name="partial"), [total], op.output.layout), grid.layout, op)
+    result = insert(ops.Combine(op.how, name=op.how), [grid, total], grid.layout)
+    rewriter.shared[chain, result] = grid, wide
+    return result
+
+
+def _reshaped(rewriter: Rewriter, tensor: Tensor, layout: Layout, cause: Op) -> Tensor:
+    if tensor.shape == layout.shape:
+        return tensor
+    reshape = ops.Reshape(implementation="local")
+    return rewriter.add(on_behalf_of(cause, reshape, [tensor], [placed_like(tensor, layout)]))[0]
 
 
 def row_operands(op: Op, rows: Layout) -> tuple[Layout, ...]:
     """The layouts of the indices, mask and values when the rows have this one."""
     by_label: dict = {dim: rows.splits_of(dim) for dim in range(len(rows.shape))}
     return tuple(
-        labelled(rows.mesh, t.shape, labels_against(t.shape, rows.shape), by_label) for t in op.inputs[1:]
+        layout_from_labels(rows.mesh, t.shape, labels_against(t.shape, rows.shape), by_label)
+        for t in op.inputs[1:]
     )
 
 
-class IndexingWays:
+class IndexingPlacements:
     def __init__(
         self, op: ops.Indexing, candidates: Candidates, costs: Costs, target: Target, has_cells: bool
     ) -> None:
@@ -44,22 +144,22 @@ class IndexingWays:
         self._op, self._how = op, op.how if isinstance(op, ops.Put) else ""
         self._candidates, self._costs, self._widths, self._reach = candidates, costs, target.halo, target.reach
         self._grid = op.inputs[0]
-        self._ways: dict[Layout, list[tuple[float, Layout, Strategy]]] = {}
+        self._ways: dict[Layout, list[tuple[float, Layout, Placement]]] = {}
 
-    def best(self, grid: Layout, rows: Layout) -> tuple[float, Strategy]:
+    def best(self, grid: Layout, rows: Layout) -> tuple[float, Placement]:
         """`grid` is how a take finds its grid, or how a put is to leave it; reshards are in the price."""
         if self._is_a_map(rows):
             whole_grid = Layout.of(rows.mesh, self._grid.shape, self._passed_splits(rows))
-            for cost, _, strategy in self._direct(whole_grid, rows):
+            for cost, _, placement in self._direct(whole_grid, rows):
                 steps = () if self._how else steps_between(grid, whole_grid)
                 return cost + sum(
                     self._costs.sending(s.traffic(self._grid.dtype.itemsize)) for s in steps
-                ), strategy
+                ), placement
         if rows not in self._ways:
             self._ways[rows] = [way for used in self._grids(rows) for way in self._direct(used, rows)]
         ways = [*self._direct(grid, rows), *self._ways[rows]]
         if not ways:  # a set cannot have rows split like this; whole ones it always can
-            return IMPOSSIBLE, whole(self._op, grid.mesh)
+            return IMPOSSIBLE, replicated(self._op, grid.mesh)
         prices = [cost + self._resharding(grid, used) for cost, used, _ in ways]
         return min(prices), ways[prices.index(min(prices))][2]
 
@@ -104,7 +204,7 @@ class IndexingWays:
             grids.append(layout.with_splits([*passed, *own]))
         return list(dict.fromkeys(grids))
 
-    def _direct(self, grid: Layout, rows: Layout) -> Iterator[tuple[float, Layout, Strategy]]:
+    def _direct(self, grid: Layout, rows: Layout) -> Iterator[tuple[float, Layout, Placement]]:
         costs, itemsize = self._costs, self._grid.dtype.itemsize
         passed = grid.with_splits(self._passed_splits(rows))
         if tuple(split for split in grid.splits if split.dim not in self._op.indexed) != passed.splits:
@@ -126,7 +226,7 @@ class IndexingWays:
         else:
             result = rows.awaiting("select", cutting) if name == "masked" else rows
         cost += costs.resharding(result, result.settled, itemsize)
-        yield cost, grid, Strategy(name, (grid, *row_operands(self._op, rows)), (result,), detail=halo)
+        yield cost, grid, Placement(name, (grid, *row_operands(self._op, rows)), (result,), detail=halo)
 
     def _routed(self, grid: Layout, rows: Layout) -> tuple[Halo, float] | None:
         """The halo, and its cost at the default widths, so that `halo=` never changes a layout."""

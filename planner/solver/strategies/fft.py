@@ -4,13 +4,66 @@ from __future__ import annotations
 
 import heapq
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from planner.comm.costs import Costs
 from planner.ir import ops
+from planner.ir.tensor import Tensor
 from planner.sharding.layout import Layout, Shape, Split
 from planner.solver.candidates import Candidates
+from planner.solver.model import Model
+from planner.solver.placement import Placement
+from planner.solver.strategies.base import Rewriter, Strategy, strategy_for
+
+
+@strategy_for(ops.Fft)
+class FftStrategy(Strategy[ops.Fft]):
+    """The solver chooses only the layouts of the input and the result. The cheapest path joins the two.
+
+    That is a smaller problem than a choice for each pass, and passes that can be merged come out merged.
+    """
+
+    def add_choices(self, model: Model, trips: float) -> None:
+        op, problem = self.op, model.problem
+        paths = model.cached(op.key, lambda: FftPaths(op, model.candidates, model.costs))
+        source = model.choice_of(op.inputs[0], trips)
+        result = problem.choice(paths.layouts(op.output.shape), op.output.dtype.itemsize, trips)
+        problem.charge_pairs(source, result, op.key, lambda a, b: paths.between(a, b).cost, trips)
+        model.produce(op.output, result, trips)
+
+        def readout() -> tuple[int, Placement]:
+            end = problem.chosen(result)
+            passes = paths.between(problem.chosen(source), end).passes
+            return problem.values[result.variable], Placement("passes", (passes[0].source,), (end,), (), passes)
+
+        model.readouts[op] = readout
+
+    def place(self, rewriter: Rewriter, placed: ops.Fft, placement: Placement) -> Sequence[Tensor]:
+        if not placement.detail:
+            return rewriter.add(placed)
+        (tensor,) = placed.inputs
+        for fft, source, target in placement.detail:
+            # The complex passes of an irfft come before the one that makes the data real.
+            dtype = tensor.dtype if fft.transform == "ifft" else placed.output.dtype
+            local = placed.but(
+                inputs=(rewriter.resharded(tensor, source, placed),),
+                outputs=(Tensor(target.shape, dtype, target),),
+                transform=fft.transform,
+                axes=fft.axes,
+                implementation="local",
+            )
+            (tensor,) = rewriter.add(local)
+        return [rewriter.resharded(tensor, placement.outputs[0], placed)]
+
+    def faults(self) -> Iterator[str]:
+        source, result = self.op.inputs[0].layout, self.op.output.layout
+        if any(source.splits_of(dim) for dim in self.op.axes) or source.splits != result.splits:
+            yield "it takes the FFT along a split dimension"
+
+    @property
+    def runs_whole(self) -> bool:
+        return not self.op.output.layout.splits
 
 
 class Pass(NamedTuple):
