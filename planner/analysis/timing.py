@@ -1,4 +1,4 @@
-"""Estimates how long a plan takes: each op's `Work` and `Traffic`, as the solver counts them, at the hardware's rates."""
+"""Estimates how long a plan takes, from the same `Work` and `Traffic` that the solver prices."""
 
 from __future__ import annotations
 

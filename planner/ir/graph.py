@@ -198,7 +198,7 @@ class Graph:
 
     @cached_property
     def users(self) -> dict[Tensor, list[Op]]:
-        """The ops that read each tensor, here and in the bodies. A loop or branch reads what its bodies capture."""
+        """The ops that read each tensor, here and in the bodies. An op reads what its bodies capture."""
         users: dict[Tensor, list[Op]] = {}
         for op, _ in self.walk():
             for tensor in dict.fromkeys(op.reads):

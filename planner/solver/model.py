@@ -1,4 +1,4 @@
-"""Connects a graph's tensors and ops to the variables of a `Problem`. Strategies describe their ops in its terms."""
+"""Connects a graph's tensors and ops to the variables of a `Problem`. Strategies add their ops to it."""
 
 from __future__ import annotations
 

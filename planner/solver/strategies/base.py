@@ -104,7 +104,7 @@ class Strategy(Generic[AnOp]):
         model.readouts[self.op] = lambda: (0, placement)
 
     def add_replicated(self, model: Model, trips: float) -> None:
-        """Add an op that runs whole. Its results can be sliced into any layout at no cost, so each gets a choice."""
+        """Add an op that runs whole. Its results can be sliced into any layout, so each gets a choice."""
         self.add_fixed(model, replicated(self.op, model.mesh), trips)
         for tensor in self.op.outputs:
             if not model.scale.is_small(tensor.size):

@@ -42,7 +42,7 @@ class BarrierStrategy(_PassingThrough[ops.Barrier]):
 
 @strategy_for(ops.Cond)
 class CondStrategy(_PassingThrough[ops.Cond]):
-    """All branches return each result in the same layout. The index is replicated, so all devices take one branch."""
+    """All branches return each result in the same layout. The index is replicated, so devices agree on it."""
 
     def add_choices(self, model: Model, trips: float) -> None:
         branches = self.op.bodies

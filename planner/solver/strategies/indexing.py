@@ -94,8 +94,8 @@ def _routed_take(rewriter: Rewriter, op: ops.Indexing, halo: Halo) -> Sequence[T
 def _routed_put(rewriter: Rewriter, op: ops.Put, halo: Halo, is_only_reader: bool) -> Tensor:
     """Paint into an empty wide block, fold its halo, and combine the total with the grid.
 
-    If the grid is the result of such a put, and nothing else reads it, this one continues in that put's wide block.
-    The earlier fold is then dead code, so a chain of puts is folded only once.
+    If the grid is the result of such a put, and nothing else reads it, this one continues in that put's wide
+    block. The earlier fold is then dead code, so a chain of puts is folded only once.
     """
 
     def insert(new: Op, inputs: Sequence[Tensor], layout: Layout) -> Tensor:

@@ -8,7 +8,7 @@ from jax import lax
 from jax.experimental import io_callback
 
 import autopm
-from autopm.driver.program import held_bytes
+from autopm.driver.executable import held_bytes
 from bench.corpus import _pm
 from tests.helpers import assert_same, mesh_of, noise
 from tests.planner.passes.printed import f32, i32
