@@ -1,11 +1,12 @@
-"""Collects the steps of row programs, sharing equal ones, and cuts kernels out of them."""
+"""Builds kernel programs. Equal instructions are shared, and each kernel gets only those that it needs."""
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
-from collections.abc import Container, Hashable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Container, Hashable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,16 +16,26 @@ from planner.kernel.identities import Identities
 from planner.kernel.program import (
     Apply,
     Buffer,
+    Carry,
     Column,
+    Fetch,
     Instruction,
     KernelProgram,
     Literal,
     Load,
+    Loop,
+    Memory,
     Paint,
+    Read,
+    Statement,
     Store,
     Value,
+    Variable,
+    When,
+    Write,
     index_type,
     operands_of,
+    values_used,
 )
 from planner.sharding.layout import Shape
 from planner.sharding.mesh import Axes
@@ -34,9 +45,10 @@ _TESTS = ("eq", "ne", "lt", "le", "gt", "ge")
 
 @dataclass(frozen=True)
 class Position:
-    """Names an operand that holds this device's place along some mesh axes.
+    """Names an operand that holds this device's position along some mesh axes.
 
-    It `is_abroad` in a row that has travelled here, whose own place is that of its home.
+    For a stray that was sent here, the plain position is that of the device that it came from, and the one that
+    `is_abroad` is that of the device that serves it.
     """
 
     axes: Axes
@@ -60,14 +72,33 @@ class Kernel(NamedTuple):
     paints: tuple[Hashable, ...]
 
 
+@dataclass
+class Block:
+    """The body of a loop or condition while it is being built."""
+
+    statements: list[Statement] = field(default_factory=list)
+    carries: list[Carry] = field(default_factory=list)
+
+
 class KernelBuilder:
-    """`builder.apply("add", x, builder.like(1, x))` adds a step, unless an equal or simpler one will do."""
+    """Each method adds an instruction and returns its value, unless an equal or simpler one exists already.
+
+    This sums `table[k]` for `k` below a row's own `count`:
+
+        with builder.loop(count) as k:
+            total = builder.reduce("sum", builder.literal(0, np.float32), builder.load("table", buffer, k))
+
+    A value that depends on a loop's counter, or on a `read` in its body, must not be used after the loop.
+    """
 
     def __init__(self, merges_constants: bool = False) -> None:
         self.steps: list[Instruction] = []
         self._numbers: dict[Instruction, Value] = {}
         self._applied: dict[Hashable, Value] = {}
         self._operands: dict[tuple[Hashable, Buffer], int] = {}
+        self._outputs: dict[Hashable, Buffer] = {}
+        self._scratch: list[Buffer] = []
+        self._blocks = [Block()]
         self._identities = Identities(self.steps, self.literal, self.apply, merges_constants)
 
     def add(self, step: Instruction) -> Value:
@@ -81,13 +112,14 @@ class KernelBuilder:
         return self.steps[value].dtype
 
     def known(self, value: Value) -> Any:
-        """The NumPy scalar that it is, or `None`."""
+        """The value as a NumPy scalar if it is a constant, and otherwise `None`."""
         return step.value if isinstance(step := self.steps[value], Literal) else None
 
     def literal(self, value: Any, dtype: Any) -> Value:
         return self.add(Literal(np.dtype(dtype), np.asarray(value).astype(dtype).tobytes()))
 
     def like(self, value: Any, other: Value) -> Value:
+        """A constant of the same type as `other`."""
         return self.literal(value, self.dtype(other))
 
     def apply(
@@ -102,6 +134,7 @@ class KernelBuilder:
         return self._applied[key]
 
     def by(self, function: str, x: Value, constant: int) -> Value:
+        """Applies a binary function to `x` and a constant."""
         return self.apply(function, x, self.like(constant, x))
 
     def convert(self, x: Value, dtype: Any) -> Value:
@@ -126,7 +159,7 @@ class KernelBuilder:
         return high if stride * size >= count else self.by("rem", high, size)
 
     def offset(self, indices: Sequence[Value], shape: Shape) -> Value:
-        """The row-major position, in terms that neighbouring corners share."""
+        """The row-major position of an element. Constants are added last, so that neighbours share the rest."""
         dtype, constant = index_type(math.prod(shape)), 0
         total = self.literal(0, dtype)
         for dim, index in enumerate(indices):
@@ -147,6 +180,67 @@ class KernelBuilder:
         zero = self.literal(0, np.int32)
         return self.load(Position(axes, is_abroad), Buffer(np.dtype(np.int32), (1,)), zero) if axes else zero
 
+    def operand(self, name: Hashable, buffer: Buffer) -> Memory:
+        return Memory("operands", self._operand(name, buffer))
+
+    def output(self, name: Hashable, buffer: Buffer) -> Memory:
+        self._outputs.setdefault(name, buffer)
+        return Memory("outputs", list(self._outputs).index(name))
+
+    def scratch(self, buffer: Buffer) -> Memory:
+        self._scratch.append(buffer)
+        return Memory("scratch", len(self._scratch) - 1)
+
+    def read(self, memory: Memory, offset: Value) -> Value:
+        buffers = {
+            "operands": [buffer for _, buffer in self._operands],
+            "outputs": list(self._outputs.values()),
+            "scratch": self._scratch,
+        }
+        value = self.add(Read(buffers[memory.space][memory.number].dtype, memory, offset, len(self.steps)))
+        self._blocks[-1].statements.append(Fetch(value))
+        return value
+
+    def write(self, memory: Memory, offset: Value, value: Value) -> None:
+        self._blocks[-1].statements.append(Write(memory, offset, value))
+
+    @contextlib.contextmanager
+    def loop(self, stop: Value, is_parallel: bool = False) -> Iterator[Value]:
+        """What is added inside the `with` runs `stop` times. Yields the counter, which has the type of `stop`."""
+        counter = self.add(Variable(self.dtype(stop), len(self.steps)))
+        self._blocks.append(block := Block())
+        yield counter
+        self._blocks.pop()
+        loop = Loop(counter, stop, tuple(block.statements), tuple(block.carries), is_parallel)
+        self._blocks[-1].statements.append(loop)
+
+    @contextlib.contextmanager
+    def when(self, condition: Value) -> Iterator[None]:
+        """What is added inside the `with` runs only if the condition holds."""
+        self._blocks.append(block := Block())
+        yield
+        self._blocks.pop()
+        if self.known(condition) is None or block.carries:
+            self._blocks[-1].statements.append(When(condition, tuple(block.statements), tuple(block.carries)))
+        elif self.known(condition):
+            self._blocks[-1].statements += block.statements
+
+    def carry(self, initial: Value) -> Value:
+        """A variable of the innermost loop or condition, to be given its next value by `update`."""
+        variable = self.add(Variable(self.dtype(initial), len(self.steps)))
+        self._blocks[-1].carries.append(Carry(variable, initial, variable))
+        return variable
+
+    def update(self, variable: Value, value: Value, how: str = "") -> None:
+        carries = self._blocks[-1].carries
+        position = [carry.variable for carry in carries].index(variable)
+        carries[position] = carries[position]._replace(update=value, how=how)
+
+    def reduce(self, how: str, initial: Value, term: Value) -> Value:
+        """Combines a term from each iteration of the innermost loop. The result may be used after that loop."""
+        self.update(total := self.carry(initial), term, how)
+        return total
+
     @property
     def operand_names(self) -> list[Hashable]:
         return [name for name, _ in self._operands]
@@ -155,7 +249,7 @@ class KernelBuilder:
         return self._operands.setdefault((name, buffer), len(self._operands))
 
     def needed(self, values: Iterable[Value], stop: Container[Value] = ()) -> list[Value]:
-        """The steps that these depend on, each after its operands, in an order set by their structure alone."""
+        """The values that these depend on, each after its operands, in an order set by their structure alone."""
         done: dict[Value, None] = {}
         stack = list(values)[::-1]
         while stack:
@@ -175,21 +269,34 @@ class KernelBuilder:
         given: Mapping[Value, Value] | None = None,
         guard: Value | None = None,
     ) -> Kernel:
-        """The program for these results alone. `given` has columns that stand for values made elsewhere."""
+        """The program that runs the statements so far and computes these results.
+
+        `given` maps values that another kernel has computed to the columns that hold them.
+        """
         given = dict(given or {})
         guards = [] if guard is None else [guard]
-        order = self.needed([*guards, *written(stores.values(), paints.values())], given)
+        statements = self._blocks[0].statements
+        order = self.needed([*guards, *values_used(statements), *written(stores.values(), paints.values())], given)
         given |= self._tabled([value for value in order if value not in given])
         operands: dict[int, int] = {}
         numbers: dict[Value, int] = {}
         steps: list[Instruction] = []
+
+        def renumbered(memory: Memory) -> Memory:
+            if memory.space != "operands":
+                return memory
+            return memory._replace(number=operands.setdefault(memory.number, len(operands)))
 
         def place(value: Value) -> int:
             if value not in numbers:
                 step = self.steps[given.get(value, value)]
                 if isinstance(step, Apply):
                     step = replace(step, operands=tuple(map(place, step.operands)))
-                if isinstance(step, Load):
+                if isinstance(step, Variable | Read):
+                    step = replace(step, number=len(steps))
+                if isinstance(step, Read):
+                    step = replace(step, memory=renumbered(step.memory))
+                if isinstance(step, Load | Read):
                     step = replace(step, offset=place(step.offset))
                 if isinstance(step, Column | Load):
                     step = replace(step, operand=operands.setdefault(step.operand, len(operands)))
@@ -209,12 +316,15 @@ class KernelBuilder:
                 each._replace(offsets=tuple(map(place, each.offsets)), values=tuple(map(place, each.values)))
                 for each in paints.values()
             ),
-            *map(place, guards),
+            None if guard is None else place(guard),
+            _renumbered(statements, place),
+            tuple(self._outputs.values()),
+            tuple(self._scratch),
         )
-        return Kernel(program, tuple(name for name, _ in named), tuple(stores), tuple(paints))
+        return Kernel(program, tuple(name for name, _ in named), (*stores, *self._outputs), tuple(paints))
 
     def _tabled(self, values: Sequence[Value]) -> dict[Value, Value]:
-        """Constants such as a step's length become an operand, so steps that differ in them share a kernel."""
+        """Moves constants such as a time step into an operand, so that kernels that differ only in them are equal."""
         tabled = {}
         for dtype in map(np.dtype, (np.float32, np.float64)):
             own = [
@@ -228,8 +338,23 @@ class KernelBuilder:
         return tabled
 
 
+def _renumbered(statements: Sequence[Statement], place: Callable[[Value], Value]) -> tuple[Statement, ...]:
+    def one(each: Statement) -> Statement:
+        if isinstance(each, Fetch):
+            return Fetch(place(each.value))
+        if isinstance(each, Write):
+            return Write(each.memory, place(each.offset), place(each.value))
+        body = _renumbered(each.body, place)
+        carries = tuple(Carry(place(c.variable), place(c.initial), place(c.update), c.how) for c in each.carries)
+        if isinstance(each, When):
+            return When(place(each.condition), body, carries)
+        return Loop(place(each.counter), place(each.stop), body, carries, each.is_parallel)
+
+    return tuple(map(one, statements))
+
+
 def _is_plain(value: Any) -> bool:
-    """A NaN is not, since it may lose its payload when it is written out as a constant."""
+    """Whether a constant stays in the program. A NaN does not, since it could lose its payload in the text."""
     return bool(np.isinf(value)) or (not np.isnan(value) and (2 * float(value)).is_integer())
 
 

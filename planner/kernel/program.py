@@ -1,7 +1,10 @@
-"""The program for one row: typed scalars in single assignment, which every back end reads.
+"""The kernel IR: the program for one *row* of an iteration space, which may be a particle, a cell or a tile.
 
-A step refers to earlier ones by their numbers. Programs compare by value and name no tensor, so
-regions that do the same work have equal programs, and are compiled once.
+Values are typed scalars in single assignment. Each is an instruction in the program's `steps`, and refers to
+earlier ones by their numbers. Most instructions are pure, so a target computes them wherever they are first needed.
+What has an order is in the program's `statements`: loops, conditions, and reads and writes of memory that changes.
+
+Programs compare by value and name no tensor, so ops that do the same work have equal programs, and are compiled once.
 """
 
 from __future__ import annotations
@@ -9,7 +12,7 @@ from __future__ import annotations
 import functools
 import hashlib
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -23,7 +26,7 @@ Value = int
 
 
 class Buffer(NamedTuple):
-    """Flat, or of shape (components before, rows, components after)."""
+    """The type of an array in memory. It is flat, or of shape (components before, rows, components after)."""
 
     dtype: Any
     shape: tuple[int, ...]
@@ -38,7 +41,7 @@ class Buffer(NamedTuple):
 
 @dataclass(frozen=True)
 class Literal:
-    """A constant, by its bytes, so that -0 is not +0."""
+    """A constant. It is stored as bytes, so that -0 does not equal +0."""
 
     dtype: Any
     bits: bytes
@@ -53,7 +56,7 @@ class Literal:
 
 @dataclass(frozen=True)
 class Coordinate:
-    """`row // stride % size`."""
+    """One digit of the row's number: `row // stride % size`."""
 
     dtype: Any
     stride: int
@@ -65,7 +68,7 @@ class Coordinate:
 
 @dataclass(frozen=True)
 class Column:
-    """`operand[before, row, after]`."""
+    """One of the row's own values in an operand: `operand[before, row, after]`."""
 
     dtype: Any
     operand: int
@@ -78,7 +81,7 @@ class Column:
 
 @dataclass(frozen=True)
 class Load:
-    """`operand[offset]`. An offset that is out of range reads some element that is not."""
+    """`operand[offset]`. An offset that is out of range is safe: it reads some other element."""
 
     dtype: Any
     operand: int
@@ -103,7 +106,96 @@ class Apply:
         return " ".join([self.function, *(f"%{operand}" for operand in self.operands)]) + shown
 
 
-Instruction = Literal | Coordinate | Column | Load | Apply
+class Memory(NamedTuple):
+    """Buffer number `number` among the program's "operands", "outputs" or "scratch"."""
+
+    space: str
+    number: int
+
+    def __str__(self) -> str:
+        return f"{self.space}{self.number}"
+
+
+@dataclass(frozen=True)
+class Variable:
+    """The counter of a `Loop`, or a value that a `Loop` or `When` carries. `number` tells variables apart."""
+
+    dtype: Any
+    number: int
+
+    def __str__(self) -> str:
+        return "variable"
+
+
+@dataclass(frozen=True)
+class Read:
+    """`memory[offset]`, at the time of the `Fetch` statement that names this value. The offset must be in range."""
+
+    dtype: Any
+    memory: Memory
+    offset: Value
+    number: int
+
+    def __str__(self) -> str:
+        return f"{self.memory}[%{self.offset}]"
+
+
+Instruction = Literal | Coordinate | Column | Load | Apply | Variable | Read
+
+
+class Fetch(NamedTuple):
+    """Carries out the `Read` instruction that has this number."""
+
+    value: Value
+
+
+class Write(NamedTuple):
+    """`memory[offset] = value`. The offset must be in range."""
+
+    memory: Memory
+    offset: Value
+    value: Value
+
+
+class Carry(NamedTuple):
+    """A variable that a loop or a condition updates. Afterwards it keeps its last value.
+
+    Attributes:
+        variable: The `Variable`.
+        initial: Its value before the first iteration.
+        update: Its value after each iteration or, for a reduction, the term that is combined with it.
+        how: For a reduction, the way to combine, such as "sum". The body of a reduction does not read its variable.
+    """
+
+    variable: Value
+    initial: Value
+    update: Value
+    how: str = ""
+
+
+class Loop(NamedTuple):
+    """`for counter in range(stop): body`. The trip count may differ from row to row.
+
+    If it `is_parallel`, no iteration reads what another writes and all carries are reductions, so a target may run
+    several iterations at once, in the lanes of a vector.
+    """
+
+    counter: Value
+    stop: Value
+    body: tuple[Statement, ...]
+    carries: tuple[Carry, ...] = ()
+    is_parallel: bool = False
+
+
+class When(NamedTuple):
+    """`if condition: body`. The carries keep their initial values if the condition is false."""
+
+    condition: Value
+    body: tuple[Statement, ...]
+    carries: tuple[Carry, ...] = ()
+
+
+Statement = Fetch | Write | Loop | When
 
 
 class Store(NamedTuple):
@@ -126,7 +218,21 @@ class Paint(NamedTuple):
 
 
 def operands_of(step: Instruction) -> tuple[Value, ...]:
-    return step.operands if isinstance(step, Apply) else (step.offset,) if isinstance(step, Load) else ()
+    return step.operands if isinstance(step, Apply) else (step.offset,) if isinstance(step, Load | Read) else ()
+
+
+def values_used(statements: Sequence[Statement]) -> Iterator[Value]:
+    """The values that these statements, and those nested in them, refer to."""
+    for each in statements:
+        match each:
+            case Fetch():
+                yield each.value
+            case Write():
+                yield from (each.offset, each.value)
+            case Loop() | When():
+                yield from (each.stop, each.counter) if isinstance(each, Loop) else (each.condition,)
+                yield from values_used(each.body)
+                yield from (value for carry in each.carries for value in carry[:3])
 
 
 @functools.cache
@@ -135,15 +241,26 @@ def _short_name(dtype: Any) -> str:
 
 
 def index_type(size: int) -> np.dtype:
-    """The integers that can count so many elements."""
+    """The narrowest of int32 and int64 that can index so many elements."""
     return np.dtype(np.int32 if size < 2**31 else np.int64)
 
 
 @dataclass(frozen=True)
 class KernelProgram:
-    """Takes the `operands` and a grid for each paint; gives a result for each store, then the grids.
+    """Takes the operands and a grid for each paint. Returns an array for each store, the grids, and the outputs.
 
-    Rows for which the `guard` is false may be skipped: they paint nothing, and nobody uses what they store.
+    Attributes:
+        rows: How many rows there are. They may run in any order, or at the same time.
+        operands: The arrays that it reads.
+        steps: The instructions. A value is a position in this list.
+        stores: The results to which each row writes its own values.
+        paints: The grids into which rows combine values.
+        guard: If given, rows for which this is false may be skipped. They paint nothing, and nobody uses what
+            they store.
+        statements: What each row does in order, before it stores and paints.
+        outputs: The results that `Write` statements fill. No two rows may write to one element, and what none
+            writes is undefined. A program that has outputs has no stores or paints.
+        scratch: The working memory of one row. Its contents are undefined when the row starts.
     """
 
     rows: int
@@ -152,14 +269,25 @@ class KernelProgram:
     stores: tuple[Store, ...]
     paints: tuple[Paint, ...]
     guard: Value | None = None
+    statements: tuple[Statement, ...] = ()
+    outputs: tuple[Buffer, ...] = ()
+    scratch: tuple[Buffer, ...] = ()
+
+    def buffer(self, memory: Memory) -> Buffer:
+        return getattr(self, memory.space)[memory.number]
 
     @property
     def results(self) -> list[Buffer]:
-        return [*(store.buffer for store in self.stores), *(paint.buffer for paint in self.paints)]
+        return [*(store.buffer for store in self.stores), *(paint.buffer for paint in self.paints), *self.outputs]
+
+    @property
+    def aliases(self) -> dict[int, int]:
+        """Maps the position of each argument that is updated in place to the position of that result."""
+        return {len(self.operands) + i: len(self.stores) + i for i in range(len(self.paints))}
 
     @property
     def digest(self) -> str:
-        """The same in every process."""
+        """A hash of the program that is the same in every process."""
         return hashlib.sha256(self._text.encode()).hexdigest()[:24]
 
     def __hash__(self) -> int:
@@ -176,9 +304,29 @@ class KernelProgram:
         yield f"for {self.rows} rows of {', '.join(f'in{i}: {each}' for i, each in enumerate(self.operands))}"
         for number, step in enumerate(self.steps):
             yield f"%{number}: {_short_name(step.dtype)} = {step}"
+        for space in ("outputs", "scratch"):
+            yield from (f"{Memory(space, i)}: {each}" for i, each in enumerate(getattr(self, space)))
+        yield from _statement_lines(self.statements)
         if self.guard is not None:
             yield f"only if %{self.guard}"
         for buffer, values in self.stores:
             yield f"store {buffer}: {' '.join(f'%{value}' for value in values)}"
         for buffer, how, offsets, values in self.paints:
             yield f"{how} into {buffer}: {', '.join(f'%{value} at %{at}' for at, value in zip(offsets, values))}"
+
+
+def _statement_lines(statements: Sequence[Statement]) -> Iterator[str]:
+    for each in statements:
+        match each:
+            case Fetch():
+                yield f"fetch %{each.value}"
+            case Write():
+                yield f"{each.memory}[%{each.offset}] = %{each.value}"
+            case Loop() | When():
+                yield from (f"%{carry.variable} = %{carry.initial}" for carry in each.carries)
+                if isinstance(each, Loop):
+                    yield f"{'parallel ' * each.is_parallel}for %{each.counter} in range(%{each.stop}):"
+                else:
+                    yield f"if %{each.condition}:"
+                yield from (f"  {line}" for line in _statement_lines(each.body))
+                yield from (f"  %{carry.variable} {carry.how}= %{carry.update}" for carry in each.carries)

@@ -13,7 +13,8 @@ from jax import lax
 
 import autopm
 from autopm import compat
-from autopm.backend.targets import native
+from autopm.backend.targets import cuda, native
+from autopm.backend.targets.cpu import CpuTarget
 from autopm.backend.targets.llvm import ffi
 from autopm.runtime import fft
 from bench.corpus import _pm
@@ -76,8 +77,8 @@ def test_other_platforms_use_xla_quietly_unless_kernels_are_demanded(platform, p
 def test_a_gpu_on_which_the_trial_kernel_fails_falls_back_with_a_warning(pretend, monkeypatch):
     """A CPU really cannot launch PTX."""
     pretend("cuda")
-    trials, check = [], native.check
-    monkeypatch.setattr(native, "check", lambda device: trials.append(device) or check(device))
+    trials, check = [], cuda.check
+    monkeypatch.setattr(cuda, "check", lambda _, device: trials.append(device) or check(cuda.CudaTarget(), device))
     for transform in (lambda run: run, jax.jit):
         run = autopm.parallelize(paint, cpus(2))
         with pytest.warns(RuntimeWarning, match="a trial kernel failed with .*slower path"):
@@ -87,11 +88,11 @@ def test_a_gpu_on_which_the_trial_kernel_fails_falls_back_with_a_warning(pretend
 
 def test_the_trial_kernel_passes_where_kernels_work_and_notices_a_wrong_result(monkeypatch):
     device = mesh_of(1).devices.flat[0]
-    native.check(device)
-    call = native._call
-    monkeypatch.setattr(native, "_call", lambda *args: [result.at[-1].add(1) for result in call(*args)])
+    cuda.check(CpuTarget(), device)
+    run = CpuTarget.run
+    monkeypatch.setattr(CpuTarget, "run", lambda *args: [result.at[-1].add(1) for result in run(*args)])
     with pytest.raises(ArithmeticError):
-        native.check(device)
+        cuda.check(CpuTarget(), device)
 
 
 def test_an_unknown_version_of_the_c_interface_falls_back(monkeypatch):

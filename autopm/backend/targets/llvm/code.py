@@ -32,6 +32,11 @@ class Vec(NamedTuple):
     def __str__(self) -> str:
         return f"{self.type} {self.name}"
 
+    @classmethod
+    def counting(cls, element: str, lanes: int) -> Vec:
+        """The constant 0, 1, 2, …"""
+        return cls(f"<{', '.join(f'{element} {lane}' for lane in range(lanes))}>", element, lanes)
+
     def constant(self, value: Any) -> Vec:
         """This value in every lane of a vector of the same type."""
         text = f"0x{struct.pack('>d', value).hex()}" if self.element in _SUFFIXES else int(value)

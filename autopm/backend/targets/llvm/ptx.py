@@ -70,7 +70,9 @@ def assembly(program: KernelProgram) -> str:
 def one_row(code: Code, program: KernelProgram, pointers: Sequence[str], row: str) -> None:
     """All that a thread does once it knows its number."""
     with code.when(code.emit(f"icmp ult i64 {row}, {program.rows}")), contextlib.ExitStack() as guarded:
-        body = Body(code, program, pointers, row, 1)
+        scratch = [code.stack(f"[{each.size * each.dtype.itemsize} x i8]") for each in program.scratch]
+        body = Body(code, program, [*pointers, *scratch], row, 1)
+        body.run_statements()
         if program.guard is not None:
             guarded.enter_context(code.when(code.lane(body.value(program.guard)[0])))
         body.store_all()
