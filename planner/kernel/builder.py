@@ -354,7 +354,7 @@ def _renumbered(statements: Sequence[Statement], place: Callable[[Value], Value]
 
 
 def _is_plain(value: Any) -> bool:
-    """Whether a constant stays in the program. A NaN does not, since it could lose its payload in the text."""
+    """Whether a constant stays in the program. A NaN does not, since it could lose its payload there."""
     return bool(np.isinf(value)) or (not np.isnan(value) and (2 * float(value)).is_integer())
 
 

@@ -1,10 +1,12 @@
 """The kernel IR: the program for one *row* of an iteration space, which may be a particle, a cell or a tile.
 
 Values are typed scalars in single assignment. Each is an instruction in the program's `steps`, and refers to
-earlier ones by their numbers. Most instructions are pure, so a target computes them wherever they are first needed.
-What has an order is in the program's `statements`: loops, conditions, and reads and writes of memory that changes.
+earlier ones by their numbers. Most instructions are pure, so a target computes them wherever they are first
+needed. What has an order is in the program's `statements`: loops, conditions, and reads and writes of memory that
+changes.
 
-Programs compare by value and name no tensor, so ops that do the same work have equal programs, and are compiled once.
+Programs compare by value and name no tensor, so ops that do the same work have equal programs, and are compiled
+once.
 """
 
 from __future__ import annotations
@@ -129,7 +131,7 @@ class Variable:
 
 @dataclass(frozen=True)
 class Read:
-    """`memory[offset]`, at the time of the `Fetch` statement that names this value. The offset must be in range."""
+    """`memory[offset]`, at the time of this value's `Fetch` statement. The offset must be in range."""
 
     dtype: Any
     memory: Memory
@@ -164,7 +166,8 @@ class Carry(NamedTuple):
         variable: The `Variable`.
         initial: Its value before the first iteration.
         update: Its value after each iteration or, for a reduction, the term that is combined with it.
-        how: For a reduction, the way to combine, such as "sum". The body of a reduction does not read its variable.
+        how: For a reduction, the way to combine, such as "sum". The body of a reduction does not read its
+            variable.
     """
 
     variable: Value
@@ -261,6 +264,9 @@ class KernelProgram:
         outputs: The results that `Write` statements fill. No two rows may write to one element, and what none
             writes is undefined. A program that has outputs has no stores or paints.
         scratch: The working memory of one row. Its contents are undefined when the row starts.
+        aliases: Pairs of an operand's number and a store's number. A target may write that store over that
+            operand, which has the same shape and is read only by `Column` instructions. A program with aliases has
+            no paints, since a target may evaluate a row a second time to paint it.
     """
 
     rows: int
@@ -272,6 +278,7 @@ class KernelProgram:
     statements: tuple[Statement, ...] = ()
     outputs: tuple[Buffer, ...] = ()
     scratch: tuple[Buffer, ...] = ()
+    aliases: tuple[tuple[int, int], ...] = ()
 
     def buffer(self, memory: Memory) -> Buffer:
         return getattr(self, memory.space)[memory.number]
@@ -281,9 +288,10 @@ class KernelProgram:
         return [*(store.buffer for store in self.stores), *(paint.buffer for paint in self.paints), *self.outputs]
 
     @property
-    def aliases(self) -> dict[int, int]:
+    def in_place(self) -> dict[int, int]:
         """Maps the position of each argument that is updated in place to the position of that result."""
-        return {len(self.operands) + i: len(self.stores) + i for i in range(len(self.paints))}
+        grids = {len(self.operands) + i: len(self.stores) + i for i in range(len(self.paints))}
+        return grids | dict(self.aliases)
 
     @property
     def digest(self) -> str:
@@ -311,6 +319,8 @@ class KernelProgram:
             yield f"only if %{self.guard}"
         for buffer, values in self.stores:
             yield f"store {buffer}: {' '.join(f'%{value}' for value in values)}"
+        for operand, store in self.aliases:
+            yield f"store {store} overwrites in{operand}"
         for buffer, how, offsets, values in self.paints:
             yield f"{how} into {buffer}: {', '.join(f'%{value} at %{at}' for at, value in zip(offsets, values))}"
 

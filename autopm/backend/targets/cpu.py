@@ -15,6 +15,7 @@ from jax.interpreters import mlir
 
 from autopm.backend.targets.llvm import arithmetic, ffi, host, numbers, tiles
 from autopm.backend.targets.llvm.handlers import features, handlers
+from autopm.backend.targets.protocol import result_types
 from planner.kernel.program import KernelProgram
 from planner.kernel.support import KernelSupport
 
@@ -29,8 +30,8 @@ class CpuTarget:
     devices: int = 1
 
     def run(self, program: KernelProgram, arrays: Sequence[Array]) -> list[Array]:
-        results = [jax.ShapeDtypeStruct(buffer.shape, buffer.dtype) for buffer in program.results]
-        call = jax.ffi.ffi_call(self._handler(program), results, input_output_aliases=program.aliases)
+        results = result_types(program, arrays)
+        call = jax.ffi.ffi_call(self._handler(program), results, input_output_aliases=program.in_place)
         return list(call(*arrays))
 
     def _handler(self, program: KernelProgram) -> str:

@@ -14,7 +14,7 @@ from jax import Array
 
 from autopm.backend.targets.cpu import when_compiled
 from autopm.backend.targets.llvm import arithmetic, numbers, ptx
-from autopm.backend.targets.protocol import KernelTarget
+from autopm.backend.targets.protocol import KernelTarget, result_types
 from planner.kernel.builder import KernelBuilder
 from planner.kernel.program import Buffer, KernelProgram, Paint, Store
 from planner.kernel.support import KernelSupport
@@ -28,11 +28,11 @@ _failures: dict[Any, str] = {}
 @dataclass(frozen=True)
 class CudaTarget:
     def run(self, program: KernelProgram, arrays: Sequence[Array]) -> list[Array]:
-        results = [jax.ShapeDtypeStruct(buffer.shape, buffer.dtype) for buffer in program.results]
+        results = result_types(program, arrays)
         with _compiling:
             config = ptx.launch_config(program)
         options: dict[str, Any] = {"custom_call_api_version": 1, "legacy_backend_config": config}
-        return list(jax.ffi.ffi_call(ptx.CALL, results, input_output_aliases=program.aliases, **options)(*arrays))
+        return list(jax.ffi.ffi_call(ptx.CALL, results, input_output_aliases=program.in_place, **options)(*arrays))
 
     def support(self) -> KernelSupport:
         missing = frozenset() if ptx.libdevice() else arithmetic.NEEDING_MATHS

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, Protocol
 
-from jax import Array
+from jax import Array, ShapeDtypeStruct
 
 from planner.kernel.program import KernelProgram
 from planner.kernel.support import KernelSupport
@@ -26,3 +26,12 @@ class GeneratingTarget(KernelTarget, Protocol):
 
     def obstacle(self, device: Any) -> str:
         """Why its kernels cannot run, or an empty string. `device` is `None` if it only compiles for devices."""
+
+
+def result_types(program: KernelProgram, arrays: Sequence[Array]) -> list[ShapeDtypeStruct]:
+    """The result types of a custom call that runs the program.
+
+    XLA copies an aliased operand that comes from a reshape, so such an operand and its result keep their shape.
+    """
+    shapes = {result: arrays[operand].shape for operand, result in program.in_place.items()}
+    return [ShapeDtypeStruct(shapes.get(i, each.shape), each.dtype) for i, each in enumerate(program.results)]

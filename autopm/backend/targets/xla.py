@@ -1,7 +1,7 @@
 """The XLA target: runs a kernel program as a loop of XLA's ops over tiles of rows.
 
-It is the reference for the generated code, and what runs on TPUs and AMD GPUs. Each value is a vector with an entry
-for each row of the tile, or a scalar.
+It is the reference for the generated code, and what runs on TPUs and AMD GPUs. Each value is a vector with an
+entry for each row of the tile, or a scalar.
 """
 
 from __future__ import annotations
@@ -57,7 +57,8 @@ class XlaTarget:
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def run(program: KernelProgram, tile: int, *arrays: Array) -> list[Array]:
-    operands, grids = arrays[: len(program.operands)], list(arrays[len(program.operands) :])
+    operands = [array.reshape(buffer.shape) for array, buffer in zip(arrays, program.operands)]
+    grids = [grid.ravel() for grid in arrays[len(operands) :]]
     index, tiles = index_type(program.rows).type, ceil_div(program.rows, tile)
 
     def step(number: Array, state: list[list[Array]]) -> list[list[Array]]:

@@ -220,7 +220,7 @@ class Body(RowMemory):
                 self._computed(value)
 
     def _start_carries(self, carries: Sequence[Carry], are_partial: bool = False) -> dict[Carry, Number]:
-        """Gives each carry a stack slot that holds its initial value. A `Vec`'s name is then the slot's address."""
+        """Stores each carry's initial value on the stack. The names of the `Vec`s returned are the addresses."""
         slots = {}
         for carry in carries:
             start = self._computed(carry.initial)

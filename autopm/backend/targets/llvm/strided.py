@@ -113,7 +113,7 @@ def _all(lanes: int) -> Vec:
 
 
 class Offset(NamedTuple):
-    """`sum(invariant) + (scale * counter + shift) // divisor`, where the loop does not change the invariant values."""
+    """`sum(invariant) + (scale * counter + shift) // divisor`, where the invariant values are loop constants."""
 
     invariant: tuple[Value, ...] = ()
     scale: int = 0
@@ -122,7 +122,7 @@ class Offset(NamedTuple):
 
 
 class VectorLoop(NamedTuple):
-    """A parallel loop whose lanes are the iterations from `first` on. `invariant` has the values made before it."""
+    """A parallel loop whose lanes are the iterations from `first` on. `invariant` has the earlier values."""
 
     code: Code
     program: KernelProgram
@@ -132,7 +132,7 @@ class VectorLoop(NamedTuple):
     invariant: Container[Value]
 
     def decompose(self, value: Value) -> Offset | None:
-        """The offset as a function of the counter, if its lanes are close together, at distances that never vary."""
+        """The offset as a function of the counter, if its lanes are close together, at fixed distances."""
         found = self._decomposed(value)
         if found is None or not 0 < found.scale <= MAX_STRIDE * found.divisor:
             return None
