@@ -4,7 +4,7 @@ from autopm.api.annotations import shard_op, shard_tensor
 from autopm.api.layouts import Layout
 from autopm.api.operators import Operator
 from autopm.api.parallel import parallelize
-from autopm.api.plans import Plan, load_plan
+from autopm.api.plans import Plan, load_plan, plan_from_json
 from autopm.api.profiling import Profile
 from autopm.api.ranking import rank_meshes
 from autopm.api.validation import validate
@@ -39,6 +39,7 @@ __all__ = [
     "cluster_mesh",
     "load_plan",
     "parallelize",
+    "plan_from_json",
     "rank_meshes",
     "shard_op",
     "shard_tensor",

@@ -1,7 +1,11 @@
-"""Pytrees whose leaves need not be arrays. Others, such as functions and strings, are part of the structure."""
+"""Pytrees whose leaves need not be arrays.
+
+Other leaves, such as functions and strings, are part of the structure.
+"""
 
 from __future__ import annotations
 
+import pickle
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -9,7 +13,12 @@ import jax
 
 
 class MixedTree(NamedTuple):
-    """It acts as a `PyTreeDef` of the arrays alone. `fixed` has the place, type and value of each other leaf."""
+    """The structure of a pytree with static leaves. It acts as a `PyTreeDef` whose only leaves are the arrays.
+
+    Attributes:
+        whole: JAX's `PyTreeDef`, in which the static leaves count as leaves.
+        fixed: The position, type and value of each static leaf.
+    """
 
     whole: Any
     fixed: tuple[tuple[int, type, Any], ...]
@@ -36,7 +45,7 @@ class MixedTree(NamedTuple):
 
 
 def flatten(value: Any) -> tuple[list[Any], Any]:
-    """The arrays and numbers, and a `PyTreeDef` if there is nothing else."""
+    """Returns the arrays and numbers in `value`, and its structure: a `MixedTree` if it has any other leaves."""
     leaves, tree = jax.tree.flatten(value)
     flags = list(map(is_array, leaves))
     if all(flags):
@@ -46,7 +55,7 @@ def flatten(value: Any) -> tuple[list[Any], Any]:
 
 
 def static_values(tree: Any) -> tuple[Any, ...]:
-    """The leaves of a `flatten`ed tree that are no arrays, and the auxiliary data of its nodes."""
+    """Returns the static leaves of a structure from `flatten`, and the auxiliary data of its nodes."""
     found = [value for *_, value in tree.fixed] if isinstance(tree, MixedTree) else []
     if (whole := tree.whole if isinstance(tree, MixedTree) else tree).num_nodes > whole.num_leaves:
         whole.walk(lambda _, data: found.append(data), lambda leaf: leaf, range(whole.num_leaves))
@@ -54,14 +63,17 @@ def static_values(tree: Any) -> tuple[Any, ...]:
 
 
 def is_array(leaf: Any) -> bool:
-    """Whatever has a shape and a dtype counts, so that an array which JAX cannot take is refused, not static."""
+    """Returns whether a leaf is a number or has a shape and a dtype.
+
+    This includes arrays that JAX cannot take, so that they raise an error instead of being treated as static.
+    """
     return isinstance(leaf, int | float | complex) or (
         hasattr(leaf, "shape") and hasattr(leaf, "dtype") and not isinstance(leaf, type)
     )
 
 
 def leaf_names(stem: str, tree: Any) -> list[str]:
-    """Of the arrays, by their paths."""
+    """Returns a name for each array of a structure: `stem`, followed by the array's path."""
     marks = [object() for _ in range(tree.num_leaves)]
     paths = {id(leaf): path for path, leaf in jax.tree.leaves_with_path(rebuilt(tree, marks))}
     names = [stem + jax.tree_util.keystr(paths[id(mark)]) for mark in marks if id(mark) in paths]
@@ -69,8 +81,28 @@ def leaf_names(stem: str, tree: Any) -> list[str]:
 
 
 def rebuilt(tree: Any, leaves: Sequence[Any]) -> Any:
-    """Some pytrees convert their leaves to arrays, and so cannot hold anything else: those stay flat."""
+    """Unflattens leaves that are not arrays. Returns a flat list if the pytree's class accepts only arrays."""
     try:
         return tree.unflatten(leaves)
     except Exception:
         return list(leaves)
+
+
+def skeleton(tree: Any) -> Any:
+    """Returns a value of this structure, with 0 in place of each array, to pickle instead of the structure.
+
+    The pickle of a `PyTreeDef` would name private modules of JAX. The value is a flat list if the pytree's class
+    accepts only arrays, or if it cannot be pickled, as a class that is defined inside a function cannot.
+    """
+    zeros = [0] * tree.num_leaves
+    try:
+        tree.unflatten([object() for _ in zeros])
+        pickle.dumps(value := tree.unflatten(zeros))
+    except Exception:
+        return zeros
+    return value
+
+
+def from_skeleton(value: Any) -> Any:
+    """Returns the structure that `skeleton` was given."""
+    return flatten(value)[1]

@@ -1,10 +1,10 @@
-"""A plan in Graphviz's DOT language."""
+"""Writes a plan in Graphviz's DOT language."""
 
 from __future__ import annotations
 
 from collections import defaultdict
 
-from planner.report.network import folded, loop_title
+from planner.report.network import grouped, loop_title
 from planner.report.palette import GREY, layout_name, stroke_width, swatches
 from planner.report.records import PlanRecord
 from planner.report.summary import headline
@@ -12,20 +12,22 @@ from planner.words import clipped, in_bytes, printable
 
 
 def to_dot(plan: PlanRecord, by_line: bool = True) -> str:
-    """A node for each source line, or else for each op; loops and branches are clusters."""
-    graph = folded(plan, by_line)
+    """Returns a graph with a node for each source line, or for each op. Loops and branches are clusters."""
+    graph = grouped(plan, by_line)
     colours = {name: swatch.colour for name, swatch in swatches(graph.tensors).items()}
     members: dict[int | None, list[str]] = defaultdict(list)
-    for number, fold in enumerate(graph.folds):
-        tensor = fold.tensor
+    for number, group in enumerate(graph.groups):
+        tensor = group.tensor
         lines = [
-            fold.label,
-            clipped(", ".join(fold.names), 40),
+            group.label,
+            clipped(", ".join(group.names), 40),
             f"{tensor.type} {tensor.layout}" if tensor else "",
         ]
-        lines += [f"moves {in_bytes(fold.moved_bytes)}"] if fold.moved_bytes else []
-        look = f'fillcolor="{colours.get(layout_name(tensor), GREY)}", penwidth={2.5 if fold.moved_bytes else 0.5}'
-        members[fold.loop].append(f"n{number} [label={_quoted(*lines)}, {look}];")
+        lines += [f"moves {in_bytes(group.moved_bytes)}"] if group.moved_bytes else []
+        look = (
+            f'fillcolor="{colours.get(layout_name(tensor), GREY)}", penwidth={2.5 if group.moved_bytes else 0.5}'
+        )
+        members[group.loop].append(f"n{number} [label={_quoted(*lines)}, {look}];")
     for number, (op, outer) in reversed(graph.loops.items()):
         heading = f"label={_quoted(loop_title(op, graph))}; style=dashed;"
         members[outer] += [f"subgraph cluster_{number} {{", *_indented([heading, *members[number]]), "}"]
@@ -47,6 +49,6 @@ def _indented(lines: list[str]) -> list[str]:
 
 
 def _quoted(*lines: str) -> str:
-    """Inside quotes Graphviz still reads backslashes and character entities."""
+    """Quotes a label. Backslashes and ampersands are escaped too, since Graphviz interprets them inside quotes."""
     safe = (clipped(printable(line), 300) for line in lines if line)
     return '"' + "\\n".join(s.replace("\\", "\\\\").replace('"', '\\"').replace("&", "&amp;") for s in safe) + '"'

@@ -1,4 +1,4 @@
-"""A plan as a graph: op by op, and folded by source line and loop."""
+"""A plan as a graph: either with a node for each op, or with the ops grouped by source line and loop."""
 
 from __future__ import annotations
 
@@ -13,9 +13,11 @@ from planner.words import counted
 
 
 def network(plan: PlanRecord) -> nx.MultiDiGraph:
-    """Nodes are ops by id, and arguments, constants and results by name; edges are tensors by id.
+    """Returns the plan's dataflow graph.
 
-    It has no cycles: data flows through the bodies of a loop, branch or region and then into its op.
+    An op's node is its id, and the node of an argument, constant or result is its name. An edge is a tensor, keyed
+    by its id. There are no cycles, because data flows through the body of a loop, branch or kernel and then into
+    the op that owns the body.
     """
     graph: nx.MultiDiGraph = nx.MultiDiGraph(name=plan.name, mesh=plan.mesh)
     producers: dict[int, Hashable] = {}
@@ -46,21 +48,29 @@ def network(plan: PlanRecord) -> nx.MultiDiGraph:
 
 
 @dataclass
-class Fold:
-    """The ops of one source line inside one loop or branch, or else an argument, constant or result."""
+class Group:
+    """One box of a drawing: the ops of one source line in one loop or branch, or an argument, constant or result.
+
+    Attributes:
+        label: The source line, or the array's name.
+        loop: The id of the innermost loop or branch around it, or `None` at the top level.
+        ops: Its ops.
+        tensors: The arrays that it stores.
+        fused: The arrays that it computes inside a kernel, which are never stored.
+    """
 
     label: str
     loop: int | None
     ops: list[OpRecord] = field(default_factory=list)
     tensors: list[TensorRecord] = field(default_factory=list)
-    tiled: list[TensorRecord] = field(default_factory=list)  # those inside a particle region, never stored
+    fused: list[TensorRecord] = field(default_factory=list)
 
     @property
     def tensor(self) -> TensorRecord | None:
-        """The largest that it stores, and of those the last."""
-        stored = not self.tiled or any(tensor.layout.splits for tensor in self.tensors)
+        """The array to show for the group: the largest that it stores, and among equals the last."""
+        stored = not self.fused or any(tensor.layout.splits for tensor in self.tensors)
         return max(
-            reversed(self.tensors if stored else self.tiled),
+            reversed(self.tensors if stored else self.fused),
             key=lambda each: each.local_bytes.bit_length(),
             default=None,
         )
@@ -71,60 +81,70 @@ class Fold:
 
     @property
     def names(self) -> list[str]:
-        """Of its ops, those that communicate first."""
-        telling = (op for op in self.ops if op.collectives or op.halo is not None)
-        return list(dict.fromkeys(op.serves for op in (*telling, *reversed(self.ops))))
+        """The names of its ops, starting with those that communicate."""
+        communicating = (op for op in self.ops if op.collectives or op.halo is not None)
+        return list(dict.fromkeys(op.serves for op in (*communicating, *reversed(self.ops))))
 
 
 @dataclass
-class Folded:
-    """`edges` has the bytes that a device passes from one fold to another; `loops` has branches too."""
+class GroupedPlan:
+    """A plan as it is drawn.
 
-    folds: list[Fold]
+    Attributes:
+        groups: The boxes, in running order.
+        edges: The bytes that a device passes from one group to another, by the positions of the two groups.
+        loops: By id, the op of each loop or branch, and the id of the loop or branch around it.
+        trips: By the same id, how many times the body runs in one call.
+    """
+
+    groups: list[Group]
     edges: dict[tuple[int, int], int]
     loops: dict[int, tuple[OpRecord, int | None]]
     trips: dict[int | None, int]
 
     @property
     def tensors(self) -> list[TensorRecord]:
-        """Those that are stored, and those that folds show."""
-        return [tensor for fold in self.folds for tensor in (*fold.tensors, fold.tensor) if tensor]
+        """Every array that is stored, or that a group shows."""
+        return [tensor for group in self.groups for tensor in (*group.tensors, group.tensor) if tensor]
 
 
-def loop_title(op: OpRecord, graph: Folded) -> str:
+def loop_title(op: OpRecord, graph: GroupedPlan) -> str:
     trips = graph.trips.get(op.id)
     count = "" if trips is None or op.kind == "cond" else f", {counted(trips, 'trip')} a call"
     return f"{op.type} at {op.source}{count}" + " (assumed)" * (op.kind == "while")
 
 
-def folded(plan: PlanRecord, by_line: bool = True) -> Folded:
-    """Unless `by_line`, each op is a fold of its own."""
+def grouped(plan: PlanRecord, by_line: bool = True) -> GroupedPlan:
+    """Groups the ops by source line and loop. If `by_line` is false, each op is a group of its own."""
     graph = network(plan)
     places: dict[Hashable, int] = {}
     numbers: dict[Hashable, int] = {}
-    result = Folded([], {}, {}, {op.parent: op.trips for op in plan.ops})
-    # A particle region is how autopm runs its lines, not a loop of the user's.
+    result = GroupedPlan([], {}, {}, {op.parent: op.trips for op in plan.ops})
+    # The user's loop or branch around each op. Kernel launches do not count, since the user did not write them.
     enclosing: dict[int | None, int | None] = {None: None}
-    passed: Counter[int | None] = Counter()  # a line that runs before a loop and after it is two folds
+    # Counting the loops that have gone by gives a line two groups if it runs both before and after a loop.
+    loops_before: Counter[int | None] = Counter()
+    in_kernel: set[int] = set()
     for node, facts in graph.nodes(data=True):
         if (op := facts.get("op")) is None:
-            key, fold = node, Fold(node, None, tensors=[facts["tensor"]])
+            key, group = node, Group(node, None, tensors=[facts["tensor"]])
         else:
             loop = enclosing[op.parent]
-            if op.bodies and op.kind != "region":
+            if op.bodies and not op.is_launch:
                 result.loops[op.id], loop = (op, loop), op.id
-                passed[enclosing[op.parent]] += 1
+                loops_before[enclosing[op.parent]] += 1
             enclosing[op.id] = loop
-            key, fold = (loop, passed[loop], op.source if by_line else op.id), Fold(str(op.source), loop)
+            key, group = (loop, loops_before[loop], op.source if by_line else op.id), Group(str(op.source), loop)
         if key not in places:
-            places[key] = len(result.folds)
-            result.folds.append(fold)
+            places[key] = len(result.groups)
+            result.groups.append(group)
         numbers[node] = places[key]
         if op:
-            fold = result.folds[places[key]]
-            fold.ops.append(op)
-            is_tiled = op.parent is not None and plan.ops[op.parent].kind == "region"
-            (fold.tiled if is_tiled else fold.tensors).extend(op.outputs)
+            group = result.groups[places[key]]
+            group.ops.append(op)
+            if op.parent is not None and (op.parent in in_kernel or plan.ops[op.parent].is_launch):
+                in_kernel.add(op.id)
+            (group.fused if op.id in in_kernel else group.tensors).extend(op.outputs)
     crossing = {(numbers[a], numbers[b], key): size for a, b, key, size in graph.edges(keys=True, data="bytes")}
     edges: Counter[tuple[int, int]] = Counter()
     for (a, b, _), size in crossing.items():

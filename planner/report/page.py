@@ -1,4 +1,7 @@
-"""A plan as one web page that loads nothing. Source lines run down it, and arcs carry the arrays between them."""
+"""Writes a plan as a self-contained web page.
+
+Source lines run down the page, and arcs show the arrays between them.
+"""
 
 from __future__ import annotations
 
@@ -8,13 +11,14 @@ from importlib import resources
 from string import Template
 
 from planner.report import summary
-from planner.report.network import Fold, Folded, folded, loop_title
+from planner.report.network import Group, GroupedPlan, grouped, loop_title
 from planner.report.palette import GREY, Swatch, layout_name, stroke_width, swatches
 from planner.report.pictures import drawing
 from planner.report.records import PlanRecord
 from planner.words import clipped, counted, in_bytes, printable
 
-# In pixels: the margin for arcs, a row's width, its height with and without split arrays, and a loop's inset.
+# In pixels: the margin for arcs, the width of a row, its height with and without a sharded array, the gap between
+# rows, and the indentation of a loop.
 ARCS, ROW, TALL, SHORT, GAP, INSET = 190, 560, 46, 24, 6, 10
 
 
@@ -23,8 +27,8 @@ def _text(value: object, width: int = 10_000) -> str:
 
 
 def fragment(plan: PlanRecord) -> str:
-    """The summary for a notebook: no scripts and no style sheet."""
-    steps = "".join(_row(step.cells(), "td") for step in summary.steps_of(plan))
+    """Returns the summary as HTML for a notebook, without scripts or a style sheet."""
+    steps = "".join(_row(step.cells(), "td") for step in summary.rows_of(plan))
     return (
         f"<div><p><b>{_text(summary.headline(plan))}</b></p>{_steps_table(steps)}"
         f"<p>{_text(' '.join(summary.remarks(plan)))}</p>{_findings(plan)}</div>"
@@ -47,10 +51,10 @@ def _findings(plan: PlanRecord) -> str:
 
 
 def to_html(plan: PlanRecord) -> str:
-    graph, steps = folded(plan), summary.steps_of(plan)
+    graph, steps = grouped(plan), summary.rows_of(plan)
     colours = swatches(graph.tensors)
-    groups = [(fold.label, fold.ops, fold.tensors[:1] if not fold.ops else []) for fold in graph.folds]
-    groups += [(f"{step.ops[0].source} {step.ops[0].serves}", step.ops, []) for step in steps]
+    panels = [(group.label, group.ops, group.tensors[:1] if not group.ops else []) for group in graph.groups]
+    panels += [(f"{step.ops[0].source} {step.ops[0].serves}", step.ops, []) for step in steps]
     data = {
         "ops": [
             [
@@ -62,11 +66,11 @@ def to_html(plan: PlanRecord) -> str:
         ],
         "groups": [
             [printable(title), [op.id for op in ops], "".join(f"{t}\nwhy: {printable(t.why)}" for t in tensors)]
-            for title, ops, tensors in groups
+            for title, ops, tensors in panels
         ],
     }
     rows = (
-        _row(s.cells(), "td", f' tabindex="0" data-group="{i}"') for i, s in enumerate(steps, len(graph.folds))
+        _row(s.cells(), "td", f' tabindex="0" data-group="{i}"') for i, s in enumerate(steps, len(graph.groups))
     )
     template = Template(resources.files(__package__).joinpath("page.html").read_text("utf-8"))
     return template.substitute(
@@ -87,6 +91,7 @@ def to_html(plan: PlanRecord) -> str:
 
 
 def _card(number: int, name: str, swatch: Swatch) -> str:
+    """Returns the figure that illustrates one layout."""
     layout = swatch.example.layout
     shape, labels = drawing(layout, swatch.colour)
     copies = f", {layout.replicas:,} copies" if layout.replicas > 1 else ""
@@ -98,19 +103,22 @@ def _card(number: int, name: str, swatch: Swatch) -> str:
 
 
 class _Chart:
-    def __init__(self, graph: Folded, colours: dict[str, Swatch]) -> None:
+    """Lays out the graph as SVG, one row at a time from the top."""
+
+    def __init__(self, graph: GroupedPlan, colours: dict[str, Swatch]) -> None:
         self.graph, self.colours = graph, colours
         self.pictures = {name: number for number, name in enumerate(colours)}
         self.boxes: list[str] = []
         self.rows: list[str] = []
         self.anchors: list[tuple[int, int]] = []
-        self.open: list[tuple[int, int]] = []  # the loops around the current row, and where each began
+        # The id and the top edge of each loop around the current row.
+        self.open: list[tuple[int, int]] = []
         self.y = GAP
 
     def svg(self) -> str:
-        for number, fold in enumerate(self.graph.folds):
-            self.enter(fold.loop)
-            self.row(number, fold)
+        for number, group in enumerate(self.graph.groups):
+            self.enter(group.loop)
+            self.row(number, group)
         self.enter(None)
         largest = max(self.graph.edges.values(), default=0)
         arcs = [
@@ -120,6 +128,7 @@ class _Chart:
         return f'<svg id="graph" viewBox="0 0 {ARCS + ROW + INSET} {self.y}">{inside}</svg>'
 
     def enter(self, loop: int | None) -> None:
+        """Closes and opens the boxes of loops, so that the next row is drawn inside `loop`."""
         wanted: list[int] = []
         while loop is not None:
             wanted.insert(0, loop)
@@ -138,32 +147,33 @@ class _Chart:
             self.y += SHORT
 
     def span(self) -> tuple[int, int]:
+        """Returns the left edge and the width of a row at the current depth."""
         inset = INSET * min(len(self.open), 8)
         return ARCS + inset, ROW - 2 * inset
 
-    def row(self, number: int, fold: Fold) -> None:
-        tensor, (x, width) = fold.tensor, self.span()
+    def row(self, number: int, group: Group) -> None:
+        tensor, (x, width) = group.tensor, self.span()
         name = layout_name(tensor)
-        replicates = any(op.replicates for op in fold.ops)
-        tall = tensor is not None and bool(tensor.layout.splits or fold.moved_bytes or replicates)
+        replicates = any(op.replicates for op in group.ops)
+        tall = tensor is not None and bool(tensor.layout.splits or group.moved_bytes or replicates)
         height, colour = TALL if tall else SHORT, self.colours[name].colour if name in self.colours else GREY
         parts = [f'<rect width="{width}" height="{height}" rx="5" fill="{colour}"/>']
         left = 62 if tall else 8
-        room = max(8, (width - left) // 7 - min(len(fold.label), 30) - 18)  # in letters
+        room = max(8, (width - left) // 7 - min(len(group.label), 30) - 18)  # In characters.
         parts.append(
-            f'<text x="{left}" y="{18 if tall else 16}"><tspan class="place">{_text(fold.label, 30)}</tspan>'
-            f'<tspan dx="8">{_text(", ".join(fold.names), room)}</tspan></text>'
+            f'<text x="{left}" y="{18 if tall else 16}"><tspan class="place">{_text(group.label, 30)}</tspan>'
+            f'<tspan dx="8">{_text(", ".join(group.names), room)}</tspan></text>'
         )
         if tall and tensor:
             parts.append(f'<use href="#layout{self.pictures[name]}" transform="translate(-10 -2) scale(.35)"/>')
             parts.append(
                 f'<text x="{left}" y="36" class="type">{_text(f"{tensor.type} {tensor.layout}", 62)}</text>'
             )
-        if fold.moved_bytes or replicates:
-            label = "replicates" if replicates else f"moves {in_bytes(fold.moved_bytes)}"
+        if group.moved_bytes or replicates:
+            label = "replicates" if replicates else f"moves {in_bytes(group.moved_bytes)}"
             parts.append(f'<text x="{width - 8}" y="18" text-anchor="end" class="place">{label}</text>')
         self.rows.append(
-            f'<g class="fold{" moving" * bool(fold.moved_bytes)}" tabindex="0" data-group="{number}" '
+            f'<g class="fold{" moving" * bool(group.moved_bytes)}" tabindex="0" data-group="{number}" '
             f'transform="translate({x} {self.y})">{"".join(parts)}</g>'
         )
         self.anchors.append((x, self.y + height // 2))
@@ -171,10 +181,11 @@ class _Chart:
 
     def arc(self, a: int, b: int, size: int, largest: int) -> str:
         (x0, y0), (x1, y1) = self.anchors[a], self.anchors[b]
-        y0, y1 = y0 + 5, y1 - 5  # out below the middle and in above it, so that heads and tails stay apart
+        # Arcs leave below the middle of a row and arrive above it, so that arrowheads and tails stay apart.
+        y0, y1 = y0 + 5, y1 - 5
         bulge = round(ARCS - 1.3 * ARCS * abs(y1 - y0) / (abs(y1 - y0) + 260) - 8)
         weight = stroke_width(size, largest)
-        title = f"{self.graph.folds[a].label} to {self.graph.folds[b].label}: {in_bytes(size)} a device"
+        title = f"{self.graph.groups[a].label} to {self.graph.groups[b].label}: {in_bytes(size)} a device"
         return (
             f'<g class="edge{" light" * (weight < 1)}" data-ends="{a} {b}"><title>{_text(title)}</title>'
             f'<path d="M{x0} {y0}C{bulge} {y0} {bulge} {y1} {x1 - 7} {y1}" stroke-width="{weight}"/>'

@@ -1,4 +1,4 @@
-"""One colour for each way of cutting arrays, the same in Graphviz and on the web page."""
+"""Assigns a colour to each kind of layout, the same in Graphviz and on the web page."""
 
 from __future__ import annotations
 
@@ -27,19 +27,24 @@ COLOURS = (
 
 
 class Swatch(NamedTuple):
+    """The colour of one kind of layout, and a tensor that has such a layout."""
+
     colour: str
     example: TensorRecord
 
 
 def layout_name(tensor: TensorRecord | None) -> str:
-    """Whole dimensions at the end do not make another way of cutting."""
+    """Returns a name that layouts share if they differ only in trailing dimensions that are not sharded."""
     if not tensor or not tensor.layout.splits:
         return WHOLE
     return re.sub(r"(, -1)*\]$", ", ...]", str(tensor.layout.settled))
 
 
 def swatches(tensors: Iterable[TensorRecord]) -> dict[str, Swatch]:
-    """By layout, in order of first use, each with the array that fills most of the program."""
+    """Returns a swatch for each layout name, in order of first use.
+
+    Its example is a tensor of the layout that accounts for the most elements in the program.
+    """
     alike: dict[Layout, list[TensorRecord]] = defaultdict(list)
     for tensor in tensors:
         alike[tensor.layout].append(tensor)

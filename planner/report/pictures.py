@@ -1,4 +1,4 @@
-"""A decomposition as an SVG drawing: a bar, a sheet or a box, with the cuts and device 0's block."""
+"""Draws a layout in SVG as a bar, a sheet or a box, with the boundaries of the blocks and device 0's block."""
 
 from __future__ import annotations
 
@@ -10,12 +10,19 @@ from planner.sharding.layout import Layout
 from planner.words import clipped, printable
 
 MAX_CUTS = 32
-# On the page, the corner where all indices are 0, and where each of three edges leads from it.
+# The position on the page of the corner where all indices are 0, and the three edges that start there.
 ORIGIN, DIRECTIONS = (62, 44), ((0, 84), (84, 0), (36, -28))
 
 
 class Edge(NamedTuple):
-    """A dimension, or a factor of one, that is cut into `parts`, of which each takes this `share`."""
+    """One edge of the drawing, which stands for a dimension or for a factor of one.
+
+    Attributes:
+        size: Its length, in elements.
+        parts: The number of blocks that it is cut into.
+        share: The fraction of the length that one block takes.
+        axes: The names of the mesh axes that shard it.
+    """
 
     size: int
     parts: int = 1
@@ -24,7 +31,7 @@ class Edge(NamedTuple):
 
 
 def edges_of(layout: Layout) -> list[Edge]:
-    """At most three, and first of all those that are cut."""
+    """Returns the edges to draw. There are at most three, and sharded dimensions are preferred."""
     mesh, edges = layout.mesh, []
     for dim, size in enumerate(layout.shape):
         if layout.is_blocked(dim):
@@ -32,7 +39,8 @@ def edges_of(layout: Layout) -> list[Edge]:
         else:
             pieces = []
             for factor in layout.factors[dim]:
-                if pieces and not factor.axes:  # a whole digit only makes the blocks of the one above it longer
+                # An unsharded factor only lengthens the blocks of the factor before it.
+                if pieces and not factor.axes:
                     extent, axes, block = pieces.pop()
                     pieces.append((extent * factor.size, axes, block * factor.size))
                 else:
@@ -46,7 +54,7 @@ def edges_of(layout: Layout) -> list[Edge]:
 
 
 def drawing(layout: Layout, colour: str) -> tuple[str, str]:
-    """The shape and its labels, as SVG elements that fill 230 by 150 units."""
+    """Returns the SVG elements of the shape and of its labels, for a view box of 230 by 150."""
     edges = edges_of(layout) or [Edge(1)]
     reach = (1.0, 1.0 if len(edges) > 1 else 0.25, 1.0 if len(edges) > 2 else 0.0)
     cuts = [*edges, Edge(1), Edge(1)][:3]
@@ -84,5 +92,6 @@ def drawing(layout: Layout, colour: str) -> tuple[str, str]:
 
 
 def _cuts(edge: Edge) -> list[float]:
+    """Returns the positions of the block boundaries along an edge, thinned out to at most `MAX_CUTS`."""
     every = -(-edge.parts // MAX_CUTS)
     return [i * edge.share for i in range(every, edge.parts, every) if i * edge.share < 1]

@@ -1,7 +1,9 @@
-"""Where each layout came from.
+"""Explains where each tensor's layout came from.
 
-The solver weighs all layouts at once, so a reason is found afterwards: ops that move nothing tie
-their tensors' layouts together, and among tied tensors the nearest of the strongest demands explains them.
+The solver chooses all layouts at once, so it has no reason to give for any one of them, and reasons are worked out
+afterwards. An op that moves no data *ties* the layouts of its tensors together. Some ops *demand* a layout, as an
+annotation or an FFT does. Each tensor is explained by the strongest demand on any tensor that it is tied to, and
+among equally strong demands by the nearest.
 """
 
 from __future__ import annotations
@@ -17,11 +19,13 @@ from planner.kernel.launch import Launch
 from planner.lower.particles.strays import ROUTE, StrayExchange, StrayRoute
 from planner.sharding.scale import Scale
 
+# The kinds of demand, the strongest first.
 ANNOTATION, DEMAND, ALIGNMENT, BOUNDARY, CHOICE = range(5)
 SMALL = "it is small, so every device holds all of it"
 
 
 def reasons(graph: Graph, scale: Scale, arguments: Sequence[str], results: Sequence[str]) -> dict[Tensor, str]:
+    """Returns the reason for the layout of every tensor in `graph`, given the names of its inputs and results."""
     steps = list(dict.fromkeys(op for op, _ in graph.walk()))
     tied: dict[Tensor, list[Tensor]] = defaultdict(list)
     seeds: dict[int, dict[Tensor, str]] = defaultdict(dict)
@@ -47,7 +51,7 @@ def reasons(graph: Graph, scale: Scale, arguments: Sequence[str], results: Seque
                     found[other] = found[tensor]
                     queue.append(other)
     for op in reversed(steps):
-        if isinstance(op, ops.Reshard) and op.inputs[0] not in found and op.inputs[0].layout.axes:
+        if is_reshard(op) and op.inputs[0] not in found and op.inputs[0].layout.axes:
             found[op.inputs[0]] = f"a stop on the way to layout {op.output.layout}"
     usual = "the cheapest layout that the planner found"
     found |= {
@@ -59,12 +63,25 @@ def reasons(graph: Graph, scale: Scale, arguments: Sequence[str], results: Seque
     return {t: found.get(t) or (SMALL if _small(scale, t) else usual) for t in graph.tensors()}
 
 
+def is_reshard(op: Op) -> bool:
+    """Returns whether the planner added the op only to give one tensor another layout, whatever its class."""
+    if (
+        not op.is_auxiliary
+        or op.bodies
+        or isinstance(op, ops.HaloExchange)
+        or not len(op.inputs) == len(op.outputs) == 1
+    ):
+        return False
+    return op.inputs[0].shape == op.output.shape and op.inputs[0].layout != op.output.layout
+
+
 def _small(scale: Scale, *tensors: Tensor) -> bool:
     return any(scale.is_small(tensor.size) for tensor in tensors)
 
 
 def _ties(op: Op) -> Iterable[tuple[Tensor, Tensor]]:
-    if isinstance(op, ops.Reshard | Launch | StrayRoute):
+    """Returns the pairs of tensors whose layouts the op keeps aligned."""
+    if is_reshard(op) or isinstance(op, Launch | StrayRoute):
         return ()
     if isinstance(op, StrayExchange):
         return zip(op.inputs[ROUTE:], op.outputs)
@@ -82,6 +99,7 @@ def _ties(op: Op) -> Iterable[tuple[Tensor, Tensor]]:
 
 
 def _demands(op: Op) -> Iterator[tuple[int, Sequence[Tensor], str]]:
+    """Yields the op's demands. Each has a strength, the tensors that it applies to, and the reason in words."""
     tensors = (*op.inputs, *op.outputs)
     if op.bodies or isinstance(op, ops.Constant | ops.Barrier | StrayRoute | StrayExchange):
         return
@@ -95,7 +113,7 @@ def _demands(op: Op) -> Iterator[tuple[int, Sequence[Tensor], str]]:
         yield (CHOICE if op.can_split else DEMAND), tensors, f"{op.name} at {op.source} runs on whole operands"
     elif op.implementation == "routed":
         yield ALIGNMENT, tensors, f"{op.name} at {op.source} works near each device's block of the grid"
-    elif not isinstance(op, ops.Reshard):
+    elif not is_reshard(op):
         yield CHOICE, op.outputs, f"the cheapest layout for {op.name} at {op.source}"
     elif op.inputs[0].layout.partial:
         yield CHOICE, op.outputs, f"it combines the devices' partial results of {op.source}"

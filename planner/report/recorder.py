@@ -1,4 +1,4 @@
-"""From a rewritten graph to the records of a plan."""
+"""Describes a lowered graph as the records of a plan."""
 
 from __future__ import annotations
 
@@ -8,14 +8,15 @@ import itertools
 import ntpath
 from collections.abc import Callable, Sequence
 
+from planner.comm.halo import Halo
 from planner.ir import ops
 from planner.ir.findings import Alive, Finding
 from planner.ir.graph import Graph, Op
 from planner.ir.tensor import Source, Tensor
 from planner.kernel.launch import Launch
 from planner.lower.particles.strays import StrayExchange
-from planner.report.reasons import reasons
-from planner.report.records import Body, OpRecord, PlanRecord, Port, TensorRecord
+from planner.report.reasons import is_reshard, reasons
+from planner.report.records import Body, OpRecord, PlanRecord, Port, Seconds, TensorRecord
 from planner.sharding.layout import Layout
 from planner.sharding.mesh import ProcessMesh
 from planner.sharding.scale import Scale
@@ -32,9 +33,16 @@ def record(
     peak_bytes: int,
     alive: Sequence[Alive],
     cost: float,
+    savings: str,
+    seconds: Seconds | None,
     as_layout: Callable[[Layout], Layout],
 ) -> PlanRecord:
-    """The graph's inputs beyond the named `arguments` are constants. Layouts pass through `as_layout`."""
+    """Returns the record of a lowered graph.
+
+    `arguments` and `results` are the names of the flat arrays. Any further inputs of the graph are constants.
+    `as_layout` converts each layout to the class that users see. The other parameters become the attributes of the
+    same names.
+    """
     inputs = [*arguments, *(f"constant {i}" for i in range(len(graph.inputs) - len(arguments)))]
     recorder = _Recorder(graph, mesh, scale, reasons(graph, scale, inputs, results), as_layout)
     ports = tuple(map(Port, inputs, recorder.define(graph.inputs), map(recorder.is_replicated, graph.inputs)))
@@ -51,11 +59,13 @@ def record(
         tuple(dataclasses.replace(finding, source=_portable(finding.source)) for finding in findings),
         cost=cost,
         alive=tuple(each._replace(source=Source(*_portable(each.source))) for each in alive),
+        savings=savings,
+        seconds=seconds,
     )
 
 
 def moved_bytes(graph: Graph) -> int:
-    """Of a `cond`, only the dearest branch counts."""
+    """Returns the bytes that collectives deliver to one device. A `cond` counts as its most expensive branch."""
     total = 0
     for op in graph.ops:
         inside = [moved_bytes(body) for body in op.bodies]
@@ -65,18 +75,31 @@ def moved_bytes(graph: Graph) -> int:
 
 
 def _portable(source: Source) -> Source:
-    """Without its folder, so that plans made on two machines compare equal."""
+    """Drops the folder from a source line, so that plans made on two machines compare equal."""
     return Source(_basename(source.file), source.line).calling(source.library and _portable(source.library))
 
 
 _basename = functools.lru_cache(4096)(ntpath.basename)
 
 
+def _halo_of(op: Op) -> Halo | None:
+    """Returns the halo of the grid that an op paints, reads or exchanges, if it has one."""
+    return halo if isinstance(halo := getattr(op, "halo", None), Halo) else None
+
+
 def _served(steps: Sequence[Op]) -> dict[Op, str]:
-    """For each auxiliary op, the name of the next op of its equation that may communicate, or else of the last."""
+    """Returns, for each op that the planner added, the name of the user's op that it was added for.
+
+    One equation may have become several ops. The name is that of the next one that can communicate, or else of the
+    last.
+    """
     own = [op for op in steps if not op.is_auxiliary and op.origin >= 0]
-    telling = [op for op in own if isinstance(op, ops.Fft | ops.Indexing | ops.Annotation) and not op.einsum]
-    names, marked, served = {(op.origin, op.source): op.name for op in (*own, *telling)}, set(telling), {}
+    communicating = [op for op in own if isinstance(op, ops.Fft | ops.Indexing | ops.Annotation) and not op.einsum]
+    names, marked, served = (
+        {(op.origin, op.source): op.name for op in (*own, *communicating)},
+        set(communicating),
+        {},
+    )
     for op in reversed(steps):
         if op in marked:
             names[op.origin, op.source] = op.name
@@ -86,6 +109,8 @@ def _served(steps: Sequence[Op]) -> dict[Op, str]:
 
 
 class _Recorder:
+    """Numbers the tensors and ops of a graph in running order, and makes their records."""
+
     def __init__(
         self,
         graph: Graph,
@@ -103,6 +128,7 @@ class _Recorder:
         self.dtype_name = functools.cache(lambda dtype: str(dtype.name))
 
     def define(self, tensors: Sequence[Tensor]) -> tuple[TensorRecord, ...]:
+        """Gives new ids to tensors that are produced at this point, and returns their records."""
         for tensor in tensors:
             self.tensors[tensor] = TensorRecord(
                 next(self.tensor_ids),
@@ -119,22 +145,25 @@ class _Recorder:
         return tuple(self.tensors[tensor] for tensor in tensors)
 
     def visit(
-        self, graph: Graph, parent: int | None, branch: int, trips: int, tiled: bool = False
+        self, graph: Graph, parent: int | None, branch: int, trips: int, fused: bool = False
     ) -> list[OpRecord]:
+        """Returns the records of a graph's ops. They are `fused` if the graph is inside the body of a launch."""
         records = []
         for op in graph.ops:
-            number, inputs, is_region = next(self.op_ids), self.known(op.inputs), isinstance(op, Launch)
+            number, inputs, is_launch = next(self.op_ids), self.known(op.inputs), isinstance(op, Launch)
             inside, bodies = [], []
             for index, body in enumerate(op.bodies):
-                # A region computes again some tensors that also exist outside it.
+                # A kernel recomputes some tensors that also exist outside it. Their records are restored below.
                 outer = {t: self.tensors[t] for each in body.ops for t in each.outputs if t in self.tensors}
-                taken = inputs if is_region else self.define(body.inputs)
-                inside += self.visit(body, number, index, trips * op.trips, is_region)
+                if is_launch:  # A kernel reads its operands where they are, so its body has no inputs of its own.
+                    self.tensors |= {t: each for t, each in zip(body.inputs, inputs) if t not in self.tensors}
+                taken = inputs if is_launch else self.define(body.inputs)
+                inside += self.visit(body, number, index, trips * op.trips, fused or is_launch)
                 bodies.append(Body(taken, self.known(body.outputs)))
                 self.tensors |= outer
             outputs = self.define(op.outputs)
-            halo = op.halo if isinstance(op, ops.Indexing | ops.HaloExchange) else None
-            made = OpRecord(
+            halo = _halo_of(op)
+            op_record = OpRecord(
                 id=number,
                 type=op.name or op.kind,
                 kind=op.kind,
@@ -146,6 +175,7 @@ class _Recorder:
                 inputs=inputs,
                 outputs=outputs,
                 bodies=tuple(bodies),
+                is_launch=is_launch,
                 parent=parent,
                 branch=branch,
                 implementation=op.implementation or op.kind,
@@ -155,13 +185,13 @@ class _Recorder:
                 moved_bytes=int(sum(each.size for each in op.traffic)),
                 collectives=int(sum(each.collectives for each in op.traffic)),
                 halo=tuple(map(int, halo.widths)) if halo else None,
-                replicates=not tiled and self.replicates(op),
+                replicates=not fused and self.replicates(op),
                 note=op.note,
                 why=self.reason(op),
                 stray_bytes=op.stray_bytes if isinstance(op, StrayExchange) else 0,
                 expected_stray_bytes=op.expected_bytes if isinstance(op, StrayExchange) else 0,
             )
-            records += [made, *inside]
+            records += [op_record, *inside]
         return records
 
     def is_replicated(self, tensor: Tensor) -> bool:
@@ -173,11 +203,12 @@ class _Recorder:
         return any(map(self.is_replicated, op.outputs))
 
     def reason(self, op: Op) -> str:
+        """Returns the op's own `reason` if it has one, and otherwise explains the layout of its main tensor."""
         tensors = (*op.outputs, *op.inputs)
         if not tensors:
             return "it has no operands"
-        if isinstance(op, StrayExchange):
-            return op.reason
-        if isinstance(op, ops.Reshard):
+        if own := getattr(op, "reason", ""):
+            return own
+        if is_reshard(op):
             return f"from {op.inputs[0].layout} to {op.output.layout}: {self.why[op.output]}"
         return self.why[max(tensors, key=lambda tensor: (bool(tensor.layout.axes), tensor.size))]

@@ -1,4 +1,4 @@
-"""What a plan says of its tensors and ops: values that hold no arrays, primitives or devices."""
+"""The records that describe a plan. They are plain values, with no arrays, primitives or devices inside."""
 
 from __future__ import annotations
 
@@ -13,7 +13,17 @@ from planner.words import in_bytes, printable
 
 @dataclass(frozen=True, slots=True)
 class TensorRecord:
-    """A `parameter` is an argument or a constant. `why` says where the layout came from."""
+    """One array of a plan.
+
+    Attributes:
+        id: Its number in the plan.
+        dtype: The name of its element type.
+        itemsize: The bytes of one element.
+        layout: Its shape, and how it is sharded.
+        annotated: Whether an annotation chose the layout.
+        parameter: Whether it is an argument or a large constant.
+        why: Where the layout came from, in words.
+    """
 
     id: int
     dtype: str
@@ -33,7 +43,7 @@ class TensorRecord:
 
     @property
     def partial(self) -> tuple[str, ...]:
-        """The mesh axes over which the value still awaits its reduction."""
+        """The mesh axes over which the devices' values have yet to be reduced."""
         return self.layout.mesh.names(self.layout.partial)
 
     @property
@@ -57,7 +67,7 @@ class TensorRecord:
 
 @dataclass(frozen=True, slots=True)
 class Body:
-    """What a loop's body, a branch or a particle region takes and gives."""
+    """The inputs and outputs of a loop body, a branch, or the ops that were fused into a kernel."""
 
     inputs: tuple[TensorRecord, ...]
     outputs: tuple[TensorRecord, ...]
@@ -65,12 +75,37 @@ class Body:
 
 @dataclass(frozen=True, slots=True, repr=False)
 class OpRecord:
-    """`original_id` numbers the traced equation that the op does or serves, and `serves` is its name.
+    """One op of a plan.
 
-    The op runs `trips` times a call, in body number `branch` of the op whose id is `parent`, and each
-    time its `collectives` bring `moved_bytes` to a device. It `replicates` if a large result is not 1/P.
-    A stray exchange runs its collectives only for strays, each of which costs `stray_bytes`, there and back.
-    Where their share can be foreseen, `expected_stray_bytes` is what a device's strays cost in all, each time.
+    Attributes:
+        id: Its position in the plan's `ops`.
+        type: What a user would call it, such as "rfft" or "all_to_all".
+        kind: The planner's class of op, such as "fft" or "reshard".
+        original_id: The number of the traced equation that it implements, or was added for.
+        serves: The name of that equation.
+        source: The user's line that it came from.
+        mesh: The mesh that it runs on.
+        mesh_annotated: Whether it is an annotation that names the mesh.
+        inputs: Its operands.
+        outputs: Its results.
+        bodies: The inputs and outputs of each of its bodies.
+        is_launch: Whether it launches a kernel. If so, its body lists the ops that were fused into the kernel,
+            whose intermediate results are never stored.
+        parent: The id of the op whose body contains it, or `None` at the top level.
+        branch: Which of the parent's bodies contains it.
+        implementation: The strategy that the solver chose for it.
+        implementation_index: The position of that strategy among those that the solver considered.
+        chunk_id: The label given by `shard_op`, or 0.
+        trips: How many times it runs in one call.
+        moved_bytes: The bytes that its collectives deliver to one device, each time that it runs.
+        collectives: How many collectives it runs each time.
+        halo: The halo width along each dimension, if it uses or exchanges the halo of a grid.
+        replicates: Whether several devices hold the same part of a large result.
+        note: A remark for the user, or "".
+        why: The reason for its layout, in words.
+        stray_bytes: For a stray exchange, the traffic of one stray, there and back. Such an op runs its
+            collectives only if there are strays.
+        expected_stray_bytes: The traffic of all of one device's strays each time, if their share can be predicted.
     """
 
     id: int
@@ -84,6 +119,7 @@ class OpRecord:
     inputs: tuple[TensorRecord, ...]
     outputs: tuple[TensorRecord, ...]
     bodies: tuple[Body, ...]
+    is_launch: bool
     parent: int | None
     branch: int
     implementation: str
@@ -96,8 +132,8 @@ class OpRecord:
     replicates: bool
     note: str
     why: str
-    stray_bytes: int = 0
-    expected_stray_bytes: int = 0
+    stray_bytes: int
+    expected_stray_bytes: int
 
     @property
     def stream(self) -> str:
@@ -130,18 +166,21 @@ class OpRecord:
 
 @dataclass(frozen=True, slots=True)
 class Port:
-    """An argument, a large constant or a result, and how it lies outside the program.
+    """An array that crosses the program's boundary: an argument, a large constant or a result.
 
-    It `replicates` if it is large and several devices hold the same part.
+    Attributes:
+        name: What to call it, such as "argument 0".
+        tensor: Its type, and its layout outside the program.
+        replicates: Whether it is large and several devices hold the same part of it.
     """
 
     name: str
     tensor: TensorRecord
-    replicates: bool = False
+    replicates: bool
 
 
 class Seconds(float):
-    """An estimate of a call's time, which is the sum of its `compute`, `memory` and `links`."""
+    """The estimated time of a call. It is a float, the sum of its parts `compute`, `memory` and `links`."""
 
     compute: float
     memory: float
@@ -158,10 +197,24 @@ class Seconds(float):
 
 @dataclass(frozen=True, repr=False)
 class PlanRecord:
-    """`ops` are in running order, each before those of its bodies. Bytes are for one device and one call.
+    """A whole plan. All byte counts are for one device and one call.
 
-    `cost` is what the solver minimised, `alive` what makes up the peak, and `savings` what was done to meet a
-    memory limit. `seconds` needs a mesh with hardware. A plan that was saved without these has none.
+    The last four attributes do not count when plans are compared, and a plan file may lack them.
+
+    Attributes:
+        name: The function's name.
+        mesh: The mesh that it was planned for.
+        peak_bytes: The estimated peak of the memory in use.
+        moved_bytes: The bytes that collectives deliver.
+        arguments: The flat arguments.
+        constants: The large arrays that the function closes over.
+        results: The flat results.
+        ops: Every op in running order. An op with bodies comes before the ops inside them.
+        findings: The warnings about the program.
+        cost: What the solver minimised.
+        alive: The arrays that are live at the memory peak, by source line, the largest first.
+        savings: What was done to meet a memory limit, in words.
+        seconds: The estimated time, if the mesh has `hardware`.
     """
 
     name: str
@@ -173,7 +226,7 @@ class PlanRecord:
     results: tuple[Port, ...]
     ops: tuple[OpRecord, ...]
     findings: tuple[Finding, ...]
-    cost: float | None = field(default=None, kw_only=True)
-    alive: tuple[Alive, ...] = field(default=(), kw_only=True)
-    savings: str = field(default="", kw_only=True)
-    seconds: Seconds | None = field(default=None, kw_only=True)
+    cost: float | None = field(compare=False)
+    alive: tuple[Alive, ...] = field(compare=False)
+    savings: str = field(compare=False)
+    seconds: Seconds | None = field(compare=False)

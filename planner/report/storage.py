@@ -1,11 +1,15 @@
-"""The plan file: JSON with a format version. Its schema is spelled out here, apart from the records."""
+"""Writes and reads the plan file, which is JSON with a format version.
+
+The structs below are its schema. They are separate from the records, so that a change to a record cannot change
+the format by accident. `upgrade` is the only code that knows what earlier releases wrote.
+"""
 
 from __future__ import annotations
 
 import json
 import math
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Annotated, Any, TypeVar
 
 import msgspec
@@ -13,12 +17,13 @@ import msgspec
 from planner.ir.findings import Alive, Finding
 from planner.ir.tensor import Source
 from planner.report.records import Body, OpRecord, PlanRecord, Port, Seconds, TensorRecord
+from planner.sharding.hardware import Hardware
 from planner.sharding.layout import Layout, Split, digits_fit, in_order
 from planner.sharding.mesh import ProcessMesh
 from planner.words import clipped, in_bytes, printable
 
 FORMAT, VERSION = "autopm-plan", 1
-# A plan of 28,000 ops, the largest program seen, takes about a twentieth of this.
+# The largest plan seen so far, of 28,000 ops, takes about a twentieth of this.
 MAX_FILE_BYTES = 2**28
 MAX_RANK, MAX_NESTING = 64, 100
 MAX_NUMBER = 2**256
@@ -30,10 +35,11 @@ Ids = tuple[Count, ...]
 T = TypeVar("T")
 
 
-class _Mesh(msgspec.Struct):
+class _Mesh(msgspec.Struct, omit_defaults=True):
     shape: tuple[int, ...]
     axis_names: tuple[str, ...]
     link_costs: tuple[float, ...]
+    hardware: dict[str, int | float] | None = None
 
 
 class _Split(msgspec.Struct):
@@ -78,6 +84,7 @@ class _Op(msgspec.Struct, omit_defaults=True):
     trips: Count
     why: str
     bodies: tuple[_Body, ...]
+    is_launch: bool
     parent: Count | None
     branch: Count
     mesh_annotated: bool
@@ -98,13 +105,14 @@ class _Port(msgspec.Struct, omit_defaults=True):
     replicates: bool = False
 
 
-class _Finding(msgspec.Struct):
+class _Finding(msgspec.Struct, omit_defaults=True):
     severity: str
     code: str
     file: str
     line: int
     message: str
     remedy: str
+    library: tuple[str, int] | None = None
 
 
 class _Alive(msgspec.Struct):
@@ -114,7 +122,7 @@ class _Alive(msgspec.Struct):
     what: str
 
 
-class _File(msgspec.Struct):
+class _File(msgspec.Struct, omit_defaults=True):
     format: str
     version: int
     name: str
@@ -128,14 +136,14 @@ class _File(msgspec.Struct):
     layouts: list[_Layout]
     tensors: list[_Tensor]
     ops: list[_Op]
-    cost: Amount | msgspec.UnsetType = msgspec.UNSET
-    alive: list[_Alive] | msgspec.UnsetType = msgspec.UNSET
-    savings: str | msgspec.UnsetType = msgspec.UNSET
-    seconds: tuple[Amount, Amount, Amount] | msgspec.UnsetType = msgspec.UNSET
+    alive: list[_Alive]
+    savings: str
+    cost: Amount | None = None
+    seconds: tuple[Amount, Amount, Amount] | None = None
 
 
-# What an op's record and its entry in the file spell alike.
-_SHARED = tuple(
+# The fields that an op's record and its entry in the file have in common.
+_COMMON_FIELDS = tuple(
     name
     for name in _Op.__struct_fields__
     if name not in ("file", "line", "library", "inputs", "outputs", "bodies")
@@ -143,10 +151,13 @@ _SHARED = tuple(
 
 
 def to_json(plan: PlanRecord) -> str:
-    """ASCII, with a line for each layout, tensor and op, so that `diff` compares two plans."""
+    """Returns the plan as ASCII text.
+
+    Each layout, tensor and op has its own line, so that `diff` can compare plans.
+    """
     ports = (plan.arguments, plan.constants, plan.results)
-    made = [t for op in plan.ops for t in (*op.outputs, *(t for body in op.bodies for t in body.inputs))]
-    by_id = {tensor.id: tensor for tensor in (*(port.tensor for side in ports for port in side), *made)}
+    produced = [t for op in plan.ops for t in (*op.outputs, *(t for body in op.bodies for t in body.inputs))]
+    by_id = {tensor.id: tensor for tensor in (*(port.tensor for side in ports for port in side), *produced)}
     tensors = [by_id[number] for number in range(len(by_id))]
     layouts = {layout: i for i, layout in enumerate(dict.fromkeys(tensor.layout for tensor in tensors))}
     arguments, constants, results = (
@@ -156,20 +167,28 @@ def to_json(plan: PlanRecord) -> str:
         FORMAT,
         VERSION,
         plan.name,
-        _Mesh(plan.mesh.shape, tuple(map(str, plan.mesh.axis_names)), plan.mesh.link_costs),
+        _Mesh(
+            plan.mesh.shape,
+            tuple(map(str, plan.mesh.axis_names)),
+            plan.mesh.link_costs,
+            _rates(plan.mesh.hardware),
+        ),
         plan.peak_bytes,
         plan.moved_bytes,
         arguments,
         constants,
         results,
-        [_Finding(f.severity, f.code, *f.source, f.message, f.remedy) for f in plan.findings],
+        [
+            _Finding(f.severity, f.code, *f.source, f.message, f.remedy, _library_line(f.source))
+            for f in plan.findings
+        ],
         [_Layout(e.shape, tuple(_Split(*split) for split in e.splits), e.partial, e.reduction) for e in layouts],
         [_Tensor(t.dtype, t.itemsize, layouts[t.layout], t.annotated, t.parameter, t.why) for t in tensors],
-        [_stored(op) for op in plan.ops],
-        msgspec.UNSET if plan.cost is None else plan.cost,
-        [_Alive(*each.source, each.bytes, each.what) for each in plan.alive] or msgspec.UNSET,
-        plan.savings or msgspec.UNSET,
-        msgspec.UNSET if plan.seconds is None else plan.seconds.__getnewargs__(),
+        [_op_entry(op) for op in plan.ops],
+        [_Alive(*each.source, each.bytes, each.what) for each in plan.alive],
+        plan.savings,
+        plan.cost,
+        None if plan.seconds is None else plan.seconds.__getnewargs__(),
     )
 
     def entry(key: str, value: Any) -> str:
@@ -183,30 +202,74 @@ def to_json(plan: PlanRecord) -> str:
     )
 
 
+def _rates(hardware: Hardware | None) -> dict[str, int | float] | None:
+    """Returns the hardware's figures as built-in numbers, since a user may have given NumPy scalars."""
+    if hardware is None:
+        return None
+    return {name: int(x) if name == "devices_per_host" else float(x) for name, x in hardware._asdict().items()}
+
+
+def _library_line(source: Source) -> tuple[str, int] | None:
+    return source.library and (source.library.file, source.library.line)
+
+
+def _source(entry: _Op | _Finding) -> Source:
+    return Source(entry.file, entry.line).calling(entry.library and Source(*entry.library))
+
+
 def _ids(tensors: Iterable[TensorRecord]) -> tuple[int, ...]:
     return tuple(tensor.id for tensor in tensors)
 
 
-def _stored(op: OpRecord) -> _Op:
+def _op_entry(op: OpRecord) -> _Op:
     return _Op(
         file=op.source.file,
         line=op.source.line,
-        library=op.source.library and (op.source.library.file, op.source.library.line),
+        library=_library_line(op.source),
         inputs=_ids(op.inputs),
         outputs=_ids(op.outputs),
         bodies=tuple(_Body(_ids(body.inputs), _ids(body.outputs)) for body in op.bodies),
-        **{name: getattr(op, name) for name in _SHARED},
+        **{name: getattr(op, name) for name in _COMMON_FIELDS},
     )
 
 
+def upgrade(document: dict[str, Any]) -> dict[str, Any]:
+    """Returns a parsed plan file of any release with every key that today's schema requires.
+
+    The document has not been validated yet, so anything that is malformed is passed on for the schema to refuse.
+    """
+    document = {"alive": [], "savings": "", **document}
+    if isinstance(ops := document.get("ops"), list):
+        # In a file that does not say which ops launch kernels, only particle regions do.
+        document["ops"] = [
+            {"is_launch": op.get("kind") == "region", **op} if isinstance(op, dict) else op for op in ops
+        ]
+    return document
+
+
 def read(path: str | os.PathLike[str], as_layout: Callable[[Layout], Layout]) -> PlanRecord:
-    """Whatever is wrong with the file's contents is a `ValueError` of one line."""
-    name, again = printable(os.fspath(path)), "Write it again with plan.to_json(path) or `autopm plan --json`."
+    """Reads a plan file. Anything that is wrong with its contents raises a `ValueError` of one line."""
+    name = printable(os.fspath(path))
     with open(path, "rb") as file:
         size = os.fstat(file.fileno()).st_size
         data = file.read(MAX_FILE_BYTES + 1) if size <= MAX_FILE_BYTES else b""
     if max(size, len(data)) > MAX_FILE_BYTES:
         raise ValueError(f"{name} is past the limit of {in_bytes(MAX_FILE_BYTES)} for a plan file.")
+    return from_json(data, name, as_layout)
+
+
+def from_json(
+    data: str | bytes, name: str, as_layout: Callable[[Layout], Layout], axis_names: Sequence[Any] | None = None
+) -> PlanRecord:
+    """Parses the text of a plan file.
+
+    Args:
+        data: The text.
+        name: What to call the text in errors.
+        as_layout: Converts each layout to the class that the caller wants in the records.
+        axis_names: Replaces the names of the mesh axes, which the file can hold only as strings.
+    """
+    again = "Write it again with plan.to_json(path) or `autopm plan --json`."
     try:
         document = json.loads(data)
     except (ValueError, RecursionError) as error:
@@ -223,7 +286,7 @@ def read(path: str | os.PathLike[str], as_layout: Callable[[Layout], Layout]) ->
             "Upgrade autopm to open it."
         )
     try:
-        return _restored(msgspec.convert(document, _File), as_layout)
+        return _records(msgspec.convert(upgrade(document), _File), as_layout, axis_names)
     except (ValueError, msgspec.ValidationError) as error:
         raise ValueError(
             f"{name} is damaged: {clipped(printable(str(error)).rstrip('.'), 200)}. {again}"
@@ -256,15 +319,18 @@ def _layout(mesh: ProcessMesh, stored: _Layout, number: int) -> Layout:
     return Layout(mesh, stored.shape, splits, stored.partial, stored.reduction)
 
 
-def _restored(file: _File, as_layout: Callable[[Layout], Layout]) -> PlanRecord:
+def _records(file: _File, as_layout: Callable[[Layout], Layout], axis_names: Sequence[Any] | None) -> PlanRecord:
+    """Builds the records, after checking what the schema cannot: that the entries refer to each other validly."""
     _require(file.version >= 1, f"there is no format version {file.version}")
     counts = [file.peak_bytes, file.moved_bytes, *(tensor.itemsize for tensor in file.tensors)]
     counts += [
         count for op in file.ops for count in (op.moved_bytes, op.trips, op.stray_bytes, op.expected_stray_bytes)
     ]
-    counts += [each.bytes for each in file.alive or ()]
+    counts += [each.bytes for each in file.alive]
     _require(max(counts) < MAX_NUMBER, "a count is past the limit of 2**256")
-    mesh = ProcessMesh(file.mesh.shape, file.mesh.axis_names, file.mesh.link_costs)
+    mesh = ProcessMesh(
+        file.mesh.shape, axis_names or file.mesh.axis_names, file.mesh.link_costs, hardware=file.mesh.hardware
+    )
     layouts = [as_layout(_layout(mesh, stored, number)) for number, stored in enumerate(file.layouts)]
     tensors = [
         TensorRecord(
@@ -286,23 +352,23 @@ def _restored(file: _File, as_layout: Callable[[Layout], Layout]) -> PlanRecord:
         ops.append(
             OpRecord(
                 id=number,
-                source=Source(op.file, op.line).calling(op.library and Source(*op.library)),
+                source=_source(op),
                 mesh=mesh,
                 inputs=found(op.inputs),
                 outputs=found(op.outputs),
                 bodies=tuple(Body(found(body.inputs), found(body.outputs)) for body in op.bodies),
-                **{name: getattr(op, name) for name in _SHARED},
+                **{name: getattr(op, name) for name in _COMMON_FIELDS},
             )
         )
-    made = [port.tensor for port in (*file.arguments, *file.constants)]
+    produced = [port.tensor for port in (*file.arguments, *file.constants)]
     for op in file.ops:
-        made += [*op.outputs, *(t for body in op.bodies if op.kind != "region" for t in body.inputs)]
-    _require(sorted(made) == list(range(len(tensors))), "not every tensor is made exactly once")
+        produced += [*op.outputs, *(t for body in op.bodies if not op.is_launch for t in body.inputs)]
+    _require(sorted(produced) == list(range(len(tensors))), "not every tensor is made exactly once")
     arguments, constants, results = (
         tuple(Port(port.name, _at(tensors, port.tensor, "tensor"), port.replicates) for port in side)
         for side in (file.arguments, file.constants, file.results)
     )
-    findings = (Finding(f.severity, f.code, Source(f.file, f.line), f.message, f.remedy) for f in file.findings)
+    findings = (Finding(f.severity, f.code, _source(f), f.message, f.remedy) for f in file.findings)
     return PlanRecord(
         file.name,
         mesh,
@@ -313,8 +379,8 @@ def _restored(file: _File, as_layout: Callable[[Layout], Layout]) -> PlanRecord:
         results,
         tuple(ops),
         tuple(findings),
-        cost=None if file.cost is msgspec.UNSET else file.cost,
-        alive=tuple(Alive(Source(each.file, each.line), each.bytes, each.what) for each in file.alive or ()),
-        savings=file.savings or "",
+        cost=file.cost,
+        alive=tuple(Alive(Source(each.file, each.line), each.bytes, each.what) for each in file.alive),
+        savings=file.savings,
         seconds=Seconds(*file.seconds) if file.seconds else None,
     )

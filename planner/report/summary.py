@@ -1,4 +1,4 @@
-"""A plan on one screen: totals, then the steps that communicate or replicate, by source line."""
+"""Prints a plan on one screen: the totals, and then the steps that communicate or replicate, by source line."""
 
 from __future__ import annotations
 
@@ -15,6 +15,8 @@ from planner.words import clipped, counted, in_bytes, printable, table
 WIDTH, MAX_STEPS, MAX_FINDINGS, FINDING_LINES, MAX_ALIVE = 120, 18, 3, 3, 3
 COLUMNS = ("line", "op", "array", "layout", "how", "trips", "moved")
 STRAY_KINDS = ("stray_route", "stray_exchange")
+HALO_KINDS = ("halo_fill", "halo_fold")
+# What the summary calls a collective, by the op's type or kind. Any other op that communicates is an "exchange".
 NOUNS = {
     "all_to_all": "transpose",
     "all_reduce": "all-reduce",
@@ -24,8 +26,8 @@ NOUNS = {
 }
 
 
-class Step(NamedTuple):
-    """What the ops of one name on one line do between devices, over all their trips."""
+class Row(NamedTuple):
+    """One row of the summary: the ops that communicate or replicate for one of the user's ops on one line."""
 
     ops: list[OpRecord]
 
@@ -39,29 +41,34 @@ class Step(NamedTuple):
 
     @property
     def tensor(self) -> TensorRecord | None:
-        """The array that tells most: a replicated one, the grid of a paint or read, or the last to move."""
+        """The array to show: one that is replicated, or else the grid of a halo, or else the last to be moved."""
         for op in self.ops:
             if copies := _copies(op):
                 return max(copies, key=lambda tensor: tensor.local_bytes)
         for op in self.ops:
-            if op.kind in ("halo_fill", "halo_fold"):
+            if op.kind in HALO_KINDS:
                 return next(iter(op.inputs if op.kind == "halo_fill" else op.outputs), None)
-        telling = [op for op in self.ops if op.kind not in STRAY_KINDS] or self.ops
-        lead = max(reversed(telling), key=lambda op: op.moved_bytes.bit_length())
+        candidates = [op for op in self.ops if op.kind not in STRAY_KINDS] or self.ops
+        lead = max(reversed(candidates), key=lambda op: op.moved_bytes.bit_length())
         return next(iter(lead.inputs if lead.halo is not None else lead.outputs or lead.inputs), None)
 
     @property
     def how(self) -> str:
+        """The text of the column "how", such as "2 transposes" or "halo 2, strays routed"."""
         words = ["REPLICATED"] * self.replicates
+        has_particles = any(op.kind in ("take", "put", *STRAY_KINDS) for op in self.ops)
         for op in self.ops:
             if op.halo is not None:
                 widths = [str(width) for width in op.halo if width]
                 halo = "x".join(widths if len(set(widths)) > 1 else widths[:1])
-                words.append(f"halo {halo}, strays routed" if halo else "routed")
-        if price := sum(op.stray_bytes for op in self.ops):
-            words.append(f"{in_bytes(price)} a stray")
+                if has_particles:
+                    words.append(f"halo {halo}, strays routed" if halo else "routed")
+                elif halo:
+                    words.append(f"halo {halo}")
+        if stray_bytes := sum(op.stray_bytes for op in self.ops):
+            words.append(f"{in_bytes(stray_bytes)} a stray")
         moving = [op for op in self.ops if op.collectives and op.halo is None and op.kind not in STRAY_KINDS]
-        kinds = Counter(NOUNS.get(op.type, "exchange") if op.kind == "reshard" else "exchange" for op in moving)
+        kinds = Counter(NOUNS.get(op.type) or NOUNS.get(op.kind, "exchange") for op in moving)
         words += [counted(count, noun) for noun, count in kinds.items()]
         words += [text for op in moving for tensor in op.outputs for text in _padding(tensor)]
         return ", ".join(dict.fromkeys([*words, *(op.note for op in self.ops if op.note)]))
@@ -74,13 +81,14 @@ class Step(NamedTuple):
 
 
 def _copies(op: OpRecord) -> list[TensorRecord]:
-    """The arrays for which the op is marked: results that several devices hold, or a grid with its halo."""
-    if op.kind in ("halo_fill", "halo_fold"):
+    """Returns the arrays that make an op count as replicating: its replicated results, or a grid with its halo."""
+    if op.kind in HALO_KINDS:
         return list(op.outputs if op.kind == "halo_fill" else op.inputs) if op.replicates else []
     return [tensor for tensor in op.outputs if op.replicates and tensor.layout.replicas > 1]
 
 
 def _padding(tensor: TensorRecord) -> list[str]:
+    """Describes each padded dimension of a tensor, as in "513->544"."""
     layout = tensor.layout
     return [
         f"{size}->{layout.local_shape[dim] * layout.mesh.parts(layout.axes_of(dim))}"
@@ -89,12 +97,12 @@ def _padding(tensor: TensorRecord) -> list[str]:
     ]
 
 
-def steps_of(plan: PlanRecord) -> list[Step]:
+def rows_of(plan: PlanRecord) -> list[Row]:
     groups = defaultdict(list)
     for op in plan.ops:
         if op.collectives or op.replicates or op.halo is not None or op.note:
             groups[op.source, op.source.library, op.serves, op.trips].append(op)
-    return [Step(ops) for ops in groups.values()]
+    return [Row(ops) for ops in groups.values()]
 
 
 def replication(plan: PlanRecord) -> str:
@@ -115,7 +123,7 @@ def headline(plan: PlanRecord) -> str:
 
 
 def remarks(plan: PlanRecord) -> list[str]:
-    """What the totals take for granted."""
+    """Returns sentences on what the totals assume or leave out, followed by the ops' own notes."""
     communicating = {op.parent for op in plan.ops if op.collectives}
     for op in reversed(plan.ops):
         if op.id in communicating:
@@ -126,29 +134,30 @@ def remarks(plan: PlanRecord) -> list[str]:
         loop = plan.ops[op.parent] if op.parent is not None and op.parent in communicating else None
         return bool(loop and loop.kind == "while" and op.trips == WHILE_TRIPS * loop.trips)
 
-    said = {
+    sentences = {
         f"A while loop counts as {WHILE_TRIPS} trips.": any(map(is_guessed, plan.ops)),
-        "The total has the dearest branch of each cond.": "cond" in kinds,
+        "The total has the most expensive branch of each cond.": "cond" in kinds,
         "The total has no strays.": any(op.stray_bytes and not op.expected_stray_bytes for op in plan.ops),
     }
     if size := sum(math.prod(port.tensor.shape) * port.tensor.itemsize for port in plan.constants):
-        said[f"It closes over {in_bytes(size)} of constants."] = True
+        sentences[f"It closes over {in_bytes(size)} of constants."] = True
     notes = dict.fromkeys(printable(f"{op.source}: {op.note}.") for op in plan.ops if op.note)
-    return [*(text for text, applies in said.items() if applies), *list(notes)[:MAX_FINDINGS]]
+    return [*(text for text, applies in sentences.items() if applies), *list(notes)[:MAX_FINDINGS]]
 
 
 def outlook(plan: PlanRecord) -> list[str]:
-    """What holds the memory, and how long a call may take."""
-    said = [f"At the peak: {', '.join(map(str, plan.alive[:MAX_ALIVE]))}."] * bool(plan.alive)
-    said += [f"To fit the memory limit it {plan.savings}."] * bool(plan.savings)
+    """Returns sentences on what is live at the memory peak, and on how long a call may take."""
+    sentences = [f"At the peak: {', '.join(map(str, plan.alive[:MAX_ALIVE]))}."] * bool(plan.alive)
+    sentences += [f"To fit the memory limit it {plan.savings}."] * bool(plan.savings)
     if (time := plan.seconds) is not None:
         parts = f"compute {time.compute:.2g}, memory {time.memory:.2g}, links {time.links:.2g}"
-        said.append(f"Estimated time: {time:.2g} s a call ({parts}).")
-    return list(map(printable, said))
+        sentences.append(f"Estimated time: {time:.2g} s a call ({parts}).")
+    return list(map(printable, sentences))
 
 
 def summary(plan: PlanRecord) -> str:
-    steps = steps_of(plan)
+    """Returns the text that `print(plan)` shows."""
+    steps = rows_of(plan)
     ranked = sorted(range(len(steps)), key=lambda i: (not steps[i].replicates, -steps[i].moved_bytes))
     shown, rest = sorted(ranked[:MAX_STEPS]), ranked[MAX_STEPS:]
     lines = [*textwrap.wrap(headline(plan), WIDTH, max_lines=2), ""]
@@ -158,10 +167,10 @@ def summary(plan: PlanRecord) -> str:
         lines.append(
             f"... and {counted(len(rest), 'smaller step')}, {left} in all: see plan.ops or the HTML page."
         )
-    if said := outlook(plan):
-        lines += ["", *(line for text in said for line in textwrap.wrap(text, WIDTH, max_lines=2))]
-    if said := remarks(plan):
-        lines += ["", *textwrap.wrap(" ".join(said), WIDTH, max_lines=6)]
+    if sentences := outlook(plan):
+        lines += ["", *(line for text in sentences for line in textwrap.wrap(text, WIDTH, max_lines=2))]
+    if sentences := remarks(plan):
+        lines += ["", *textwrap.wrap(" ".join(sentences), WIDTH, max_lines=6)]
     if plan.findings:
         lines.append("")
     for finding in plan.findings[:MAX_FINDINGS]:

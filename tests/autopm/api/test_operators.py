@@ -87,7 +87,8 @@ def test_derived_specs_follow_the_operand_and_the_plan_counts_the_halo():
     run = assert_same(lambda x: read(autopm.shard_tensor(x, P(None, "y", "x"))).sum(), x)
     (op,) = (op for op in planned_ops(run, x) if op.kind == "sharded_operator")
     assert op.output.layout.dims_mapping == [-1, 1, 0]
-    assert sum(each.size for each in op.traffic) == 8 * 2 * (10 * 4 + 10 * 6)
+    halo_ops = [each for each in planned_ops(run, x) if each.kind in ("sharded_operator", "halo_fill")]
+    assert sum(sent.size for each in halo_ops for sent in each.traffic) == 8 * 2 * (10 * 4 + 10 * 6)
     assert set(collectives(run, x)) == {"collective-permute", "all-reduce"}
 
 

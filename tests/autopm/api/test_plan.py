@@ -1,4 +1,5 @@
 import copy
+import io
 import pickle
 import re
 import warnings
@@ -113,7 +114,7 @@ def test_graph_has_every_op_and_no_cycle(make):
     assert all(facts["dims_mapping"] == facts["tensor"].dims_mapping for *_, facts in graph.edges(data=True))
 
 
-def test_moved_bytes_count_trips_and_the_dearest_branch():
+def test_moved_bytes_count_trips_and_the_most_expensive_branch():
     def turn(x):
         turned = autopm.shard_tensor(autopm.shard_tensor(x, [0, -1]) + 1, [-1, 0])
         return autopm.shard_tensor(turned * 2, [0, -1])
@@ -127,7 +128,7 @@ def test_moved_bytes_count_trips_and_the_dearest_branch():
         assert planned(lambda x: lax.fori_loop(0, 5, lambda _, x: turn(x), x)).moved_bytes == 5 * once
         branching = planned(lambda x: lax.cond(x.sum() > 0, turn, lambda x: turn(turn(x)), x))
         looping = planned(lambda x: lax.while_loop(lambda x: x.sum() < 9, turn, x))
-    assert branching.moved_bytes == 2 * once + 4 and "dearest branch" in str(branching)
+    assert branching.moved_bytes == 2 * once + 4 and "most expensive branch" in str(branching)
     assert looping.moved_bytes == 10 * (once + 4) and "counts as 10 trips" in str(looping)
 
 
@@ -175,7 +176,8 @@ def test_a_pytree_that_refuses_shardings_stays_flat_and_pickles():
 
     plan = autopm.parallelize(lambda p: Particles(p.pos + 1), MESH).plan(Particles(np.ones((64, 3))))
     assert plan.in_shardings == (plan.out_shardings,) and isinstance(plan.out_shardings[0], NamedSharding)
-    assert pickle.loads(pickle.dumps(plan)) == plan
+    twin = pickle.loads(pickle.dumps(plan))
+    assert twin == plan and twin.in_shardings == plan.in_shardings
 
 
 def test_plans_copy_pickle_and_compare():
@@ -184,6 +186,38 @@ def test_plans_copy_pickle_and_compare():
         assert twin == plan and hash(twin) == hash(plan) and str(twin) == str(plan)
         assert (twin.in_shardings, twin.out_shardings) == (plan.in_shardings, plan.out_shardings)
     assert plan != autopm.parallelize(smooth, mesh_of(2, 4)).plan(grid(16, 16, 16))
+
+
+def test_a_pickle_names_only_the_public_loader_and_loses_nothing():
+    def fn(state, steps, *, weight):
+        return {"field": jnp.fft.fftn(state["field"] * weight) * steps, "mode": state["mode"]}
+
+    named = []
+
+    class Watching(pickle.Unpickler):
+        def find_class(self, module, name):
+            named.append(f"{module}.{name}")
+            return super().find_class(module, name)
+
+    numbered = jax.sharding.Mesh(mesh_of(2, 2).devices, (7, 8))
+    for mesh in (mesh_of(2, 2), numbered, autopm.ProcessMesh((2, 2), hardware="h100")):
+        state = {"field": grid(8, 8, 8), "mode": "fast"}
+        plan = autopm.parallelize(fn, mesh, static_argnums=1).plan(state, 3, weight=grid(8, 8, 8))
+        twin = Watching(io.BytesIO(pickle.dumps(plan))).load()
+        assert twin == plan and hash(twin) == hash(plan) and twin.mesh.hardware == plan.mesh.hardware
+        for name in ("in_shardings", "kwarg_shardings", "out_shardings", "cost", "alive", "savings", "seconds"):
+            assert getattr(twin, name) == getattr(plan, name), name
+        assert twin.to_html() == plan.to_html() and twin.in_shardings[0]["mode"] == "fast"
+    assert named == ["autopm.plan_from_json"] * 3
+
+
+def test_a_plan_from_text_pickles_too():
+    plan = autopm.plan_from_json(smooth_plan().to_json())
+    assert pickle.loads(pickle.dumps(plan)) == plan == smooth_plan()
+    with pytest.raises(ValueError, match="damaged or not JSON"):
+        autopm.plan_from_json("plan.json")
+    with pytest.raises(TypeError, match="use load_plan"):
+        autopm.plan_from_json(None)
 
 
 def test_meshes_without_devices_plan_alike():

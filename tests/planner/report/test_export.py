@@ -35,6 +35,13 @@ def test_json_reads_back(make, tmp_path):
     assert json.loads(text)["version"] == 1 and os.getcwd() not in text
 
 
+def test_a_file_that_lacks_newer_keys_is_upgraded():
+    assert "is_launch" not in STORED.read_text()
+    plan = autopm.load_plan(STORED)
+    assert {op.kind for op in plan.ops if op.is_launch} == {"region"}
+    assert autopm.plan_from_json(plan.to_json()) == plan
+
+
 def test_a_version_1_file_still_opens():
     plan = autopm.load_plan(STORED)
     assert (plan.name, plan.mesh) == ("kick", autopm.ProcessMesh((4, 2), ("x", "y")))
