@@ -1,24 +1,28 @@
 """How a vector of rows reads and writes memory: its own columns, and gathers from grids.
 
-Addresses have 64 bits. A load clamps its offset, so no index, however wild, reads out of bounds.
+Addresses have 64 bits. A load clamps its offset, so that no index can read out of bounds.
 """
 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from autopm.backend.targets.llvm import numbers
+from autopm.backend.targets.llvm import adjacency, numbers
 from autopm.backend.targets.llvm.code import Code, Vec
 from autopm.backend.targets.llvm.numbers import Number
-from planner.kernel.program import Buffer, Column, KernelProgram, Load, Value
+from autopm.backend.targets.llvm.vectors import concatenated, each_set_lane, interleaved, lane_numbers, splat
+from planner.kernel.program import Buffer, Column, Coordinate, KernelProgram, Load, Value
+from planner.sharding.layout import ceil_div
 
-# Up to so many components a row are read and written as one vector, and shuffled.
-INTERLEAVED = 8
-# Particles walk along more rows of a grid at once than a CPU foresees, and it then loses track of their own
-# arrays too. So it is told what lies this far on in both, if they are too large to be in its cache.
-PREFETCH_BYTES, CACHED_CELLS, CACHE_LINE = 1024, 2**17, 64
+# Rows with up to this many components are read and written as one wide vector, which is then shuffled.
+MAX_INTERLEAVED = 8
+# Particles walk along more lines of a grid at once than a CPU's prefetcher can follow, and it then loses track of
+# the particles' own arrays too. So both are prefetched this far ahead, unless they are small enough for the cache.
+PREFETCH_BYTES, CACHED_CELLS, CACHE_LINE = 2048, 2**17, 64
+# Neighbouring rows often share a cache line, so a gather prefetches only once for this many cells that it reads.
+CELLS_PER_PREFETCH = 4
 
 
 class RowMemory(ABC):
@@ -41,60 +45,125 @@ class RowMemory(ABC):
         for step in program.steps:
             if isinstance(step, Load):
                 self._loads.setdefault(step.offset, []).append(step)
+        groups = adjacency.paired(program, self._loads) if lanes > 1 else []
+        self._pairs = {offset: group for group in groups if len(group) == 2 for offset in group}
 
     @abstractmethod
     def value(self, value: Value) -> Number:
         """Computes a value, with a lane for each row."""
 
     def rows(self, element: str = "i64", start: str | None = None) -> Vec:
-        """The rows' numbers, or as many that count up from another `start`."""
+        """The numbers of the rows, or as many consecutive numbers from another `start`."""
         code = self.code
         first = code.cast("trunc", code.vector("i64", start or self.first), element)
-        steps = Vec(f"<{', '.join(f'{element} {lane}' for lane in range(self.lanes))}>", element, self.lanes)
-        return code.op("add", code.spread(first, self.lanes), steps)
+        return code.op("add", code.spread(first, self.lanes), lane_numbers(element, self.lanes))
 
     def _own(self, pointer: str, buffer: Buffer, before: int) -> tuple[str, Vec]:
-        """Where the rows' components start, and the type of them all as one vector."""
+        """The address of these rows' components in a buffer, and the type of all of them as one vector."""
         _, rows, after = buffer.shape
         count, element = after * numbers.parts(buffer.dtype), numbers.stored_element(buffer.dtype)
         if (pointer, before) not in self._starts:
             row = self.code.emit(f"add i64 {self.first}, {before * rows}")
             start = self._starts[pointer, before] = self.code.at(f"[{count} x {element}]", pointer, row)
-            if count <= INTERLEAVED:
-                self._prefetch(buffer, start, self.lanes * after * buffer.dtype.itemsize)
+            if count <= MAX_INTERLEAVED:
+                for line in range(0, self.lanes * after * buffer.dtype.itemsize, CACHE_LINE):
+                    self.prefetch(buffer, start, PREFETCH_BYTES + line)
         return self._starts[pointer, before], Vec("poison", element, self.lanes * count)
 
     def _column(self, step: Column) -> Number:
-        code, dtype, parts = self.code, step.dtype, numbers.parts(step.dtype)
+        code, dtype = self.code, step.dtype
         start, wide = self._own(self.operands[step.operand], self.program.operands[step.operand], step.before)
-        count = wide.lanes // self.lanes
-        if count > INTERLEAVED or self.lanes == 1:
-            offsets = code.op("add", code.op("mul", self.rows("i32", "0"), count // parts), step.after)
-            return self._gathered([(start, dtype)], offsets)[0]
+        components = wide.lanes // self.lanes // numbers.parts(dtype)
+        if wide.lanes > MAX_INTERLEAVED * self.lanes or self.lanes == 1:
+            offsets = code.op("add", code.op("mul", self.rows("i32", "0"), components), step.after)
+            return self._gather([(start, dtype)], self._extract_lanes(offsets))[0]
+        return self._strided_load(start, dtype, components, step.after)
+
+    def _strided_load(self, start: str, dtype: Any, components: int, component: int) -> Number:
+        """Loads `components` elements for each row as one vector, and picks one of them."""
+        code, parts = self.code, numbers.parts(dtype)
+        wide = Vec("", numbers.stored_element(dtype), self.lanes * components * parts)
         wide = wide._replace(name=code.emit(f"load {wide.type}, ptr {start}, align {numbers.alignment(dtype)}"))
-        picked = (
-            code.shuffle(wide, None, range(step.after * parts + part, wide.lanes, count)) for part in range(parts)
-        )
-        return tuple(numbers.from_memory(code, each, dtype) for each in picked)
+        picks = (range(component * parts + part, wide.lanes, components * parts) for part in range(parts))
+        return tuple(numbers.from_memory(code, code.shuffle(wide, None, each), dtype) for each in picks)
 
     def _load(self, step: Load) -> Number:
-        """All grids that are read at one offset are read together, so that each lane of it is fetched once."""
-        buffers = self.program.operands
+        """Grids of one size that are read at one offset are read together, so that its lanes are extracted once."""
         if step not in self._loaded:
-            (at,), size = self._values[step.offset], buffers[step.operand].size
-            alike = [each for each in self._loads[step.offset] if buffers[each.operand].size == size]
-            for each in alike:
-                self.expect(self.operands[each.operand], buffers[each.operand], at)
-            grids = [(self.operands[each.operand], each.dtype) for each in alike]
-            inside = self.code.intrinsic("umin", at, at.constant(size - 1))
-            self._loaded.update(zip(alike, self._gathered(grids, inside)))
+            (at,), size = self._values[step.offset], self.program.operands[step.operand].size
+            loads = [each for each in self._loads[step.offset] if self.program.operands[each.operand].size == size]
+            if self._is_consecutive(step.offset, size):
+                start = self.address(self.operands[step.operand], step.dtype, at)
+                self._loaded[step] = self._strided_load(start, step.dtype, 1, 0)
+            elif at.lanes > 1 and size > 1 and step in (pairable := self._pairable(loads)):
+                self._load_pairs(pairable, size)
+            else:
+                loads = [each for each in loads if each not in self._loaded]
+                grids = [(self.operands[each.operand], each.dtype) for each in loads]
+                inside = self.code.intrinsic("umin", at, at.constant(size - 1))
+                self._loaded.update(zip(loads, self._gather(grids, self._prefetching(loads, inside, 1))))
         return self._loaded[step]
 
-    def _gathered(self, grids: Sequence[tuple[str, Any]], offsets: Vec) -> list[Number]:
-        """From each (pointer, dtype), lane by lane, which is faster than a vector's gather."""
+    def _is_consecutive(self, offset: Value, size: int) -> bool:
+        """Whether the lanes of this offset are known to be consecutive numbers below `size`."""
+        step, lanes = self.program.steps[offset], self.lanes
+        if not isinstance(step, Coordinate) or lanes == 1:
+            return False
+        return step.stride == 1 and step.size <= size and step.size % lanes == self.program.rows % lanes == 0
+
+    def _pairable(self, loads: Sequence[Load]) -> list[Load]:
+        """Those of these loads at one offset whose grid is also read at the adjacent offset."""
+        pair = self._pairs.get(loads[0].offset)
+        return [
+            load
+            for load in loads
+            if pair
+            and numbers.parts(load.dtype) == 1
+            and all(Load(load.dtype, load.operand, offset) in self._loads[offset] for offset in pair)
+        ]
+
+    def _load_pairs(self, loads: Sequence[Load], size: int) -> None:
+        """Reads each grid at two offsets that are usually adjacent, with one load for each row.
+
+        The few rows in which they are not adjacent, as where the grid wraps around, are then corrected one by one.
+        """
+        code, pair = self.code, self._pairs[loads[0].offset]
+        first, second = (self.value(offset)[0] for offset in pair)
+        start = code.intrinsic("umin", first, first.constant(size - 2))
+        grids = [(self.operands[load.operand], load.dtype) for load in loads]
+        found: list[list[Vec]] = [[] for _ in grids]
+        for offset in self._prefetching(loads, start, 2):
+            for (base, dtype), lanes in zip(grids, found):
+                cells, place = Vec("", numbers.stored_element(dtype), 2), self._address(base, dtype, offset, 0)
+                lanes.append(
+                    cells._replace(name=code.emit(f"load {cells.type}, ptr {place}, align {dtype.itemsize}"))
+                )
+        joined = [concatenated(code, lanes) for lanes in found]
+        halves = [code.shuffle(each, None, range(half, each.lanes, 2)) for each in joined for half in range(2)]
+
+        is_apart = code.op(
+            "or", code.op("icmp ne", first, start), code.op("icmp ne", second, code.op("add", start, 1))
+        )
+        is_wrong = code.op("and", is_apart, code.op("icmp ult", code.intrinsic("umin", first, second), size))
+        with each_set_lane(code, is_wrong, halves) as (lane, halves, corrected):
+            lanes = lane_numbers("i32", self.lanes)
+            is_this_lane = code.op("icmp eq", lanes, splat(code, lane, lanes))
+            offsets = [
+                code.vector(x.element, code.emit(f"extractelement {x}, i64 {lane}")) for x in (first, second)
+            ]
+            offsets = [code.intrinsic("umin", each, each.constant(size - 1)) for each in offsets]
+            places = [self.address(base, dtype, each) for base, dtype in grids for each in offsets]
+            for place, half in zip(places, halves):
+                cell = code.vector(half.element, code.emit(f"load {half.element}, ptr {place}"))
+                corrected.append(code.select(is_this_lane, code.spread(cell, self.lanes), half))
+        steps = [Load(load.dtype, load.operand, offset) for load in loads for offset in pair]
+        self._loaded |= {step: (numbers.from_memory(code, half, step.dtype),) for step, half in zip(steps, halves)}
+
+    def _gather(self, grids: Sequence[tuple[str, Any]], offsets: Iterable[str]) -> list[Number]:
+        """Reads each `(pointer, dtype)` at the offsets. Loading lane by lane is faster than a gather instruction."""
         code = self.code
         found: list[list[list[str]]] = [[[] for _ in range(numbers.parts(dtype))] for _, dtype in grids]
-        for offset in self._lanes(offsets):
+        for offset in offsets:
             for (base, dtype), parts in zip(grids, found):
                 element, align = numbers.stored_element(dtype), numbers.alignment(dtype)
                 for part, lanes in enumerate(parts):
@@ -105,8 +174,8 @@ class RowMemory(ABC):
             for (_, dtype), parts in zip(grids, found)
         ]
 
-    def _lanes(self, offsets: Vec) -> Iterator[str]:
-        """With 64 bits. They go by the stack, since taking a vector apart is dearer than loading its lanes."""
+    def _extract_lanes(self, offsets: Vec) -> Iterator[str]:
+        """Each lane as an i64. They go through the stack, since a load is cheaper than extracting a lane."""
         code, element = self.code, offsets.element
         if offsets.lanes == 1:
             yield self._widened(code.lane(offsets), element)
@@ -121,20 +190,36 @@ class RowMemory(ABC):
     def _widened(self, offset: str, element: str) -> str:
         return offset if element == "i64" else self.code.emit(f"zext {element} {offset} to i64")
 
-    def expect(self, base: str, grid: Buffer, offsets: Vec) -> None:
-        """Says that later rows will want the cells beyond these."""
-        if offsets.lanes > 1:
-            self._prefetch(grid, self.address(base, grid.dtype, offsets))
+    def _prefetching(self, loads: Sequence[Load], offsets: Vec, cells: int) -> Iterator[str]:
+        """The lanes of these offsets, at each of which the loads read so many `cells`. It prefetches on the way."""
+        operands = [load.operand for load in loads] if offsets.lanes > 1 else []
+        read_at = [offset for offset, steps in self._loads.items() if any(x.operand in operands for x in steps)]
+        distances = [self.prefetch_distance(self.program.operands[operand], read_at) for operand in operands]
+        for lane, offset in enumerate(self._extract_lanes(offsets)):
+            if lane * cells % CELLS_PER_PREFETCH == 0:
+                for operand, distance in zip(operands, distances):
+                    grid = self.program.operands[operand]
+                    self.prefetch(grid, self._address(self.operands[operand], grid.dtype, offset, 0), distance)
+            yield offset
 
-    def _prefetch(self, buffer: Buffer, place: str, length: int = 1) -> None:
-        """So many bytes further on from this place. Only a hint, which touches no memory, wherever it points."""
+    def prefetch_distance(self, grid: Buffer, offsets: Iterable[Value]) -> int:
+        """How many bytes ahead to prefetch in a grid that is accessed at these offsets.
+
+        Rows in lattice order will come to the same place in the grid's next lines. So this is a whole number of
+        lines, if the offsets tell how long a line is.
+        """
+        strides = (stride * grid.dtype.itemsize for stride in adjacency.strides(self.program, offsets))
+        line = min((stride for stride in strides if stride > CACHE_LINE), default=1)
+        return ceil_div(PREFETCH_BYTES, line) * line
+
+    def prefetch(self, buffer: Buffer, place: str, distance: int) -> None:
+        """Prefetches `distance` bytes ahead of an address in a buffer. It is only a hint, so any address is safe."""
         if self.lanes > 1 and buffer.size > CACHED_CELLS:
-            for distance in range(PREFETCH_BYTES, PREFETCH_BYTES + length, CACHE_LINE):
-                ahead = self.code.at("i8", place, distance)
-                self.code.call("void", "llvm.prefetch.p0", f"ptr {ahead}", "i32 0", "i32 3", "i32 1")
+            ahead = self.code.at("i8", place, distance)
+            self.code.call("void", "llvm.prefetch.p0", f"ptr {ahead}", "i32 0", "i32 3", "i32 1")
 
     def address(self, base: str, dtype: Any, offsets: Vec, part: int = 0) -> str:
-        """Of a part of the element at the offset in the first lane, which is not negative."""
+        """The address of one part of the element at the first lane's offset, which must not be negative."""
         return self._address(base, dtype, self._widened(self.code.lane(offsets), offsets.element), part)
 
     def _address(self, base: str, dtype: Any, offset: str, part: int) -> str:
@@ -143,6 +228,7 @@ class RowMemory(ABC):
         return self.code.at(element, start, part) if part else start
 
     def store_all(self) -> None:
+        """Computes the values of the program's stores, and writes them to these rows of its results."""
         code = self.code
         for pointer, (buffer, values) in zip(self.stored, self.program.stores):
             before, _, after = buffer.shape
@@ -151,17 +237,10 @@ class RowMemory(ABC):
                 own = (part for value in values[i * after : (i + 1) * after] for part in self.value(value))
                 vectors = [numbers.to_memory(code, part, buffer.dtype) for part in own]
                 start, wide = self._own(pointer, buffer, i)
-                if len(vectors) <= INTERLEAVED and self.lanes > 1:
-                    code.do(f"store {self._interleaved(vectors, wide)}, ptr {start}, align {align}")
+                if len(vectors) <= MAX_INTERLEAVED and self.lanes > 1:
+                    code.do(f"store {interleaved(code, vectors)}, ptr {start}, align {align}")
                     continue
                 for lane in range(self.lanes):
                     for j, vector in enumerate(vectors):
                         place = code.at(wide.element, start, lane * len(vectors) + j)
                         code.do(f"store {wide.element} {code.lane(vector, lane)}, ptr {place}, align {align}")
-
-    def _interleaved(self, vectors: Sequence[Vec], wide: Vec) -> Vec:
-        count, places = len(vectors), range(wide.lanes)
-        for j, vector in enumerate(vectors):
-            spaced = self.code.shuffle(vector, None, [at // count if at % count == j else None for at in places])
-            wide = self.code.shuffle(wide, spaced, [at + wide.lanes * (at % count == j) for at in places])
-        return wide
