@@ -1,8 +1,11 @@
 import os
 from importlib.metadata import version
 
-# Padding holds NaN in every test. Compiling takes most of the time, so LLVM is told not to try hard.
+# In every test, padding is filled with NaN, and the graph is verified after each pass.
 os.environ.setdefault("AUTOPM_POISON", "1")
+os.environ.setdefault("AUTOPM_VERIFY", "1")
+
+# Compiling takes most of the time, so LLVM is told not to try hard.
 QUICK_COMPILER = [
     "--xla_backend_optimization_level=0",
     "--xla_cpu_opt_preset=CPU_OPT_PRESET_FAST_COMPILE",
@@ -10,7 +13,7 @@ QUICK_COMPILER = [
     "--xla_llvm_disable_expensive_passes=true",
     *(["--xla_cpu_use_fusion_emitters=false"] if version("jaxlib").startswith("0.10.") else []),
 ]
-# Devices that wait for each other for ever should end the run, and not only after autopm's hours.
+# A deadlock between devices should end the run long before the hours that autopm allows by default.
 IMPATIENT = "--xla_cpu_collective_call_terminate_timeout_seconds=300"
 os.environ.setdefault("XLA_FLAGS", " ".join([*QUICK_COMPILER, IMPATIENT]))
 

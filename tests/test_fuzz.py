@@ -5,18 +5,26 @@ import numpy as np
 import pytest
 
 from tests.fuzz import programs
+from tests.fuzz.comparison import EXACT, SUMMED, Settings, compare
+from tests.fuzz.regressions import REGRESSIONS
 from tests.fuzz.runner import verdicts
 
-ONCE_FAILED = [156, 165, 243, 343, 427, 489, 560, 1271, 3911, 4588, 10038, 10045, 10057, 10171, 10262, 11060]
-ONCE_FAILED += [13295, 13568, 13697, 16263, 16803, 17841, 21312, 21412, 22074, 22075, 23941]
-ONCE_FAILED += [pytest.param(seed, marks=pytest.mark.slow) for seed in (24417, 29945, 30067, 30119)]
-SEEDS = [*ONCE_FAILED, *range(10_000, 10_008)]
-SEEDS += range(30_000, 30_003)
+
+@pytest.mark.parametrize("name", REGRESSIONS)
+def test_a_program_that_once_failed_gives_the_one_device_answer(name):
+    assert compare(*REGRESSIONS[name])
 
 
-@pytest.mark.parametrize("seed", SEEDS)
-def test_a_random_program_gives_the_one_device_answer(seed):
-    program = programs.generate(seed)
+@pytest.mark.parametrize(
+    ("theme", "seed"),
+    [
+        (theme, seed)
+        for theme, count in (("primitives", 6), ("idioms", 3), ("stencils", 8))
+        for seed in range(count)
+    ],
+)
+def test_a_random_program_gives_the_one_device_answer(theme, seed):
+    program = programs.generate(seed, theme)
     fault = programs.judge(program).fault
     assert not fault, f"{program}\n{fault}"
 
@@ -25,11 +33,20 @@ def test_a_seed_always_gives_the_same_program():
     assert str(programs.generate(3)) == str(programs.generate(3)) != str(programs.generate(4))
 
 
-def test_a_wrong_answer_is_noticed(monkeypatch):
+def fault_if_changed(monkeypatch, change, tolerance):
     source = "def program(a):\n    return [shard(a, [0])]\n"
-    program = programs.Program(0, source, {"a": np.arange(8.0)}, {}, [None], (2,), 0, False)
-    monkeypatch.setattr(programs.autopm, "shard_tensor", lambda x, _: x.at[3].add(2.0**-40))
-    assert "Mismatched elements: 1 / 8" in programs.judge(program).fault
+    program = programs.Program("changed", source, {"a": np.arange(8.0)}, {}, tolerance, Settings((2,)))
+    monkeypatch.setattr(programs.autopm, "shard_tensor", lambda x, _: change(x))
+    return programs.judge(program).fault
+
+
+def test_a_wrong_answer_is_noticed(monkeypatch):
+    assert "Mismatched elements: 1 / 8" in fault_if_changed(monkeypatch, lambda x: x.at[3].add(2.0**-40), SUMMED)
+
+
+def test_the_sign_of_a_zero_counts_unless_it_comes_out_of_a_sum(monkeypatch):
+    assert "zeros of result 0" in fault_if_changed(monkeypatch, lambda x: x.at[0].set(-0.0), EXACT)
+    assert not fault_if_changed(monkeypatch, lambda x: x.at[0].set(-0.0), SUMMED)
 
 
 def unreliable(seeds, pipe):

@@ -1,9 +1,9 @@
-"""Lines on which a rewrite that is only nearly always right goes wrong."""
+"""Steps that expose a rewrite which is right for most inputs, but not for all."""
 
 import math
 
-from tests.fuzz.draft import Bits, require
-from tests.fuzz.steps import NUMBERS, REAL, particles
+from tests.fuzz.steps import NUMBERS, REAL, hidden_mask, particles
+from tests.fuzz.writer import Bits, require
 
 HAZARDS = []
 
@@ -18,25 +18,31 @@ def hazard(weight):
 
 @hazard(4)
 def special_values(d):
+    """Signed zeros, NaN and infinities, and their products with masks."""
     x = d.pick("f", exact=True, rank=1)
     y = d.like(x, exact=True)
     mask = f"({y} > 0).astype('{x.dtype}')"
-    forms = (
-        f"jnp.where({y} > 1, -0.0, {x})",
-        f"jnp.copysign({y}, {x})" if not d.wild else f"-{x}",
-        f"{x} * {mask}",
-        f"(lambda m: lax.fori_loop(0, {d.between(1, 3)}, lambda _, c: c * m, {x}))({mask})",
-        f"(lambda m: lax.cond({y}.size > 0, lambda c: c * m, jnp.negative, {x}))({mask})",
-        f"lax.map(lambda r: r[0] * r[1], ({x}, {mask}))",
-        f"jnp.isnan({x}) + 2 * jnp.isinf({x})",
-        f"jnp.fmax({x}, {y})",
+    if d.chance(0.5):
+        forms = (
+            f"jnp.where({y} > 1, -0.0, {x})",
+            f"-{x}" if d.wild or d.has_open_zeros(x) else f"jnp.copysign({y}, {x})",
+            f"jnp.isnan({x}) + 2 * jnp.isinf({x})",
+            f"jnp.fmax({x}, {y})",
+        )
+        return d.let(d.one_of(*forms), x.bits | y.bits)
+    count = d.between(1, 3)
+    source, runs_once = d.one_of(
+        (f"{x} * {mask}", False),
+        (f"(lambda m: lax.fori_loop(0, {count}, lambda _, c: c * m, {x}))({mask})", count == 1),
+        (f"(lambda m: lax.cond({y}.size > 0, lambda c: c * m, jnp.negative, {x}))({mask})", True),
+        (f"lax.map(lambda r: r[0] * r[1], ({x}, {mask}))", x.shape[0] == 1),
     )
-    return d.let(d.one_of(*forms), x.bits | y.bits)
+    return d.let(source, x.bits | y.bits, hidden_mask(d, runs_once or not d.varies(y)))
 
 
 @hazard(4)
 def half_precision(d):
-    """Small whole numbers, whose sums half precision holds in any order."""
+    """Works on small integers, whose sums are exact in half precision in any order."""
     x, half = d.pick("f", exact=True, rank=1, filled=True), d.one_of("float16", "bfloat16")
     small, dim = f"jnp.clip(jnp.floor({x}), -1, 1).astype('{half}')", d.dim(x)
     require(x.shape[dim] <= 256)
@@ -51,12 +57,14 @@ def half_precision(d):
         "running": f"jnp.cumsum({small}, {dim})",
     }
     require(not d.differentiated)
-    return d.let(f"({sources[form]}).astype('{x.dtype}')", Bits(9, 1))
+    return d.let(
+        f"({sources[form]}).astype('{x.dtype}')", Bits(9, 1), open_zeros=form in ("sum", "histogram", "running")
+    )
 
 
 @hazard(3)
 def long_sum(d):
-    """In chunks, a total stays within the range of half precision. All at once, it would not."""
+    """A total that stays within the range of half precision in chunks, but would overflow if summed at once."""
     x = d.pick("f", exact=True, rank=2, filled=True)
     require(not d.differentiated and not d.wild and 2 <= x.shape[0] <= 64)
     rows = 2 ** int(math.log2(x.size // x.shape[0]))
@@ -71,7 +79,7 @@ def long_sum(d):
 
 
 def on_a_row(d):
-    """The source of a function of a row `r`, which keeps its type. Some would never end for other rows."""
+    """The source of an expression in a row `r`, of the same type. Some would never end on the wrong branch."""
     whole = "jnp.clip(jnp.nan_to_num(r.sum()), -9, 9).astype('int32')"
     key = f"jax.random.key({whole}, impl='{d.one_of('rbg', 'threefry2x32')}')"
     doubling = f"lax.while_loop(lambda c: c[0] < 9, lambda c: (2 * c[0], -c[1]), ({whole}, r))[1]"
@@ -117,11 +125,12 @@ def loop_over_chunks(d):
     loop = (
         f"lax.scan(lambda c, r: {d.one_of(*steps)}, jnp.zeros((), {x}.sum().dtype), {x}, reverse={d.chance(0.3)})"
     )
-    return d.let(f"{loop}[{d.between(0, 1)}]", (x.bits | Bits(1, 0)).summed(2 * x.size))
+    return d.let(f"{loop}[{d.between(0, 1)}]", (x.bits | Bits(1, 0)).summed(2 * x.size), open_zeros=True)
 
 
 @hazard(3)
 def inner_setting(d):
+    """Changes one of JAX's settings for a part of the program."""
     x = d.pick("f", exact=True, rank=1)
     key = f"jax.random.key({d.between(0, 9)})"
     words = f"jax.random.key_data(jax.random.split({key}, {x.shape}))"
@@ -132,7 +141,8 @@ def inner_setting(d):
         f"under(jax.threefry_partitionable(False), lambda: {x} + {words}[..., 0] % 7)",
         f"under(jax.default_matmul_precision('highest'), lambda: {x} @ jnp.ones({x.shape[-1]}, {x}.dtype))",
     )
-    return d.let(d.one_of(*forms), (x.bits | Bits(8, 0)).summed(x.shape[-1] + 1))
+    source = d.one_of(*forms)
+    return d.let(source, (x.bits | Bits(8, 0)).summed(x.shape[-1] + 1), open_zeros="@" in source)
 
 
 @hazard(2)
@@ -153,7 +163,8 @@ def spectral(d):
     bits = x.bits.summed(math.prod(x.shape[dim] for dim in dims)).rounded()
     k = d.let(f"jnp.fft.fftn({x}, axes={dims})", bits)
     a, b = (d.fresh([d.one_of(1, 1, n) for n in x.shape], d.one_of(x.dtype, k.dtype), tame=True) for _ in "ab")
-    # The mean mode is real, and this makes it negative: only the sign of its zero says on which side of a cut.
+    # This makes the mean mode negative. It is real, so only the sign of its imaginary zero says on which side of
+    # the square root's branch cut it is.
     below = f"jnp.fft.fftn({x} - {2 ** math.ceil(x.bits.whole + 1)}, axes={dims})"
     mean = f"(sum(lax.broadcasted_iota('int32', {x.shape}, i) for i in {dims}) == 0)"
     forms = (
@@ -168,17 +179,20 @@ def spectral(d):
 
 @hazard(2)
 def own_reduction(d):
-    """XLA repeats an initial value in long sums, so only an extreme has one that is not neutral there."""
+    """A `lax.reduce` whose initial value is not neutral. Sums are short, as XLA repeats it in long ones."""
     x = d.pick("i", rank=1, filled=True) if d.chance(0.5) else d.pick(REAL, exact=True, rank=1, filled=True)
     require(not d.differentiated)
     dim, how = d.dim(x), d.one_of("a + b", "jnp.maximum(a, b)")
     require(x.shape[dim] > 1 and (x.shape[dim] <= 24 or "max" in how))
     source = f"lax.reduce(lax.optimization_barrier({x}), np.array(2, '{x.dtype}'), lambda a, b: {how}, ({dim},))"
-    return d.let(source, (x.bits | Bits(2, 0)).summed(x.shape[dim] + 1))
+    return d.let(source, (x.bits | Bits(2, 0)).summed(x.shape[dim] + 1), open_zeros="+" in how)
 
 
 @hazard(2)
 def borrowed_feature(d):
+    """A mutable reference, or a `shard_map` of the user's own."""
     x = d.pick(NUMBERS, rank=1, filled=True)
     require(not d.differentiated)
-    return d.let(f"{d.one_of('through_a_reference', 'through_a_shard_map')}({x})", x.bits.summed(2))
+    return d.let(
+        f"{d.one_of('through_a_reference', 'through_a_shard_map')}({x})", x.bits.summed(2), open_zeros=True
+    )

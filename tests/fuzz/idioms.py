@@ -1,12 +1,12 @@
-"""Loops and stencils as simulations write them, and their near misses, which the same passes must leave alone."""
+"""Loops and stencils as simulations write them, and near misses that the same passes must leave alone."""
 
 import itertools
 import math
 
 import numpy as np
 
-from tests.fuzz.draft import Bits, require
 from tests.fuzz.steps import particles
+from tests.fuzz.writer import Bits, require
 
 IDIOMS = []
 
@@ -20,7 +20,7 @@ def idiom(weight):
 
 
 def grid_and_particles(d):
-    """The last is what a row's read may need."""
+    """Returns a grid, particles on it, and the bits that a value read from the grid may need."""
     grid = d.pick("f", rank=1, filled=True)
     require(grid.ndim <= 3 and grid.size >= 16)
     return grid, particles(d, grid), (grid.bits | Bits(0, 0)) * Bits(0, grid.ndim)
@@ -28,17 +28,20 @@ def grid_and_particles(d):
 
 @idiom(8)
 def loop_by_counter(d):
-    """Mostly the slices tile the particles. Otherwise they overlap, leave gaps, run backwards or are clamped."""
+    """A loop that slices particles at its counter.
+
+    The slices mostly tile the particles. Otherwise they overlap, leave gaps, run backwards or are clamped.
+    """
     grid, x, bits = grid_and_particles(d)
     count, options = x.shape[0], f"{d.chance(0.8)}, 'int32'"
     size = d.one_of(1, *(count // n for n in (2, 3, 4, 6) for _ in "ab" if count >= n))
-    turns = max(1, count // size + d.one_of(0, 0, 0, 0, -1, 1))
+    iterations = max(1, count // size + d.one_of(0, 0, 0, 0, -1, 1))
     low = d.one_of(0, 0, 0, 1)
     odd = (
         f"i * {size} + 1",
         f"i * {size + 1}",
         f"i * {size - 1}",
-        f"({turns - 1} - i) * {size}",
+        f"({iterations - 1} - i) * {size}",
         f"(i - 1) * {size}",
     )
     start, target = (d.one_of(*odd) if d.chance(0.2) else f"i * {size}" for _ in "ab")
@@ -52,6 +55,8 @@ def loop_by_counter(d):
     )
     values, numbers = f"read({grid}, {rows}, {options})", f"({start} + jnp.arange({size}))"
     column = d.one_of(f"jnp.zeros({count}, '{x.dtype}')", f"{x}[:, 0]")
+    # In a loop of one iteration this mask is a constant, and XLA leaves NaN × False open.
+    masked = values if d.wild and iterations - low == 1 else f"{values} * ({numbers} < {count - 2})"
     body, first = d.one_of(
         (f"paint(c, {rows}, {options})", grid),
         (f"paint(c, {rows} + ({numbers} % 2)[:, None].astype(c.dtype), {options})", grid),
@@ -59,17 +64,17 @@ def loop_by_counter(d):
         (f"c + {values}.sum()", f"jnp.zeros((), '{x.dtype}')"),
         (f"lax.dynamic_update_slice(c, {values}, ({target},))", column),
         (f"c.at[{target} + jnp.arange({size})].{d.one_of('set', 'add')}({values})", column),
-        (f"lax.dynamic_update_slice(c, {values} * ({numbers} < {count - 2}), ({target},))", column),
+        (f"lax.dynamic_update_slice(c, {masked}, ({target},))", column),
         (f"lax.dynamic_update_slice(c, {values} - c[0], ({target},))", column),
         (f"lax.dynamic_update_slice(c, {rows} + {values}[:, None], ({target}, 0 * i))", x),
     )
     step = f"lambda i, c: (lambda i: {body})(jnp.asarray(i, 'int32'))"
     loop = d.one_of(
-        f"lax.fori_loop({low}, {turns}, {step}, {first})",
-        f"lax.scan(lambda c, i: (({step})(i, c), None), {first}, jnp.arange({low}, {turns}), "
+        f"lax.fori_loop({low}, {iterations}, {step}, {first})",
+        f"lax.scan(lambda c, i: (({step})(i, c), None), {first}, jnp.arange({low}, {iterations}), "
         f"reverse={d.chance(0.3)})[0]",
     )
-    return d.let(loop, (bits | x.bits).summed(turns * size + 2))
+    return d.let(loop, (bits | x.bits).summed(iterations * size + 2), open_zeros=True)
 
 
 @idiom(4)
@@ -88,10 +93,10 @@ def padded_chunks(d):
         f"lax.map(lambda p: read({grid}, p[None], {options})[0], {x}, batch_size={size})",
         f"jnp.concatenate([read({grid}, {x}[i : i + {size}], {options}) "
         f"for i in range(0, {count}, {size - d.one_of(0, 0, 0, 1)})])",
-        f"in_turn(lambda g, i: paint(g, {x}[i : i + {size}], {options}), {grid}, "
+        f"unrolled(lambda g, i: paint(g, {x}[i : i + {size}], {options}), {grid}, "
         f"range(0, {count}, {size + d.one_of(0, 0, 0, 1)}))",
     )
-    return d.let(d.one_of(*forms), bits.summed(2 * count + 1))
+    return d.let(d.one_of(*forms), bits.summed(2 * count + 1), open_zeros=True)
 
 
 @idiom(3)
@@ -108,10 +113,11 @@ def loop_over_corners(d):
         (f"c.at[{cell}].add({weight}), c[{cell}]", grid, 1),
     )
     loop = f"lax.scan(lambda c, o: ({body}), {first}, np.array({corners}, 'int32'), reverse={d.chance(0.3)})"
-    return d.let(f"{loop}[{part}]", bits.summed(x.shape[0] + 8))
+    return d.let(f"{loop}[{part}]", bits.summed(x.shape[0] + 8), open_zeros=True)
 
 
 def neighbour(d, name, size):
+    """The source of an index computed from `name`: mostly a shift, and otherwise something that is not."""
     by = d.one_of(0, 1, 1, -1, -1, 2, -3)
     usual = (name, f"({name} + {by}) % {size}", f"({name} + {by}) % {size}", f"{name} + {by}")
     odd = (f"jnp.clip({name} + {by}, 0, {size - 1})", f"{size - 1} - {name}", f"{name} // 2", f"2 * {name}")
@@ -146,16 +152,17 @@ def stencil_by_indices(d):
         f"(lambda {given}: {grid}.at[{place()}].{d.one_of('add', 'add', 'set')}"
         f"({grid}[{given}], {d.one_of('', 'mode=' + repr('clip'))}))(*jnp.indices({shape}, '{dtype}'))",
     )
-    return d.let(d.one_of(*forms), (grid.bits | Bits(2, 0)).summed(grid.size + 2))
+    source = d.one_of(*forms)
+    return d.let(source, (grid.bits | Bits(2, 0)).summed(grid.size + 2), open_zeros=".add(" in source)
 
 
 @idiom(4)
 def many_steps(d):
-    """Each step leaves residuals, which a gradient under a memory limit makes again."""
+    """Time steps that each leave residuals, which a gradient under a memory limit recomputes."""
     require(d.differentiated and not d.wild)
     x = d.pick("f", rank=1, filled=True)
     require(x.bits.whole < 6)
-    dim, turns = d.dim(x), d.between(2, 9)
+    dim, iterations = d.dim(x), d.between(2, 9)
     forms = (
         f"jnp.sin(c) * jnp.cos(jnp.roll(c, 1, {dim})) + t",
         f"jnp.tanh(c * t + {x}) - jnp.sin(c).mean()",
@@ -164,12 +171,13 @@ def many_steps(d):
         f"lax.cond(t > 0.3, jnp.sin, lambda c: jnp.cos(jnp.flip(c, {dim})), c)",
         f"lax.fori_loop(0, 2, lambda _, c: jnp.sin(c + t) + jnp.cumsum(c, {dim}) / {4 * x.shape[dim]}, c)",
     )
-    return d.let(stepped(d, f"lambda c, t: {d.one_of(*forms)}", x, turns, x.dtype), Bits(6, 0).rounded())
+    return d.let(stepped(d, f"lambda c, t: {d.one_of(*forms)}", x, iterations, x.dtype), Bits(6, 0).rounded())
 
 
-def stepped(d, step, first, turns, dtype):
+def stepped(d, step, first, iterations, dtype):
+    """The source of one of the many ways to apply `step` repeatedly to `first`."""
     step = f"jax.checkpoint({step})" if d.chance(0.15) else f"({step})"
-    times = f"(jnp.arange({turns}, dtype='{dtype}') / 8)"
+    times = f"(jnp.arange({iterations}, dtype='{dtype}') / 8)"
     scan = f"lax.scan(lambda c, t: ({step}(c, t), None), {{}}, {{}}, reverse={d.chance(0.3)})[0]"
     return d.one_of(
         scan.format(first, times),
@@ -177,15 +185,15 @@ def stepped(d, step, first, turns, dtype):
         scan.format(scan.format(first, times), times),
         f"lax.scan(lambda c, ts: ({scan.format('c', 'ts')}, None), {first}, jnp.stack([{times}] * 2))[0]",
         f"(lambda c, y: c + y[::2].mean(0))(*lax.scan(lambda c, t: ({step}(c, t), jnp.sin(c)), {first}, {times}))",
-        f"lax.fori_loop(0, {turns}, lambda i, c: {step}(c, {times}[i]), {first})",
-        f"in_turn({step}, {first}, {times}[:5])",
-        f"in_turn({step}, {first}, {times}[:5])",
+        f"lax.fori_loop(0, {iterations}, lambda i, c: {step}(c, {times}[i]), {first})",
+        f"unrolled({step}, {first}, {times}[:5])",
+        f"unrolled({step}, {first}, {times}[:5])",
     )
 
 
 @idiom(1)
 def simulation(d):
-    """Positions lie far from the edges of cells, where rounding would change a gradient."""
+    """A small N-body run. Positions are far from the edges of cells, where rounding would change a gradient."""
     require(not d.wild and d.float == np.float64 and not d.lines)
     shape = d.shape(d.one_of(1, 2, 2), most=150)
     require(math.prod(shape) >= 16)

@@ -1,4 +1,4 @@
-"""Functions that the random programs call: what a particle-mesh code would have written for itself."""
+"""Functions that the random programs call, as a particle-mesh code would have written them."""
 
 import itertools
 
@@ -26,7 +26,7 @@ def read(grid, positions, periodic, dtype):
 
 
 def chunked(body, carry, rows, chunk, remainder_first):
-    """Scans `body` over chunks of rows, with what is left over in front or behind."""
+    """Scans `body` over chunks of rows. The rows that are left over are handled first or last."""
     spare = len(rows) % chunk
     rest, most = (
         (rows[:spare], rows[spare:]) if remainder_first else (rows[len(rows) - spare :], rows[: len(rows) - spare])
@@ -43,7 +43,8 @@ def chunked(body, carry, rows, chunk, remainder_first):
     return carry, None if stacked is None else jnp.concatenate(results)
 
 
-def in_turn(step, state, items):
+def unrolled(step, state, items):
+    """A Python loop, which tracing unrolls."""
     for item in items:
         state = step(state, item)
     return state
@@ -57,7 +58,7 @@ def force(positions, shape):
 
 
 def score(*arrays):
-    """A scalar to differentiate, in which neighbouring elements count differently."""
+    """A scalar to differentiate, in which neighbouring elements have different weights."""
     return sum((x.real * (np.arange(x.size) % 5 - 1).reshape(x.shape).astype(np.int8)).sum() for x in arrays)
 
 

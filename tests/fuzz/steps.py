@@ -1,16 +1,18 @@
-"""The kinds of line that a random program has. Each takes a `Draft` and returns the value that it made."""
+"""Steps from every family of primitives. Each takes the `Writer`, adds lines, and returns the value it made."""
 
 import math
 
 import numpy as np
 
-from tests.fuzz.draft import Bits, require
+from tests.fuzz.writer import Bits, require
 
 STEPS = []
 REAL, NUMBERS = "iuf", "iufc"
 
 
 def step(weight):
+    """Registers a step, which is drawn in proportion to `weight`."""
+
     def register(fn):
         STEPS.extend([fn] * weight)
         return fn
@@ -19,11 +21,22 @@ def step(weight):
 
 
 def at(dim, index):
+    """The source of a subscript that applies `index` to dimension `dim`."""
     return ":, " * dim + index
 
 
 def resized(shape, dim, size):
     return (*shape[:dim], size, *shape[dim + 1 :])
+
+
+def hidden_mask(d, is_hidden):
+    """Returns `is_hidden`, which says that a mask is constant, or is behind a loop of one iteration.
+
+    XLA leaves open whether such a product is a multiplication or a select. So it must meet no NaN or infinity, and
+    the sign of its zeros is open.
+    """
+    require(not (is_hidden and d.wild))
+    return is_hidden
 
 
 @step(4)
@@ -55,7 +68,9 @@ def convert(d):
     dtype = d.one_of("int32", "int16", "int8", "bool", "float32", "float64")
     if x.kind == "f":
         return d.let(f"jnp.clip(jnp.nan_to_num({x}), -99, 99).astype('{dtype}')", Bits(7, x.bits.fraction))
-    return d.let(f"({x} % 17).astype('{dtype}')" if x.kind != "b" else f"{x}.astype('{dtype}')", Bits(5, 0))
+    if x.kind == "b":  # a later step may multiply by this mask
+        return d.let(f"{x}.astype('{dtype}')", Bits(5, 0), hidden_mask(d, not d.varies(x)))
+    return d.let(f"({x} % 17).astype('{dtype}')", Bits(5, 0))
 
 
 @step(4)
@@ -136,7 +151,8 @@ def write_in_place(d):
     x = d.pick(REAL, exact=True, rank=1, filled=True)
     place = ", ".join(str(d.between(-n, n - 1)) if d.chance(0.35) else a_slice(d, n) for n in x.shape)
     y = d.like(x, eval(f"x[{place}]", {"x": np.empty(x.shape)}).shape, exact=True)
-    return d.let(f"{x}.at[{place}].{d.one_of('set', 'set', 'add', 'max')}({y})", (x.bits | y.bits).summed(2))
+    how = d.one_of("set", "set", "add", "max")
+    return d.let(f"{x}.at[{place}].{how}({y})", (x.bits | y.bits).summed(2), open_zeros=how == "add")
 
 
 @step(3)
@@ -151,7 +167,11 @@ def dynamic_window(d):
 
 
 def windows_at_points(d, x, inside):
-    """Index vectors, the five lists of dimension numbers, the window's sizes, and the shape of all windows."""
+    """Chooses the windows of a gather or scatter on `x`.
+
+    Returns the index vectors, the five lists of dimension numbers, one window's sizes, and the shape of all
+    windows.
+    """
     batch = d.some(range(x.ndim))[:1] if x.ndim > 1 and d.chance(0.25) else ()
     others = [dim for dim in range(x.ndim) if dim not in batch]
     addressed = d.shuffled(d.some(others, 1))
@@ -189,14 +209,15 @@ def scatter(d):
     x = d.pick(NUMBERS if linear else REAL, exact=not linear, rank=1, filled=True)
     require(how != "_mul" or not d.differentiated)
     # Ties share a gradient, which rounds it.
-    require(linear or not (d.wild and d.differentiated and d.has_idioms))
+    require(linear or not (d.wild and d.differentiated))
     mode = d.one_of("clip", "drop", "promise_in_bounds")
     vectors, numbers, _, shape = windows_at_points(d, x, mode == "promise_in_bounds")
     y = d.like(x, shape, exact=not linear)
     if how == "_mul":
         y = d.let(f"jnp.where({y} > 0, 1, -1).astype('{x.dtype}')", Bits(0, 0))
     source = f"lax.scatter{how}({x}, {vectors}, {y}, lax.ScatterDimensionNumbers{numbers}, mode='{mode}')"
-    return d.let(source, (x.bits | y.bits).summed(y.size + 1 if how in ("_add", "_sub") else 1))
+    sums = how in ("_add", "_sub")
+    return d.let(source, (x.bits | y.bits).summed(y.size + 1 if sums else 1), open_zeros=sums)
 
 
 @step(2)
@@ -215,11 +236,11 @@ def fancy_index(d):
 def histogram(d):
     x, bins = d.pick("f", filled=True), d.one_of(1, 5, 16, 97)
     index = d.indices(x.shape, bins)
-    return d.let(f"jnp.zeros({bins}, '{x.dtype}').at[{index}].add({x})", x.bits.summed(x.size))
+    return d.let(f"jnp.zeros({bins}, '{x.dtype}').at[{index}].add({x})", x.bits.summed(x.size), open_zeros=True)
 
 
 def particles(d, grid):
-    """Positions on a lattice of the grid's proportions, displaced by a little or by a lot."""
+    """Positions on a lattice with the grid's proportions, displaced by a little or by a lot."""
     lattice = tuple(max(1, int(n * ratio)) for ratio in [d.one_of(1, 1, 1, 0.5, 2)] for n in grid.shape)
     require(math.prod(lattice) * 2**grid.ndim * grid.ndim <= 20000 and math.prod(lattice) <= 1800)
     home = np.stack(np.meshgrid(*(np.arange(m) * n // m for m, n in zip(lattice, grid.shape)), indexing="ij"), -1)
@@ -240,9 +261,10 @@ def cloud_in_cell(d):
     one = f"(paint(g, p, {options}), None)" if paints else f"(g, read(g, p, {options}))"
     bits = (bits | Bits(0, 0)).summed(x.shape[0] + 1) if paints else bits
     if d.chance(0.6):
-        return d.let(f"{'paint' if paints else 'read'}({grid}, {x}, {options})", bits)
+        return d.let(f"{'paint' if paints else 'read'}({grid}, {x}, {options})", bits, open_zeros=True)
     chunk = max(1, x.shape[0] // d.between(2, 4) - d.one_of(0, 0, 1, 5))
-    return d.let(f"chunked(lambda g, p: {one}, {grid}, {x}, {chunk}, {d.chance(0.5)})[{int(not paints)}]", bits)
+    source = f"chunked(lambda g, p: {one}, {grid}, {x}, {chunk}, {d.chance(0.5)})[{int(not paints)}]"
+    return d.let(source, bits, open_zeros=True)
 
 
 @step(5)
@@ -253,7 +275,11 @@ def reduce(d):
     operand = f"jnp.where({x} > 0, 1, -1)" if how == "prod" else x.name
     require(how != "mean" or (x.size and x.kind in "fc"))
     bits = {"sum": x.bits.summed(x.size), "mean": x.bits.rounded(), "max": x.bits, "min": x.bits}
-    return d.let(f"jnp.{how}({operand}, {dims}, keepdims={d.chance(0.3)})", bits.get(how, Bits(13, 0)))
+    return d.let(
+        f"jnp.{how}({operand}, {dims}, keepdims={d.chance(0.3)})",
+        bits.get(how, Bits(13, 0)),
+        open_zeros=how == "sum",
+    )
 
 
 @step(2)
@@ -262,7 +288,9 @@ def cumulative(d):
     x = d.pick(REAL, exact=how != "sum", rank=1)
     dim = d.dim(x)
     require(how == "sum" or not d.differentiated)  # those derivatives unroll into long programs
-    return d.let(f"lax.cum{how}({x}, {dim}, {d.chance(0.4)})", x.bits.summed(x.shape[dim]))
+    return d.let(
+        f"lax.cum{how}({x}, {dim}, {d.chance(0.4)})", x.bits.summed(x.shape[dim]), open_zeros=how == "sum"
+    )
 
 
 @step(4)
@@ -290,7 +318,9 @@ def dot(d):
     y = d.like(x, [sizes[i] for i in order])
     places = [order.index(i) for i in range(len(summed) + len(batch))]
     numbers = ((summed, tuple(places[:cut])), (batch, tuple(places[cut:])))
-    return d.let(f"lax.dot_general({x}, {y}, {numbers})", (x.bits * y.bits).summed(math.prod(sizes[:cut])))
+    return d.let(
+        f"lax.dot_general({x}, {y}, {numbers})", (x.bits * y.bits).summed(math.prod(sizes[:cut])), open_zeros=True
+    )
 
 
 @step(2)
@@ -322,7 +352,7 @@ def convolve(d):
     require(not (d.wild and d.differentiated))  # whether padding times infinity counts is left to the back end
     dilations = [tuple(d.one_of(1, 1, 1, 2) for _ in window) for _ in range(2)]
     source = f"lax.conv_general_dilated({x}[None, None], {kernel}, {strides}, {padding}, *{dilations})[0]"
-    return d.let(source, (x.bits * kernel.bits).summed(kernel.size))
+    return d.let(source, (x.bits * kernel.bits).summed(kernel.size), open_zeros=True)
 
 
 @step(2)
@@ -333,12 +363,14 @@ def pool(d):
     how = d.one_of("0.0, lax.add", "-np.inf, lax.max", "np.inf, lax.min")
     require(not (d.wild and d.differentiated))
     return d.let(
-        f"lax.reduce_window({x}, {how}, {window}, {strides}, {padding})", x.bits.summed(math.prod(window))
+        f"lax.reduce_window({x}, {how}, {window}, {strides}, {padding})",
+        x.bits.summed(math.prod(window)),
+        open_zeros="add" in how,
     )
 
 
 def a_map(d, x):
-    """The source of a function of `c` that keeps its type, and at most doubles it."""
+    """The source of an expression in `c` that has the type of `c`, and at most twice its magnitude."""
     dim = d.dim(x)
     forms = (
         f"c + jnp.roll(c, {d.between(-3, 3)}, {dim})",
@@ -354,29 +386,34 @@ def a_map(d, x):
 @step(5)
 def control_flow(d):
     x = d.pick(NUMBERS, rank=1)
-    trips, form = d.between(0, 3), d.one_of("fori", "while", "switch", "scan", "rows", "remat")
-    number = d.given(np.array(trips, np.int32), Bits(2, 0)) if form in ("while", "switch") else None
+    iterations, form = d.between(0, 3), d.one_of("fori", "while", "switch", "scan", "rows", "remat")
+    number = d.given(np.array(iterations, np.int32), Bits(2, 0)) if form in ("while", "switch") else None
     require(form != "while" or not d.differentiated)
     one, other, reverse = a_map(d, x), a_map(d, x), d.chance(0.3)
     sources = {
-        "fori": f"lax.fori_loop(0, {trips}, lambda _, c: {one}, {x})",
+        "fori": f"lax.fori_loop(0, {iterations}, lambda _, c: {one}, {x})",
         "while": f"lax.fori_loop(0, {number}, lambda _, c: {one}, {x})",
         "switch": f"lax.switch({number}, [lambda c: {one}, lambda c: {other}, jnp.zeros_like], {x})",
-        "scan": f"lax.scan(lambda c, _: ({one}, {other}), {x}, length={trips}, reverse={reverse})[1]",
+        "scan": f"lax.scan(lambda c, _: ({one}, {other}), {x}, length={iterations}, reverse={reverse})[1]",
         "rows": f"lax.scan(lambda c, r: (c + r, {d.one_of('c - r', 'r + r', 'r.sum()')}), "
         f"jnp.zeros({x.shape[1:]}, '{x.dtype}'), {x}, reverse={reverse})[{d.between(0, 1)}]",
         "remat": f"jax.checkpoint(lambda c: {one})({x})",
     }
-    return d.let(sources[form], x.bits.summed(x.size + 1 if form == "rows" else 16))
+    return d.let(sources[form], x.bits.summed(x.size + 1 if form == "rows" else 16), open_zeros=form == "rows")
 
 
 @step(2)
 def draw(d):
     x = d.pick("f")
-    key = f"jax.random.key({d.given(np.array(d.between(0, 99), np.int32), Bits(7, 0))})"
+    seed = d.given(np.array(d.between(0, 99), np.int32), Bits(7, 0))
+    key = f"jax.random.key({seed})"
     if x.ndim and d.chance(0.25):
         each = f"lambda k: jax.random.bernoulli(k, 0.5, {x.shape[1:]})"
-        return d.let(f"{x} * jax.vmap({each})(jax.random.split({key}, {x.shape[0]}))", x.bits)
+        return d.let(
+            f"{x} * jax.vmap({each})(jax.random.split({key}, {x.shape[0]}))",
+            x.bits,
+            hidden_mask(d, not d.varies(seed)),
+        )
     if d.chance(0.5):
         return d.let(f"{x} + jax.random.bits({key}, {x.shape}, 'uint8')", (x.bits | Bits(8, 0)).summed(2))
     name = d.one_of("uniform", "normal")

@@ -1,11 +1,13 @@
-"""A program being written, line by line, under a trace that gives each line its type.
+"""Writes a program line by line, under a trace that gives each line its shape and type.
 
-A difference must be a fault, never rounding that a comparison or a sort has blown up. So inputs are small
-multiples of 1/4, each value knows how many bits it may need, and only exact values meet discontinuous ops.
+A difference from one device must mean a fault, and never rounding that a comparison or a sort has amplified. So
+inputs are small multiples of 1/4, each value knows how many bits it may need, and only exact values are passed to
+discontinuous ops.
 """
 
 import math
 import random
+import re
 from typing import Any, NamedTuple
 
 import jax
@@ -13,16 +15,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+# The number of fraction bits that marks a value as rounded: more than any type has.
 ROUNDED = 1000
 NAMESPACE = {"jax": jax, "jnp": jnp, "lax": lax, "np": np}
 SIZES = (1, 2, 3, 4, 4, 5, 6, 6, 7, 8, 8, 8, 11, 12, 13, 16, 16, 24)
 MAX_SIZE = 6000
-# Earlier seeds keep their programs, since some of them once failed.
-FIRST_WITH_HAZARDS, FIRST_WITH_IDIOMS = 10_000, 30_000
 
 
 class Unfit(Exception):
-    """This step does not suit the values at hand."""
+    """Raised when a step does not suit the values at hand. The writer then tries another."""
 
 
 def require(condition):
@@ -31,7 +32,12 @@ def require(condition):
 
 
 class Bits(NamedTuple):
-    """Magnitudes are below 2**whole, in multiples of 2**-fraction."""
+    """A bound on the bits that a value needs. `a | b` covers either value, and `a * b` their product.
+
+    Attributes:
+        whole: Magnitudes are at most 2**whole.
+        fraction: Values are multiples of 2**-fraction.
+    """
 
     whole: float
     fraction: float
@@ -43,6 +49,7 @@ class Bits(NamedTuple):
         return Bits(self.whole + other.whole, self.fraction + other.fraction)
 
     def summed(self, count):
+        """The bound for a sum of `count` such values."""
         return Bits(self.whole + math.log2(max(count, 1)), self.fraction)
 
     def rounded(self):
@@ -50,6 +57,15 @@ class Bits(NamedTuple):
 
 
 class Value(NamedTuple):
+    """A variable of the program. In an f-string it stands for its name.
+
+    Attributes:
+        name: Its name in the source.
+        shape: Its shape.
+        dtype: Its element type.
+        bits: A bound on the bits that its elements need.
+    """
+
     name: str
     shape: tuple
     dtype: Any
@@ -68,23 +84,53 @@ class Value(NamedTuple):
 
     @property
     def kind(self):
-        return self.dtype.kind
+        """NumPy's letter for the kind of type, or "h" for bfloat16, which only stencil chains take."""
+        return "h" if self.dtype == jnp.bfloat16 else self.dtype.kind
 
     @property
     def exact(self):
-        return self.kind in "biu" or sum(self.bits) <= np.finfo(self.dtype).nmant
+        """Whether the type holds the value without rounding, in whatever order it is computed."""
+        return self.kind in "biu" or sum(self.bits) <= jnp.finfo(self.dtype).nmant
 
 
-class Draft:
-    """A `wild` program has NaN and infinities in its inputs, and so rounds nothing: 1e-17 × inf is not 0 × inf."""
+class Origin(NamedTuple):
+    """What a value was computed from. A value inherits both facts from everything that its line names.
+
+    Attributes:
+        varies: Whether it depends on an argument. If not, XLA may fold it into a constant.
+        open_zeros: Whether the sign of its zeros is left open, because a sum or a hidden mask went into it.
+    """
+
+    varies: bool = False
+    open_zeros: bool = False
+
+
+class Writer:
+    """A program that is being written, and the random choices that shape it. Steps call it `d`.
+
+    Attributes:
+        rng: The source of choices about the program.
+        data: The source of the inputs' values.
+        mesh: The shape of the mesh.
+        wild: Whether inputs hold NaN and infinities. Then nothing may be rounded, as 1e-17 × inf is not 0 × inf.
+        differentiated: Whether the program's gradient will be taken.
+        float: The usual floating-point type.
+        lines: The function's body so far.
+        values: The results of the steps so far. Those that no later step has read are returned.
+        arguments: The function's arguments, by name.
+        constants: The arrays that it closes over, by name.
+        read: The names of the values that steps have read.
+        traced: The namespace in which lines are evaluated, with a tracer for each variable.
+        origins: The `Origin` of each name.
+    """
 
     def __init__(self, seed, mesh):
         self.rng, self.data, self.mesh = random.Random(seed), np.random.default_rng(seed), mesh
-        self.has_hazards, self.has_idioms = seed >= FIRST_WITH_HAZARDS, seed >= FIRST_WITH_IDIOMS
         self.wild, self.differentiated = self.chance(0.3), self.chance(0.3)
         self.float = np.dtype(self.one_of("float64", "float64", "float32"))
         self.lines, self.values, self.arguments, self.constants, self.read = [], [], {}, {}, set()
         self.traced = {**NAMESPACE, "shard": lambda x, _: x}
+        self.origins = {}
 
     def chance(self, probability):
         return self.rng.random() < probability
@@ -97,6 +143,7 @@ class Draft:
         return self.rng.randint(low, high)
 
     def some(self, items, least=0):
+        """A sorted random subset of at least `least` items."""
         items = list(items)
         return tuple(sorted(self.rng.sample(items, self.between(least, len(items)))))
 
@@ -115,29 +162,32 @@ class Draft:
             if math.prod(shape) <= most:
                 return shape
 
-    def given(self, array, bits):
-        """A new argument, or now and then a constant that the function closes over."""
-        table = self.constants if self.chance(0.12) else self.arguments
+    def given(self, array, bits, constant=False):
+        """Makes `array` a new argument, or occasionally a constant that the function closes over."""
+        table = self.constants if constant or self.chance(0.12) else self.arguments
         name = f"{'c' if table is self.constants else 'a'}{len(self.arguments) + len(self.constants)}"
         table[name], self.traced[name] = array, jnp.zeros(array.shape, array.dtype)
+        self.origins[name] = Origin(varies=table is self.arguments)
         value = Value(name, array.shape, array.dtype, bits)
         return self.annotated(value) if array.ndim and self.chance(0.25) else value
 
     def fresh(self, shape, dtype=None, tame=False):
+        """A new input of random values. In a wild program it has NaN or infinities, unless it is `tame`."""
         dtype = np.dtype(dtype or self.float)
         quarters = np.asarray(self.data.integers(-12, 13, shape))
         if dtype.kind in "biu":
             return self.given(np.asarray(quarters > 0 if dtype.kind == "b" else quarters, dtype), Bits(8, 0))
-        array = np.asarray(quarters / 4, dtype)
+        is_half = dtype == jnp.bfloat16  # its few bits leave room for sums only if the inputs are small integers
+        array = np.asarray(quarters % 5 - 2 if is_half else quarters / 4).astype(dtype)
         if dtype.kind == "c":
             array += 1j * self.data.integers(-3, 4, shape)
         if self.wild and not tame and array.size:
             for _ in range(self.between(1, 3)):
                 array.flat[self.data.integers(array.size)] = self.one_of(np.nan, np.inf, -np.inf)
-        return self.given(array, Bits(3, 2))
+        return self.given(array, Bits(1, 0) if is_half else Bits(3, 2))
 
     def indices(self, shape, extents, inside=False):
-        """Integers below `extents`, which broadcasts against them; unless `inside`, some are out of range."""
+        """A new input of indices below `extents`. Unless `inside` is set, some are out of range."""
         dtype = np.dtype(self.one_of("int32", "int32", "int64", "int16", "uint8", "uint32"))
         array = np.asarray(self.data.integers(0, np.maximum(extents, 1), shape))
         if not inside:
@@ -148,7 +198,7 @@ class Draft:
         return self.given(np.asarray(array).astype(dtype), Bits(64, 0))
 
     def pick(self, kinds="biufc", exact=False, rank=0, filled=False):
-        """Mostly the newest value that fits, so that programs are deep."""
+        """An earlier value that meets the conditions. It is mostly the newest, so that programs are deep."""
         fitting = [
             v
             for v in self.values
@@ -160,13 +210,13 @@ class Draft:
         return value
 
     def like(self, x, shape=None, exact=False):
-        """Another value of this type, an earlier one if there is any."""
+        """Another value of the type of `x`: often an earlier one, and otherwise a new input."""
         shape = x.shape if shape is None else tuple(shape)
         same = [v for v in self.values if (v.shape, v.dtype) == (shape, x.dtype) and (v.exact or not exact)]
         return self.rng.choice(same) if same and self.chance(0.6) else self.fresh(shape, x.dtype)
 
     def annotated(self, x):
-        """Mostly a usual layout: a way between two odd ones takes long to compile."""
+        """Pins `x` to a layout. It is mostly a usual one, as resharding between odd ones compiles slowly."""
         owners, axes = [[] for _ in x.shape], range(len(self.mesh))
         long = [own for own, size in zip(owners, x.shape) if 3 * size >= max(x.shape)]
         usual = self.chance(0.65)
@@ -178,8 +228,11 @@ class Draft:
         mapping = [tuple(own) if len(own) > 1 else own[0] if own else -1 for own in owners]
         return self.let(f"shard({x}, {mapping})", x.bits)
 
-    def let(self, source, bits):
-        """Adds a line. What JAX itself refuses is no test."""
+    def let(self, source, bits, open_zeros=False):
+        """Adds the line `name = source`, and returns the new value. Raises `Unfit` if JAX refuses the line.
+
+        `open_zeros` says that the line leaves the sign of a zero open, as a sum does.
+        """
         try:
             result = eval(source, self.traced)
         except (TypeError, ValueError, IndexError, ArithmeticError) as error:
@@ -189,23 +242,48 @@ class Draft:
             width = 1 if value.kind == "b" else 8 * value.dtype.itemsize
             value = value._replace(bits=Bits(width if value.kind == "u" else min(bits.whole, width), 0))
         require(value.size <= MAX_SIZE and value.ndim <= 5)
-        require(value.exact or (not self.wild and bits.whole < np.finfo(value.dtype).nmant - 9))
+        require(value.exact or (not self.wild and bits.whole < jnp.finfo(value.dtype).nmant - 9))
         self.lines.append(f"{value} = {source}")
         self.traced[value.name] = result
+        origins = [self.origins[name] for name in re.findall(r"\b[acfpv]\d+\b", source)]
+        open_zeros = value.kind not in "biu" and (open_zeros or any(each.open_zeros for each in origins))
+        self.origins[value.name] = Origin(any(each.varies for each in origins), open_zeros)
         return value
 
-    def attempt(self, step):
-        lines, arguments, constants, read = (
-            len(self.lines),
-            dict(self.arguments),
-            dict(self.constants),
-            {*self.read},
-        )
+    def varies(self, x):
+        return self.origins[x.name].varies
+
+    def has_open_zeros(self, x):
+        return self.origins[x.name].open_zeros
+
+    def begin_function(self, shape, like):
+        """Starts a nested function of one array. Returns its name, and its parameter, which is like `like`."""
+        name, parameter = f"f{len(self.lines)}", like._replace(name=f"p{len(self.lines)}", shape=shape)
+        self.lines.append(f"def {name}({parameter}):")
+        self.traced[parameter.name] = jnp.zeros(shape, like.dtype)
+        self.origins[parameter.name] = self.origins[like.name]
+        return name, parameter
+
+    def end_function(self, name, result):
+        """Makes the lines since `begin_function` the function's body."""
+        start = int(name.removeprefix("f"))
+        self.lines[start + 1 :] = [f"    {line}" for line in (*self.lines[start + 1 :], f"return {result}")]
+        exec("\n".join(self.lines[start:]), self.traced)
+        self.origins[name] = self.origins[result.name]
+
+    def tried(self, write):
+        """Returns `write()`. If that raises `Unfit`, undoes all that it wrote and returns None."""
+        lines, before = len(self.lines), (dict(self.arguments), dict(self.constants), set(self.read))
         try:
-            made = step(self)
+            return write()
         except Unfit:
             del self.lines[lines:]
-            self.arguments, self.constants, self.read = arguments, constants, read
-            return False
-        self.values.append(self.annotated(made) if self.chance(0.15) else made)
-        return True
+            self.arguments, self.constants, self.read = before
+            return None
+
+    def attempt(self, step):
+        """Adds a step to the program if it suits the values at hand, and says whether it did."""
+        made = self.tried(lambda: step(self))
+        if made is not None:
+            self.values.append(self.annotated(made) if self.chance(0.15) else made)
+        return made is not None

@@ -1,0 +1,117 @@
+"""Runs a function on one device and on a mesh, and compares the results."""
+
+import functools
+import os
+import warnings
+from typing import NamedTuple
+from unittest import mock
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import autopm
+from autopm.driver.program import held_bytes
+from planner import budget
+from planner.passes.rewriting import MemoryPolicy
+from tests.helpers import mesh_of
+
+# XLA may need this many times `peak_bytes`, plus a fixed amount for buffers that do not grow with the arrays.
+MOST_UNDERESTIMATE, FIXED_BYTES = 3, 2**15
+
+
+class Settings(NamedTuple):
+    """How a function is parallelised.
+
+    Attributes:
+        mesh: The shape of the mesh.
+        halo: The option of `parallelize`.
+        kernels: The option of `parallelize`.
+        reach: The option of `parallelize`.
+        gradient: "inside" or "outside" `parallelize` to compare gradients, or None to compare values.
+        skipped: The names of the passes that are switched off.
+        memory_policy: The way of saving memory that the planner is made to use, if any.
+    """
+
+    mesh: tuple
+    halo: object = "auto"
+    kernels: str = "native"
+    reach: float | None = None
+    gradient: str | None = None
+    skipped: tuple = ()
+    memory_policy: MemoryPolicy | None = None
+
+
+class Tolerance(NamedTuple):
+    """How far a result may differ from that of one device. By default it may not differ at all.
+
+    Attributes:
+        magnitude: If the result may have been rounded, a bound on the numbers that went into it.
+        open_zeros: Whether the sign of a zero is left open, as it is after a sum.
+    """
+
+    magnitude: float | None = None
+    open_zeros: bool = False
+
+
+EXACT, SUMMED, GRADIENT = Tolerance(), Tolerance(open_zeros=True), Tolerance(256)
+
+
+def compare(fn, args, settings, tolerances, single_precision=False, reference=None):
+    """Asserts that parallel `fn` gives the one-device results of `reference` or `fn`, in the planned memory.
+
+    `fn` returns a list of arrays, or a scalar if `settings` asks for a gradient. `tolerances` has an entry for
+    each result, or is one `Tolerance` for all. Returns the program that autopm compiled.
+    """
+    transform = lambda fn: fn  # noqa: E731
+    if settings.gradient:
+        transform = functools.partial(jax.grad, argnums=[i for i, x in enumerate(args) if x.dtype.kind == "f"])
+    single = transform(reference or fn)
+    try:
+        want = jax.jit(single)(*args)
+    except ZeroDivisionError:  # JAX itself cannot differentiate an FFT of no points
+        return None
+    options = {"halo": settings.halo, "kernels": settings.kernels, "reach": settings.reach}
+    options |= {"memory_limit": 2**40} if settings.memory_policy else {}
+    is_outside = settings.gradient == "outside"
+    with (
+        warnings.catch_warnings(),
+        mock.patch.dict(os.environ, AUTOPM_SKIP_PASSES=",".join(settings.skipped)),
+        # No choice of limits would reach every memory policy, so the policy is dictated.
+        mock.patch.object(budget, "as_compiled", lambda _, plan, *__: plan(settings.memory_policy)),
+    ):
+        warnings.simplefilter("ignore")
+        run = autopm.parallelize(fn if is_outside else transform(fn), mesh_of(*settings.mesh), **options)
+        got = (transform(run) if is_outside else run)(*args)
+        program = run._prepare(args, {}).program
+        estimate, held = program.planned.peak_bytes, _held_bytes(program, args)
+    assert held <= MOST_UNDERESTIMATE * estimate + FIXED_BYTES, f"peak_bytes is {estimate}, but XLA needs {held}"
+    tolerances = [tolerances] * len(want) if isinstance(tolerances, Tolerance) else tolerances
+    try:
+        _assert_within(got, want, tolerances, single_precision)
+    except AssertionError:
+        # XLA's optimiser is sometimes wrong itself, as on nested dynamic slices that clamp. Eager JAX decides.
+        _assert_within(got, single(*map(jnp.asarray, args)), tolerances, single_precision)
+    return program
+
+
+def _held_bytes(program, args):
+    """The memory that XLA needs. Lowering it as the call did lets JAX's caches spare a second compilation."""
+    with program.context():
+        return held_bytes(program.executable.lower(*program.placed(args), *program.constants).compile())
+
+
+def _assert_within(got, want, tolerances, single_precision):
+    for i, (ours, theirs, tolerance) in enumerate(zip(got, want, tolerances, strict=True)):
+        ours, theirs, name = np.asarray(ours), np.asarray(theirs), f"result {i}"
+        assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype), name
+        if ours.dtype == jnp.bfloat16:  # NumPy's comparisons do not know its NaN
+            ours, theirs = ours.astype(np.float32), theirs.astype(np.float32)
+        if tolerance.magnitude is not None:
+            magnitude = max(tolerance.magnitude, np.abs(theirs[np.isfinite(theirs)]).max(initial=0))
+            most = magnitude * (1e-5 if single_precision else 1e-12)
+            np.testing.assert_allclose(ours, theirs, 0, most, err_msg=name)
+            continue
+        np.testing.assert_array_equal(ours, theirs, name)
+        if ours.dtype.kind == "f" and not tolerance.open_zeros:
+            np.testing.assert_array_equal(*(np.signbit(x[x == 0]) for x in (ours, theirs)), f"zeros of {name}")

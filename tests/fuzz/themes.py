@@ -1,0 +1,13 @@
+"""The themes of random programs, and how often each is drawn. This module does not import JAX."""
+
+import random
+
+# primitives: a few steps from every family of primitives (steps.py), and cases that trip up rewrites (hazards.py).
+# idioms: loops over particles, chunks and time steps, as simulations write them (idioms.py).
+# stencils: a long chain of stencils on a grid (stencils.py).
+SHARES = {"primitives": 0.55, "idioms": 0.17, "stencils": 0.28}
+
+
+def theme_of(seed):
+    """The theme that a seed has in the default mix."""
+    return random.Random(f"theme {seed}").choices(list(SHARES), list(SHARES.values()))[0]
