@@ -104,7 +104,7 @@ def accuracy(run: Any, *args: Any) -> Accuracy:
     peak = peak_bytes(compiled)
     planned = plan.peak_bytes
     if (program := run._prepare(args, {}).program).settings.has_cufft:  # XLA leaves cuFFT's room out
-        planned = peak_of(program.graph, program.donated).bytes
+        planned = peak_of(program.graph, program.traced.donated).bytes
     return Accuracy(plan.moved_bytes, collective_bytes(compiled.as_text()), planned, peak)
 
 

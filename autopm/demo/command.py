@@ -19,7 +19,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedCo
 from autopm.api.parallel import parallelize
 from autopm.cluster import jobs
 from autopm.demo import simulation
-from autopm.driver.program import held_bytes
+from autopm.driver.executable import held_bytes
 
 # Past this the run on one device is left out: it would take long, or not fit.
 LARGEST_COMPARED = 256

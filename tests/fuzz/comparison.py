@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import autopm
-from autopm.driver.program import held_bytes
+from autopm.driver.executable import held_bytes
 from planner import budget
 from planner.passes.rewriting import MemoryPolicy
 from tests.helpers import mesh_of
@@ -97,8 +97,8 @@ def compare(fn, args, settings, tolerances, single_precision=False, reference=No
 
 def _held_bytes(program, args):
     """The memory that XLA needs. Lowering it as the call did lets JAX's caches spare a second compilation."""
-    with program.context():
-        return held_bytes(program.executable.lower(*program.placed(args), *program.constants).compile())
+    with program.compiled.context():
+        return held_bytes(program.compiled.jitted.lower(*program.placed(args), *program.constants).compile())
 
 
 def _assert_within(got, want, tolerances, single_precision):

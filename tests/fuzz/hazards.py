@@ -31,13 +31,14 @@ def special_values(d):
         )
         return d.let(d.one_of(*forms), x.bits | y.bits)
     count = d.between(1, 3)
-    source, runs_once = d.one_of(
+    # XLA removes a loop of one iteration and a constant branch, and autopm may remove a map.
+    source, loses_control_flow = d.one_of(
         (f"{x} * {mask}", False),
         (f"(lambda m: lax.fori_loop(0, {count}, lambda _, c: c * m, {x}))({mask})", count == 1),
         (f"(lambda m: lax.cond({y}.size > 0, lambda c: c * m, jnp.negative, {x}))({mask})", True),
-        (f"lax.map(lambda r: r[0] * r[1], ({x}, {mask}))", x.shape[0] == 1),
+        (f"lax.map(lambda r: r[0] * r[1], ({x}, {mask}))", True),
     )
-    return d.let(source, x.bits | y.bits, hidden_mask(d, runs_once or not d.varies(y)))
+    return d.let(source, x.bits | y.bits, hidden_mask(d, loses_control_flow or not d.varies(y)))
 
 
 @hazard(4)
@@ -89,8 +90,9 @@ def on_a_row(d):
         "lax.scan(lambda c, _: (r - c, None), r, length=3)[0]",
         "jax.custom_batching.sequential_vmap(jnp.flip)(r)" if not d.differentiated else "jnp.flip(r)",
         f"r + jax.random.bernoulli({key}, 0.5, r.shape)",
-        "jnp.broadcast_to(r[..., None], (*r.shape, 12)).max(-1)",
     ]
+    if not (d.wild and d.differentiated):  # the gradient of a maximum multiplies by a mask; see `hidden_mask`
+        forms.append("jnp.broadcast_to(r[..., None], (*r.shape, 12)).max(-1)")
     if not d.differentiated:
         forms += [f"lax.cond({whole} > 0, lambda r: {doubling}, lambda r: r, r)"] * 2
         forms.append(f"lax.fori_loop(0, {whole}, lambda _, c: -c, r)")
@@ -122,9 +124,10 @@ def loop_over_chunks(d):
         "(r.sum() - c, r - r[:1])",
         "(c + r.min(), r.sum())",
     )
-    loop = (
-        f"lax.scan(lambda c, r: {d.one_of(*steps)}, jnp.zeros((), {x}.sum().dtype), {x}, reverse={d.chance(0.3)})"
-    )
+    step = d.one_of(*steps)
+    # The gradient of an extreme multiplies by a mask; see `hidden_mask`.
+    require(not (d.wild and d.differentiated and (".max()" in step or ".min()" in step)))
+    loop = f"lax.scan(lambda c, r: {step}, jnp.zeros((), {x}.sum().dtype), {x}, reverse={d.chance(0.3)})"
     return d.let(f"{loop}[{d.between(0, 1)}]", (x.bits | Bits(1, 0)).summed(2 * x.size), open_zeros=True)
 
 

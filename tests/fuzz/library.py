@@ -74,7 +74,7 @@ def through_a_reference(x):
 
 
 def through_a_shard_map(x):
-    alone = jax.sharding.AbstractMesh((1,), ("own",))
+    alone = jax.sharding.AbstractMesh((1,), ("own",), (jax.sharding.AxisType.Auto,))
 
     def local(block):
         return lax.psum(block, "own") + lax.ppermute(jnp.roll(block, 1, 0), "own", [(0, 0)])

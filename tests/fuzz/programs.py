@@ -143,8 +143,8 @@ def _gathers(program):
 
     A gather does not count if it is for a result that no mesh axis divides, or if an annotation asks for it.
     """
-    scale, gathered, readers = program.scale, set(), []
-    for op, _ in program.partitioned.graph.walk():
+    scale, gathered, readers = program.imported.scale, set(), []
+    for op, _ in program.graph.walk():
         if op.kind == "reshard":
             spreads = op.output.layout.replicas > op.inputs[0].layout.replicas and not op.inputs[0].layout.partial
             if scale.is_large(op.output.size) and (spreads or op.inputs[0] in gathered):

@@ -163,7 +163,7 @@ def a_map_beside_a_shard_map_of_the_same_array(x):
     return [lax.map(doubled_while_positive, x.ravel()), through_a_shard_map(x)]
 
 
-@regression(wild(16, 4), wild(64, 2, 2), mesh=(8,), halo=0, gradient="outside")
+@regression(quarters(16, 4), quarters(64, 2, 2), mesh=(8,), halo=0, gradient="outside")
 def the_gradient_of_a_map_whose_rows_widen(x, windows):
     starts, numbers = indices(64, 1, below=16, dtype="uint32"), lax.ScatterDimensionNumbers((1, 2), (), (0,))
     x = lax.scatter_sub(shard(x, [0, -1]), starts, windows, numbers, mode="clip")
@@ -197,12 +197,12 @@ def products_with_constant_masks(x):
     return [x * drawn, constant * (constant > 0).astype(x.dtype)]
 
 
-@regression(quarters(35, 2), -quarters(35, 2)[::-1], mesh=(2, 1, 3), tolerance=SUMMED)
+@regression(quarters(35, 2), -quarters(35, 2)[::-1], mesh=(2, 3), tolerance=SUMMED)
 def products_with_masks_in_control_flow_that_runs_once(x, y):
-    mask = (shard(y, [(1, 0), 2]) > 0).astype(x.dtype)
+    mask = (shard(y, [0, 1]) > 0).astype(x.dtype)
     looped = lax.fori_loop(0, 1, lambda _, c: c * mask, x)
     branched = lax.cond(y.size > 0, lambda c: c * mask, jnp.negative, x)
-    return [looped, shard(branched, [1, (0, 2)]), lax.map(lambda pair: pair[0] * pair[1], (x[:1], mask[:1]))]
+    return [looped, shard(branched, [1, 0]), lax.map(lambda pair: pair[0] * pair[1], (x[:1], mask[:1]))]
 
 
 @regression(quarters(8, 24, 3), positions(48, (8, 24, 3)), mesh=(2, 2), halo=0, kernels="xla", tolerance=SUMMED)

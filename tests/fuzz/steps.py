@@ -30,7 +30,7 @@ def resized(shape, dim, size):
 
 
 def hidden_mask(d, is_hidden):
-    """Returns `is_hidden`, which says that a mask is constant, or is behind a loop of one iteration.
+    """Returns `is_hidden`, which says that a mask is constant, or is behind a loop that may be removed.
 
     XLA leaves open whether such a product is a multiplication or a select. So it must meet no NaN or infinity, and
     the sign of its zeros is open.

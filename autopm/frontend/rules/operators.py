@@ -22,15 +22,13 @@ from autopm.frontend.rules.callbacks import CALLBACKS, has_happened, preceding_e
 from autopm.frontend.specs import parse_spec
 from autopm.meshes import partition_spec
 from autopm.runtime.host import described
-from autopm.runtime.operator_halos import OperatorHalo, OperatorHalos
 from autopm.runtime.operators import Implementation, Use, Widths
+from planner.comm.halo import OperatorHalo, OperatorHalos
 from planner.ir import ops
 from planner.ir.dims import Derived, Pinned
 from planner.ir.findings import Finding
-from planner.ir.graph import Graph
 from planner.ir.tensor import Tensor, Type
 from planner.sharding.layout import Layout
-from planner.solver.candidates import Candidates
 
 operator_p = core.Primitive("autopm_operator")
 operator_p.multiple_results = True
@@ -232,7 +230,7 @@ class _Placer:
             shapes = [tensor.shape for tensor in self.inputs]
             return self.layouts(self.implementation.in_specs, shapes, "operand"), self.implementation.out_specs
         uneven = None
-        for layout in _candidates(self.builder)(self.inputs[0].shape):
+        for layout in self.builder.candidates(self.inputs[0].shape):
             if uneven and not layout.splits:
                 break
             try:
@@ -297,14 +295,10 @@ def _listed(specs: Any, count: int) -> list[Any]:
     return list(specs) if nested or count != 1 or list(specs) == [None] else [specs]
 
 
-def _candidates(builder: Builder) -> Candidates:
-    return Candidates(Graph((), (), ()), builder.settings.mesh, builder.scale, builder.settings.target.real_space)
-
-
 def usual_layout(builder: Builder, shape: tuple[int, ...]) -> Layout:
     """The even blocks that an argument of this shape would have."""
     is_small = builder.scale.is_small(math.prod(shape))
-    return Layout(builder.settings.mesh, shape) if is_small else _candidates(builder).at_boundary(shape)[0]
+    return Layout(builder.settings.mesh, shape) if is_small else builder.candidates.at_boundary(shape)[0]
 
 
 @rule("custom_partitioning", how="its one-device form if autopm sees into all of that, else a global op")
