@@ -1,1 +1,1 @@
-"""From a plan to a `shard_map` program."""
+"""The back end, which translates a plan into a `shard_map` program."""

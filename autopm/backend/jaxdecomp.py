@@ -1,4 +1,4 @@
-"""Transforms through jaxDecomp, which run on whole sharded arrays."""
+"""FFTs that are delegated to jaxDecomp. They run on whole sharded arrays, outside `shard_map`."""
 
 from __future__ import annotations
 
@@ -25,6 +25,7 @@ def _jaxdecomp() -> ModuleType:
 
 
 def delegate(settings: Settings) -> Delegate | None:
+    """Return what the planner needs to know about jaxDecomp, or `None` if autopm's own FFTs are used."""
     if settings.fft == "native":
         return None
     contiguous = _jaxdecomp().config.transpose_axis_contiguous
@@ -45,6 +46,6 @@ def _check_cudecomp(settings: Settings) -> None:
 
 
 @lowering(ops.DelegatedFft)
-def transform(op: ops.DelegatedFft, array: Array) -> Array:
-    # Both norms mean no scaling here, which leaves no count of points to overflow.
+def delegated_fft(op: ops.DelegatedFft, array: Array) -> Array:
+    # Each direction gets the norm under which it does not scale, so that no count of points can overflow.
     return getattr(_jaxdecomp(), str(op))(array, norm="forward" if op.inverse else "backward", backend=op.backend)

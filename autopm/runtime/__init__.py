@@ -1,1 +1,1 @@
-"""Plain functions on the blocks of one device, for use inside `shard_map`. They know nothing of graphs."""
+"""Plain functions on one device's blocks, for use inside `shard_map`. They know nothing about graphs or ops."""

@@ -1,4 +1,4 @@
-"""Where a device's block lies in the whole, and what in it is padding."""
+"""Where a device's block is in the whole array, and which of its elements are padding."""
 
 from __future__ import annotations
 
@@ -16,14 +16,15 @@ from planner.sharding.mesh import Axes, ProcessMesh
 
 
 def position(mesh: ProcessMesh, axes: Axes) -> Array:
-    """This device's place among those that differ from it only along `axes`."""
+    """Return this device's index among the devices that differ from it only along `axes`."""
     return lax.axis_index(mesh.names(axes)) if axes else np.int32(0)  # type: ignore[return-value]
 
 
 def digits(layout: Layout, dim: int) -> list[tuple[Factor, Array]]:
-    """Each factor of a dimension with its global values here, shaped to broadcast against the others.
+    """Return each digit of a dimension, with the global values that it has in this device's block.
 
-    Those of a very long factor have 64 bits, which the caller must allow.
+    The values are shaped to broadcast against those of the other digits. For a digit of 2³¹ values or more they
+    are 64-bit integers, which the caller must have enabled.
     """
     factors, found = layout.factors[dim], []
     for i, factor in enumerate(factors):
@@ -36,11 +37,12 @@ def digits(layout: Layout, dim: int) -> list[tuple[Factor, Array]]:
 
 
 def along(vector: Array, dim: int, rank: int) -> Array:
+    """Reshape a vector to `rank` dimensions, so that it runs along `dim`."""
     return vector.reshape([vector.shape[0] if other == dim else 1 for other in range(rank)])
 
 
 def global_index(layout: Layout, dim: int, dtype: Any = np.int32) -> Array:
-    """The global index of each local one; past the range of `dtype` it wraps, as an iota does."""
+    """Return the global index of each local index along `dim`. Like an iota, it wraps around in `dtype`."""
     terms = (
         values.astype(dtype) * np.array(factor.stride).astype(dtype) for factor, values in digits(layout, dim)
     )
@@ -48,13 +50,13 @@ def global_index(layout: Layout, dim: int, dtype: Any = np.int32) -> Array:
 
 
 def is_real(layout: Layout, dim: int) -> Array:
-    """For each local index, whether it is an element rather than padding."""
+    """Return, for each local index along `dim`, whether it holds an element rather than padding."""
     inside = (values < factor.size for factor, values in digits(layout, dim))
     return functools.reduce(jnp.logical_and, inside).ravel()
 
 
 def real_elements(layout: Layout, dims: Iterable[int] | None = None) -> Array | None:
-    """A mask that broadcasts against the block, or `None` if these dimensions have no padding."""
+    """Return a mask of what is not padding along `dims`, or along all. It is `None` if there is no padding."""
     rank = len(layout.shape)
     padded = [dim for dim in (range(rank) if dims is None else dims) if layout.is_padded(dim)]
     masks = [along(is_real(layout, dim), dim, rank) for dim in padded]
@@ -62,6 +64,7 @@ def real_elements(layout: Layout, dims: Iterable[int] | None = None) -> Array | 
 
 
 def masked(block: Array, layout: Layout, dims: Iterable[int] | None, fill: Any) -> Array:
+    """Return the block with its padding along `dims`, or along all dimensions, replaced by `fill`."""
     mask = real_elements(layout, dims)
     return block if mask is None else jnp.where(mask, block, np.asarray(fill, block.dtype))
 
@@ -78,16 +81,17 @@ def is_key(dtype: Any) -> bool:
 
 
 def on_key_data(fn: Callable[..., Array], arrays: Sequence[Array]) -> Array:
-    """Moves random keys as their words, which are one more dimension at the end."""
+    """Apply `fn`, which only moves elements. Random keys are passed to it as words, in a new last dimension."""
     if not is_key(arrays[0].dtype):
         return fn(*arrays)
     return jax.random.wrap_key_data(fn(*map(jax.random.key_data, arrays)), impl=jax.random.key_impl(arrays[0]))
 
 
 def on_bits(fn: Callable[..., Array], arrays: Sequence[Array]) -> Array:
-    """Applies `fn`, which only moves elements, to arrays of one type in a form that keeps every bit.
+    """Apply `fn`, which only moves elements, to arrays of one dtype in a form that keeps every bit.
 
-    Keys move as their words. Narrow floats move as integers, since XLA may widen them, which changes NaNs.
+    Random keys are passed as their words. Floats of 8 or 16 bits are passed as integers, because XLA may otherwise
+    widen them, and that changes the bits of a NaN.
     """
     dtype = arrays[0].dtype
     if is_key(dtype) or not jnp.issubdtype(dtype, jnp.floating) or jnp.finfo(dtype).bits not in (8, 16):

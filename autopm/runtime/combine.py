@@ -1,4 +1,4 @@
-"""The ways to combine values, within a device and between devices."""
+"""Reductions and scatters, within a device and between devices. `how` names the reduction, such as "sum"."""
 
 from __future__ import annotations
 
@@ -22,12 +22,12 @@ BINARY: dict[str, Callable[[Array, Array], Array]] = {
     "xor": lax.bitwise_xor,
 }
 SCATTER = {"sum": "add", "prod": "multiply", "max": "max", "min": "min", "set": "set"}
-# Up to this many elements, every device may as well hold everyone's share.
-GATHERABLE = 1024
+# For a reduction that XLA has no all-reduce for, blocks of up to this size are simply all-gathered.
+MAX_GATHERED = 1024
 
 
 def identity(how: str, dtype: Any) -> np.ndarray:
-    """The value that changes nothing."""
+    """Return the value that a reduction starts from, such as 0 for "sum" and -inf for "max"."""
     inexact, is_complex = jnp.issubdtype(dtype, jnp.inexact), jnp.issubdtype(dtype, jnp.complexfloating)
     value: Any
     if how == "and":
@@ -45,25 +45,32 @@ def identity(how: str, dtype: Any) -> np.ndarray:
 
 
 def scatter(flat: Array, offsets: Array, values: Array, how: str) -> Array:
-    """Offsets out of range are dropped. Those of a "set" are all different."""
+    """Combine values into a flat array, dropping offsets out of range. For "set", no offset may repeat."""
     if flat.dtype == np.complex128 and how in ("sum", "set"):
         return by_parts(lambda grid, part: scatter(grid, offsets, part, how), flat, values)
     return getattr(flat.at[offsets], SCATTER[how])(values, mode="drop", wrap_negative_indices=False)
 
 
 def by_parts(fn: Callable[[Array, Array], Array], grid: Array, values: Array) -> Array:
-    """A GPU has no atomics of 128 bits, so XLA would scatter such numbers one after another."""
+    """Apply a scatter to the real and the imaginary parts separately.
+
+    A GPU has no 128-bit atomics, so XLA would scatter complex128 numbers one after another.
+    """
     return lax.complex(fn(grid.real, values.real), fn(grid.imag, values.imag))
 
 
 def gather(flat: Array, offsets: Array) -> Array:
-    """Offsets out of range read some element: XLA clamps them."""
+    """Read from a flat array. XLA clamps offsets that are out of range, so those read some other element."""
     numbers = lax.GatherDimensionNumbers((), (0,), (0,))
     return lax.gather(flat, lax.expand_dims(offsets, [offsets.ndim]), numbers, (1,), mode="promise_in_bounds")
 
 
 def all_reduce(block: Array, how: str, mesh: ProcessMesh, axes: Axes) -> Array:
-    """Every device gets the same bits. `select` passes on the one value among zeros that each place has."""
+    """Combine the blocks of the devices along `axes`. Every device gets the same bits.
+
+    With "select", at most one device has a value at each place and the others have zeros. That value is passed on
+    exactly.
+    """
     names = mesh.names(axes)
     if how == "select":
         return on_bits(lambda data: _select(data, names), [block])
@@ -74,7 +81,7 @@ def all_reduce(block: Array, how: str, mesh: ProcessMesh, axes: Axes) -> Array:
     if how in ("max", "min") and not jnp.issubdtype(block.dtype, jnp.complexfloating):
         return _extreme(block, lax.pmax if how == "max" else lax.pmin, how, names)
     start = identity(how, block.dtype)
-    if block.size <= GATHERABLE:
+    if block.size <= MAX_GATHERED:
         return lax.reduce(lax.all_gather(block, names), start, BINARY[how], (0,))
 
     def include(device: Array, total: Array) -> Array:
@@ -84,7 +91,7 @@ def all_reduce(block: Array, how: str, mesh: ProcessMesh, axes: Axes) -> Array:
 
 
 def from_device(block: Array, device: Array | int, mesh: ProcessMesh, axes: Axes) -> Array:
-    """One device's block, on all the devices along `axes`."""
+    """Broadcast one device's block to all the devices along `axes`."""
 
     def broadcast(data: Array) -> Array:
         return _select(jnp.where(position(mesh, axes) == device, data, jnp.zeros_like(data)), mesh.names(axes))
@@ -93,12 +100,12 @@ def from_device(block: Array, device: Array | int, mesh: ProcessMesh, axes: Axes
 
 
 def everywhere_max(count: Array, mesh: ProcessMesh) -> Array:
-    """A trip count that all devices agree on, as any loop around a collective needs."""
+    """Return the maximum over all devices. A loop around a collective needs such an agreed trip count."""
     return lax.pmax(count, mesh.names(mesh.live_axes))
 
 
 def _select(block: Array, names: tuple[str, ...]) -> Array:
-    # Summing the bits keeps -0, NaN and subnormal numbers as they are.
+    # Summing the bits as integers keeps -0, NaNs and subnormal numbers as they are.
     if jnp.issubdtype(block.dtype, jnp.complexfloating):
         return lax.complex(*_select(jnp.stack([block.real, block.imag]), names))
     if block.dtype == np.bool_:
@@ -110,7 +117,7 @@ def _select(block: Array, names: tuple[str, ...]) -> Array:
 def _extreme(block: Array, collective: Callable[..., Array], how: str, names: tuple[str, ...]) -> Array:
     if not jnp.issubdtype(block.dtype, jnp.floating):
         return collective(block, names)
-    # The collective drops NaN, so a flag travels beside each value.
+    # XLA's pmax and pmin ignore NaN, so a flag for it is reduced along with each value.
     flag = jnp.isnan(block).astype(block.dtype) * (1 if how == "max" else -1)
     value, flag = collective(jnp.stack([block, flag]), names)
     return jnp.where(flag != 0, np.asarray(np.nan, block.dtype), value)

@@ -1,14 +1,16 @@
-"""Calls to the host from inside `shard_map`.
+"""Calls Python code on the host from inside `shard_map`. Three hazards shape this module.
 
-An exception on one device would leave the others waiting in their next collective. So it is caught,
-and its text becomes the *status*: bytes that all devices share, zero while all is well. Each call
-reads the status of the one before, which also keeps the calls in order.
+An exception on one device would leave the others waiting in their next collective. So the exception is caught, and
+its text becomes the *status*: an array of bytes that all devices share, and that is zero until something fails.
+Each call reads the status of the call before it, which also keeps the calls in order.
 
-CPU devices can hold every thread of JAX's CPU client while they wait for a call, so a call that
-used that client could wait for ever. Blocks arrive as NumPy arrays, and users' code runs on a spare device.
+CPU devices that wait for a call can occupy every thread of JAX's CPU client, so a call that used this client could
+wait for ever. Blocks therefore arrive as NumPy arrays, and the user's code runs on a spare device.
 
-XLA aborts the process when a device has waited a minute in a collective. So users' code runs on a thread of its
-own, and the device that waits for it goes back to meet the others every few seconds.
+XLA aborts the process when a device has waited a minute in a collective. So the user's code runs on a thread of
+its own, and the device that waits for it joins the others in a collective every few seconds.
+
+A *ticket* is an integer by which the traced program refers to arrays or to a running call that the host holds.
 """
 
 from __future__ import annotations
@@ -37,10 +39,10 @@ STATUS = ShapeDtypeStruct((2048,), np.uint8)
 TICKET = ShapeDtypeStruct((), np.int32)
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
-# Whole arrays on their way in or out, by ticket and position. Several runs may be under way.
+# Whole operands and results, by ticket and then by position. Several calls may be in progress at once.
 _held: dict[int, dict[int, Any]] = {}
 _tickets = itertools.count()
-# A device waits so many seconds at a time for a call.
+# How many seconds a device waits for a call before it checks in with the other devices.
 PATIENCE = 2.0
 _running: dict[int, Future[list[Any]]] = {}
 _workers = ThreadPoolExecutor(2**10, "autopm-callback")
@@ -48,23 +50,26 @@ _host_call = compat.numpy_callback_primitive("autopm_host_call")
 
 
 class CallbackError(RuntimeError):
-    """Carries a callback's exception to every device. JAX reraises it as a runtime error."""
+    """Carries a callback's exception to every device. JAX raises it again as a runtime error."""
 
 
 def all_well() -> Array:
+    """Return the status that says that nothing has failed."""
     return jnp.zeros(STATUS.shape, STATUS.dtype)
 
 
 def is_well(status: Array) -> Array:
+    """Return whether nothing has failed so far."""
     return status[0] == 0
 
 
 def failing_unless(holds: Array, text: str, status: Array) -> Array:
-    """The status after a check. An earlier failure stays."""
+    """Return the status after a check that fails with `text`. An earlier failure takes precedence."""
     return jnp.where(holds | ~is_well(status), status, _as_status(text))
 
 
 def text_of(status: np.ndarray) -> str:
+    """Return the message in a status."""
     return status.tobytes().rstrip(b"\0").decode(errors="ignore")
 
 
@@ -73,15 +78,15 @@ def _as_status(text: str) -> np.ndarray:
 
 
 def raise_unless_well(status: Array, results: Sequence[Array]) -> None:
-    """Raises on all devices, once they have their `results` and so have left every collective."""
+    """Raise a failure on all devices, but only when their `results` are ready, so none is in a collective."""
 
     def fail(text: np.ndarray, *_: np.ndarray) -> list[Any]:
         raise CallbackError(text_of(text))
 
-    # An index that XLA cannot know makes it wait for all of each result.
+    # XLA cannot know this index, so it has to wait until all of each result is ready.
     at = status[0].astype(np.int32)
     samples = [lax.dynamic_slice(x, [at] * x.ndim, [1] * x.ndim) for x in map(_data, results) if x.size]
-    _when(~is_well(status), fail, [], status, *samples)
+    _call_if(~is_well(status), fail, [], status, *samples)
 
 
 def call_once(
@@ -94,16 +99,17 @@ def call_once(
     kept: Collection[int],
     mesh: ProcessMesh,
 ) -> tuple[Array, Array, list[Array]]:
-    """Runs `fn` on whole operands, on the first device's host. Gives a status, a ticket and `direct` results.
+    """Run `fn` once, on whole operands, on the first device's host.
 
-    The results at the positions `kept` stay on the host, until `deliver` is given the ticket for each.
+    Returns the new status, a ticket, and the results at the positions in `direct`. The results at the positions in
+    `kept` stay on the host until `deliver` has fetched them with the ticket.
     """
     active = (position(mesh, mesh.live_axes) == 0) & is_well(status)
     split = [i for i, (_, layout) in enumerate(operands) if layout.splits]
     whole = [i for i in range(len(operands)) if i not in split]
-    ticket = _when(active, _open, [TICKET])[0] if split else jnp.zeros((), np.int32)
+    ticket = _call_if(active, _hold, [TICKET])[0] if split else jnp.zeros((), np.int32)
     for i in split:
-        ticket = _collect(active, ticket, i, *operands[i])
+        ticket = _send_to_host(active, ticket, i, *operands[i])
 
     def run(ticket: np.ndarray, *values: np.ndarray) -> list[Any]:
         arrived = _held.pop(int(ticket), {})
@@ -113,18 +119,18 @@ def call_once(
         arrived |= dict(zip(whole, values))
         given = [jax.device_put(arrived.pop(i)) for i in range(len(operands))]
         results = checked(fn(*given), types)
-        (issued,) = _open({i: results[i] for i in kept}) if kept else (np.int32(0),)
+        (issued,) = _hold({i: results[i] for i in kept}) if kept else (np.int32(0),)
         return [issued, *(results[i] for i in direct)]
 
     returned = [TICKET, *(types[i] for i in direct)]
     values = (_data(operands[i][0]) for i in whole)
-    found = _patiently(active, _caught(run, label, returned), [STATUS, *returned], mesh, ticket, *values)
+    found = _call_and_poll(active, _catching(run, label, returned), [STATUS, *returned], mesh, ticket, *values)
     failure, ticket, *results = (from_device(value, 0, mesh, mesh.live_axes) for value in found)
     return status | failure, ticket, results
 
 
 def deliver(ticket: Array, index: int, layout: Layout, dtype: Any) -> Array:
-    """This device's block of a result that `call_once` kept; zeros if the call failed."""
+    """Return this device's block of a result that `call_once` has kept, or zeros if the call failed."""
     mesh, kind = layout.mesh, ShapeDtypeStruct(layout.local_shape, dtype)
     active, parts = (position(mesh, mesh.live_axes) == 0) & (ticket != 0), mesh.parts(layout.axes)
 
@@ -139,7 +145,7 @@ def deliver(ticket: Array, index: int, layout: Layout, dtype: Any) -> Array:
         return [block]
 
     def step(at: Array, block: Array) -> Array:
-        piece = from_device(_when(active, cut, [kind], ticket, at)[0], 0, mesh, mesh.live_axes)
+        piece = from_device(_call_if(active, cut, [kind], ticket, at)[0], 0, mesh, mesh.live_axes)
         return jnp.where(position(mesh, layout.axes) == at, piece, block)
 
     return lax.fori_loop(np.int32(0), np.int32(parts), step, jnp.zeros(kind.shape, dtype))
@@ -154,11 +160,15 @@ def call_for_each_block(
     mesh: ProcessMesh,
     axes: Collection[int],
 ) -> tuple[Array, list[Array]]:
-    """Runs `fn(device, *blocks)` on each device's own host; of those that agree along `axes`, only the first."""
+    """Run `fn(device, *blocks)` on each device's own host, and return the new status and the results.
+
+    `axes` are the mesh axes that split the arrays. Of devices that hold the same blocks, only the first makes the
+    call, and it broadcasts its results to the others.
+    """
     copies = tuple(axis for axis in mesh.live_axes if axis not in axes)
     active, device = (position(mesh, copies) == 0) & is_well(status), position(mesh, mesh.live_axes)
-    failure, *results = _patiently(
-        active, _caught(fn, label, types), [STATUS, *types], mesh, device, *map(_data, blocks)
+    failure, *results = _call_and_poll(
+        active, _catching(fn, label, types), [STATUS, *types], mesh, device, *map(_data, blocks)
     )
     first = lax.pmin(jnp.where(is_well(failure), mesh.size, device), mesh.names(mesh.live_axes))
     shared = [from_device(result, 0, mesh, copies) if copies else result for result in results]
@@ -166,6 +176,7 @@ def call_for_each_block(
 
 
 def checked(results: Sequence[Any], types: Sequence[ShapeDtypeStruct]) -> list[np.ndarray]:
+    """Return a host function's results as NumPy arrays, or raise if they do not have the declared types."""
     arrays = [np.asarray(result) for result in results]
     arrays = [for_jax(array, "Its result") for array in arrays]
     if described(arrays) != described(types):
@@ -174,12 +185,13 @@ def checked(results: Sequence[Any], types: Sequence[ShapeDtypeStruct]) -> list[n
 
 
 def corner(array: np.ndarray, shape: Sequence[int]) -> np.ndarray:
-    """A view of the first elements along each dimension."""
+    """Return a view of the first `shape[dim]` elements along each dimension."""
     index: Any = (*map(slice, shape), ...)
     return array[index]
 
 
 def described(types: Sequence[Any]) -> str:
+    """Return types as text for a message, such as "float32[8, 3], int32[]"."""
     return ", ".join(f"{each.dtype}{list(each.shape)}" for each in types) or "nothing"
 
 
@@ -187,9 +199,10 @@ def _data(block: Array) -> Array:
     return jax.random.key_data(block) if is_key(block.dtype) else block
 
 
-def _when(
+def _call_if(
     active: Array, fn: Callable[..., list[Any]], types: Sequence[ShapeDtypeStruct], *args: Any
 ) -> list[Array]:
+    """Call `fn` on the host if `active` is true on this device, and otherwise return zeros."""
     return lax.cond(
         active,
         lambda: _host_call.bind(*args, fn=fn, types=tuple(types)),
@@ -197,16 +210,19 @@ def _when(
     )
 
 
-def _patiently(
+def _call_and_poll(
     active: Array, fn: Callable[..., list[Any]], types: Sequence[ShapeDtypeStruct], mesh: ProcessMesh, *args: Any
 ) -> list[Array]:
-    """As `_when`, for an `fn` that may take any time and keep its operands. Ticket 0 says that it has finished."""
+    """Like `_call_if`, but `fn` may take any length of time and may keep its operands.
+
+    It runs on another thread, and all devices loop until it has finished everywhere. A ticket of 0 means finished.
+    """
 
     def start(*operands: np.ndarray) -> list[Any]:
         copies = list(map(np.array, operands))
         try:
             _running[ticket := _new_ticket()] = _workers.submit(fn, *copies)
-        except RuntimeError:  # Python is exiting and starts no more threads, but JAX still waits for the call
+        except RuntimeError:  # Python is exiting and starts no more threads, but JAX still waits for the call.
             return [np.int32(0), *fn(*copies)]
         return resume(ticket)
 
@@ -221,7 +237,7 @@ def _patiently(
         )
         return [everywhere_max(ticket, mesh), ticket, *results]
 
-    ticket, *results = _when(active, start, [TICKET, *types], *args)
+    ticket, *results = _call_if(active, start, [TICKET, *types], *args)
     return lax.while_loop(
         lambda state: state[0] != 0, wait_again, [everywhere_max(ticket, mesh), ticket, *results]
     )[2:]
@@ -231,10 +247,10 @@ def _new_ticket() -> int:
     return next(_tickets) % (2**31 - 1) + 1
 
 
-def _caught(
+def _catching(
     fn: Callable[..., Sequence[Any]], label: str, types: Sequence[ShapeDtypeStruct]
 ) -> Callable[..., list[Any]]:
-    """`fn`, with a status in front of its results."""
+    """Return a version of `fn` that never raises, and returns a status in front of its results."""
 
     def run(*args: np.ndarray) -> list[Any]:
         try:
@@ -249,23 +265,25 @@ def _caught(
     return run
 
 
-def _open(arrays: dict[int, Any] | None = None) -> list[Any]:
+def _hold(arrays: dict[int, Any] | None = None) -> list[Any]:
+    """Keep some arrays on the host, and return their new ticket."""
     ticket = _new_ticket()
     _held[ticket] = arrays or {}
     return [np.int32(ticket)]
 
 
-def _collect(active: Array, ticket: Array, index: int, block: Array, layout: Layout) -> Array:
-    """The blocks go to the host one at a time, so no device has room set aside for the whole."""
+def _send_to_host(active: Array, ticket: Array, index: int, block: Array, layout: Layout) -> Array:
+    """Assemble an operand on the host. The blocks go one at a time, so no device needs room for the whole."""
 
     def step(at: Array, ticket: Array) -> Array:
         piece = from_device(_data(block), at, layout.mesh, layout.axes)
-        return _when(active, functools.partial(_place, index, layout), [TICKET], ticket, at, piece)[0]
+        return _call_if(active, functools.partial(_store_block, index, layout), [TICKET], ticket, at, piece)[0]
 
     return lax.fori_loop(np.int32(0), np.int32(layout.mesh.parts(layout.axes)), step, ticket)
 
 
-def _place(index: int, layout: Layout, ticket: np.ndarray, at: np.ndarray, block: np.ndarray) -> list[Any]:
+def _store_block(index: int, layout: Layout, ticket: np.ndarray, at: np.ndarray, block: np.ndarray) -> list[Any]:
+    """Copy block number `at` into the operand at position `index`, which the first block allocates."""
     held = _held[int(ticket)]
     if index not in held:
         try:
@@ -279,7 +297,7 @@ def _place(index: int, layout: Layout, ticket: np.ndarray, at: np.ndarray, block
 
 
 def _views(whole: np.ndarray, block: np.ndarray, layout: Layout, at: int) -> tuple[np.ndarray, np.ndarray]:
-    """The elements that block number `at` has in common with the whole, as they lie in each."""
+    """Return two views of the elements of block number `at`: one into the whole array, and one into the block."""
     mesh, factors = layout.mesh, [factor for own in layout.factors for factor in own]
     sizes = [mesh.shape[axis] for axis in layout.axes]
     place = dict(zip(layout.axes, np.unravel_index(at, sizes))) if sizes else {}

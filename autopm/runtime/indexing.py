@@ -1,4 +1,4 @@
-"""Takes and puts on whole blocks, for indices that need no routing."""
+"""Gathers and scatters on one device's blocks, without routing. `passed` is as in `ops.Indexing`."""
 
 from __future__ import annotations
 
@@ -17,8 +17,8 @@ Passed = Sequence[int | None]
 SCATTERS = {"sum": lax.scatter_add, "prod": lax.scatter_mul, "max": lax.scatter_max, "min": lax.scatter_min}
 
 
-def localised(indices: Sequence[Array], grid: Layout, passed: Passed) -> tuple[list[Array], Array | None]:
-    """Global indices as indices into this device's block, and whether they fall in it, if some may not."""
+def local_indices(indices: Sequence[Array], grid: Layout, passed: Passed) -> tuple[list[Array], Array | None]:
+    """Return the indices relative to this device's block, and a mask of those inside it, or `None` if all are."""
     local, inside = [], []
     for dim, index in zip((dim for dim, row_dim in enumerate(passed) if row_dim is None), indices):
         if grid.splits_of(dim):
@@ -35,9 +35,11 @@ def localised(indices: Sequence[Array], grid: Layout, passed: Passed) -> tuple[l
 def _windows(
     indices: Sequence[Array], passed: Passed, rows: Shape
 ) -> tuple[Array, list[int], list[int], list[int]]:
-    """The index vectors, the grid dimensions that they address, and the rows' window and point dimensions.
+    """Return what `lax.gather` and `lax.scatter` need to know about an access.
 
-    A passed dimension along which no index varies moves as a window, which XLA copies in one piece.
+    That is the index vectors, the dimensions of the grid that they address, the rows' window dimensions, and the
+    rows' other dimensions. A passed dimension along which no index varies is a window, which XLA copies in one
+    piece.
     """
     varying = {dim for index in indices for dim, size in enumerate(index.shape) if size != 1}
     windows = [row_dim for row_dim in passed if row_dim is not None and row_dim not in varying]
@@ -55,6 +57,7 @@ def _windows(
 
 
 def take(grid: Array, indices: Sequence[Array], passed: Passed, rows: Shape) -> Array:
+    """Return the rows, in the local shape `rows`, that the grid has at these local indices."""
     vectors, addressed, windows, points = _windows(indices, passed, rows)
     numbers = lax.GatherDimensionNumbers(tuple(range(len(points), len(rows))), tuple(addressed), tuple(addressed))
     sizes = [1 if dim in addressed else size for dim, size in enumerate(grid.shape)]
@@ -63,6 +66,7 @@ def take(grid: Array, indices: Sequence[Array], passed: Passed, rows: Shape) -> 
 
 
 def put(grid: Array, indices: Sequence[Array], valid: Array, values: Array, passed: Passed, how: str) -> Array:
+    """Return the grid with the values that are `valid` combined into it at these local indices."""
     if grid.dtype == np.complex128 and how == "sum":
         return by_parts(lambda part, new: put(part, indices, valid, new, passed, how), grid, values)
     first = passed.index(None)
@@ -77,7 +81,11 @@ def put(grid: Array, indices: Sequence[Array], valid: Array, values: Array, pass
 
 
 def counted_once(grid: Array, result: Layout) -> Array:
-    """What a put starts from when its results will be combined between devices."""
+    """Return the grid that a put starts from.
+
+    If the results will be all-reduced, only the first device starts from the real grid, and the others from the
+    identity. Otherwise the grid would be counted once for each device.
+    """
     if not result.partial:
         return grid
     return jnp.where(position(result.mesh, result.partial) == 0, grid, identity(result.reduction, grid.dtype))

@@ -1,4 +1,4 @@
-"""Scans and sorts along a dimension that is cut into contiguous blocks. No device holds more than a block."""
+"""Cumulative sums and sorts along a dimension that is split into contiguous blocks. Nothing is gathered."""
 
 from __future__ import annotations
 
@@ -15,17 +15,21 @@ from planner.sharding.layout import Layout
 from planner.sharding.mesh import Axes, ProcessMesh
 
 
-def across_devices(
+def on_columns(
     fn: Callable[[list[Array]], Sequence[Array]], blocks: Sequence[Array], mesh: ProcessMesh, axes: Axes
 ) -> list[Array]:
-    """Applies `fn` to columns: a column has the element at one place of every device's block, in order."""
+    """Apply `fn` to columns, where a column consists of the elements at the same place in all the devices' blocks.
+
+    An all-to-all gives each device a share of the columns, with the devices along the first dimension. A second
+    one returns the results.
+    """
     parts, names = mesh.parts(axes), mesh.names(axes)
     shape, size = blocks[0].shape, blocks[0].size
 
     def transposed(rows: Array) -> Array:
         return on_bits(lambda data: lax.all_to_all(data, names, 0, 0, tiled=True), [rows])
 
-    if size == 1:  # all devices may as well do the one column, and JAX 0.10 fails on its all-to-all
+    if size == 1:  # Every device may as well do the only column. JAX 0.10 also fails on such an all-to-all.
         columns = fn([lax.all_gather(block.ravel(), names) for block in blocks])
         return [column[position(mesh, axes)].reshape(shape) for column in columns]
     columns = [transposed(jnp.pad(block.ravel(), (0, -size % parts)).reshape(parts, -1)) for block in blocks]
@@ -44,7 +48,7 @@ def exclusive_scan(totals: Array, layout: Layout, dim: int, how: str, reverse: b
         return [jnp.roll(getattr(lax, f"cum{how}")(columns[0], 0, reverse), -1 if reverse else 1, 0)]
 
     last = lax.index_in_dim(_ready_to_scan(totals, layout, dim, how, reverse), 0 if reverse else -1, dim)
-    return across_devices(of_earlier_blocks, [last], layout.mesh, layout.axes_of(dim))[0]
+    return on_columns(of_earlier_blocks, [last], layout.mesh, layout.axes_of(dim))[0]
 
 
 def with_prefix(totals: Array, prefix: Array, layout: Layout, dim: int, how: str, reverse: bool) -> Array:
@@ -63,9 +67,10 @@ def _ready_to_scan(block: Array, layout: Layout, dim: int, how: str, reverse: bo
 
 
 def stably_sorted(blocks: Sequence[Array], layout: Layout, dim: int, keys: int) -> list[Array]:
-    """Shearsort with a block for each row: sort the rows in alternating directions, then the columns; repeat.
+    """Sort by the first `keys` blocks with a shearsort, in which each device's block is one row of a matrix.
 
-    Elements carry their first place as the last key, and padding carries a first key that sends it to the end.
+    Each phase sorts the rows in alternating directions, and then the columns. An element's original position is
+    its last key, which makes the sort stable. If there is padding, a first key sends it to the end.
     """
     mesh, axes, shape = layout.mesh, layout.axes_of(dim), blocks[0].shape
     device = position(mesh, axes)
@@ -81,7 +86,7 @@ def stably_sorted(blocks: Sequence[Array], layout: Layout, dim: int, keys: int) 
 
     def phase(_: Array, rows: list[Array]) -> list[Array]:
         snake = [jnp.where(device % 2 == 1, lax.rev(row, [dim]), row) for row in ordered(rows, dim)]
-        return across_devices(lambda columns: ordered(columns, 0), snake, mesh, axes)
+        return on_columns(lambda columns: ordered(columns, 0), snake, mesh, axes)
 
     rows = [*first, *blocks[:keys], *last, *blocks[keys:]]
     rows = list(ordered(lax.fori_loop(0, shear_phases(mesh.parts(axes)), phase, rows), dim))

@@ -1,4 +1,4 @@
-"""The distributed implementations of users' operators, and what they are told of their blocks."""
+"""The distributed implementations of users' operators, and what they are told about their blocks."""
 
 from __future__ import annotations
 
@@ -24,16 +24,19 @@ Widths = int | tuple[int, ...]
 
 @dataclass(frozen=True)
 class Block:
-    """One device's part of an operator's first operand; `operands` and `results` have those of all its arrays.
+    """One device's part of an operator's first operand.
 
     Attributes:
-        shape: Of the whole array.
-        local_shape: Of every device's block, with padding and without halo.
-        offset: The global index of the block's first element. Traced in a sharded operator, as is `extent`.
-        extent: How many elements along each dimension are not padding.
-        halo: The cells on either side of each dimension.
-        sharding: The whole array's.
+        shape: The shape of the whole array.
+        local_shape: The shape of every device's block, including padding but not the halo.
+        offset: The global index of the block's first element. In a sharded operator it is traced, and so is
+            `extent`.
+        extent: For each dimension, how many of the block's elements are not padding.
+        halo: For each dimension, the number of cells on either side of the block.
+        sharding: The sharding of the whole array.
         axis_names: The mesh axes that split the array, for collectives such as `lax.psum`.
+        operands: A `Block` for each of the operator's operands.
+        results: A `Block` for each of its results.
     """
 
     shape: tuple[int, ...]
@@ -48,13 +51,28 @@ class Block:
 
     @property
     def slices(self) -> tuple[slice, ...]:
-        """Where the block lies in the whole array."""
+        """The part of the whole array that the block holds."""
         return tuple(slice(start, start + size) for start, size in zip(self.offset, self.extent))
 
 
 @dataclass(frozen=True, eq=False)
 class Implementation:
-    """A distributed implementation as it was declared. `kind` is sharded_operator, host_operator or global."""
+    """A distributed implementation of an operator, as the user declared it.
+
+    Attributes:
+        kind: "sharded_operator", "host_operator" or "global".
+        name: The operator's name in plans and messages.
+        fn: The user's function. Its first argument is a `Block`, or the mesh if it is global.
+        in_specs: The layouts of its operands.
+        out_specs: The layouts of its results.
+        derive: In place of those two, a function that returns them for a spec of the first operand.
+        halo: The widths of the halos that are filled, by the operand's position.
+        fold: The widths of the halos that are folded, by the result's position.
+        periodic: Whether the halos wrap around the array.
+        uneven: Whether `fn` can handle blocks with padding.
+        prolog: A single-device function that is applied to the operands first.
+        epilog: A single-device function that is applied to the results afterwards.
+    """
 
     kind: str
     name: str
@@ -72,7 +90,15 @@ class Implementation:
 
 @dataclass(frozen=True, eq=False)
 class Use:
-    """An implementation at one place in a program. `weak` marks the operands that are weakly typed."""
+    """One call of an implementation in a program.
+
+    Attributes:
+        implementation: What is called.
+        static: The keyword arguments of the call.
+        halos: The halo of each operand and each result.
+        weak: For each operand, whether it is weakly typed, as a Python scalar is.
+        settings: The settings of the parallel function, which include its mesh.
+    """
 
     implementation: Implementation
     static: Mapping[str, Any]
@@ -81,7 +107,9 @@ class Use:
     settings: Settings
 
     def block(self, inputs: Sequence[Layout], outputs: Sequence[Layout], device: int | None = None) -> Block:
-        """As a given `device` sees it, or else as the one that runs the traced code does."""
+        """Return the `Block` of the given `device`. Without one, it describes whichever device runs the traced
+        code.
+        """
 
         def describe(layout: Layout, halo: OperatorHalo) -> Block:
             mesh, lowest = layout.mesh, jnp.minimum if device is None else min
@@ -102,6 +130,7 @@ class Use:
         return replace(operands[0], operands=operands, results=tuple(map(describe, outputs, self.halos.results)))
 
     def call(self, first: Any, arrays: Sequence[Array]) -> list[Array]:
+        """Call the user's function. `first` is the `Block` or the mesh."""
         arrays = list(map(compat.with_weak_type, arrays, self.weak))
         results = jax.tree.leaves(self.implementation.fn(first, *arrays, **self.static))
         return [compat.with_weak_type(jnp.asarray(result), False) for result in results]
@@ -113,7 +142,7 @@ class Use:
     def returned(
         self, dtypes: Sequence[Any], inputs: Sequence[Layout], outputs: Sequence[Layout]
     ) -> list[ShapeDtypeStruct]:
-        """The types of what a sharded implementation returns in these layouts."""
+        """Return the types of the blocks that a sharded implementation gives in these layouts."""
         found: list[ShapeDtypeStruct] = []
 
         def traced(*blocks: Array) -> None:

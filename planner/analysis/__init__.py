@@ -1,1 +1,1 @@
-"""What can be said of a planned graph: its validity, replication and peak memory."""
+"""Analyses of a planned graph: whether it is valid, what it replicates, and how much memory and time it needs."""

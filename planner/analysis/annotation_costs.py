@@ -1,4 +1,4 @@
-"""Annotations that are legal but waste memory on padding, or force a reshard on each turn of a loop."""
+"""Warns of annotations that are legal but wasteful: they are mostly padding, or force a reshard inside a loop."""
 
 from __future__ import annotations
 
@@ -11,11 +11,12 @@ from planner.ir.tensor import Source
 from planner.sharding.scale import Scale
 from planner.words import in_bytes
 
-# Each line that is looked into costs one more plan.
+# Blaming one line takes one more run of the planner. With more lines than this, they are only blamed together.
 MAX_LINES = 8
 
 
 def padding(traced: Graph) -> Iterator[Finding]:
+    """Yield a warning for each annotation that makes more than a third of what the devices hold padding."""
     for op, _ in traced.walk():
         if not isinstance(op, ops.Annotation):
             continue
@@ -36,7 +37,10 @@ def padding(traced: Graph) -> Iterator[Finding]:
 def forced_reshards(
     traced: Graph, planned: Graph, scale: Scale, replan: Callable[[Graph], Graph]
 ) -> Iterator[Finding]:
-    """An annotation forces what the plan would not do without it, so this plans again."""
+    """Yield a warning for each annotation that forces a reshard in every iteration of a loop.
+
+    To find out what an annotation forces, the program is planned again without it.
+    """
     suspects: dict[Source, tuple[ops.Annotation, int]] = {}
     for op, trips in traced.walk():
         if trips > 1 and isinstance(op, ops.Annotation) and not scale.is_small(op.output.size):
@@ -45,11 +49,10 @@ def forced_reshards(
         return
 
     def saving(lines: list[Source]) -> int:
+        """Return the bytes that are no longer sent without these lines. A tiny saving is only less padding."""
         saved = total - _resharded_in_loops(replan(_without(traced, lines)))
         least = min(op.output.nbytes * trips for op, trips in map(suspects.__getitem__, lines))
-        return (
-            saved if 2 * saved * suspects[lines[0]][0].layout.mesh.size >= least else 0
-        )  # less is a difference in padding
+        return saved if 2 * saved * suspects[lines[0]][0].layout.mesh.size >= least else 0
 
     if not (joint := saving(list(suspects))):
         return
@@ -61,19 +64,22 @@ def forced_reshards(
                 op.name if alone or len(suspects) == 1 else f"{op.name}, with the other annotations in loops,"
             )
             message = (
-                f"{subject} forces a reshard of {op.output} in a loop of {trips} turns: each device moves "
-                f"{in_bytes(saved // trips)} more a turn, {in_bytes(saved)} a call."
+                f"{subject} forces a reshard of {op.output} in a loop of {trips} iterations: each device moves "
+                f"{in_bytes(saved // trips)} more in each iteration, {in_bytes(saved)} a call."
             )
             remedy = "Annotate before or after the loop, or use the layout that the loop's other ops need."
             yield Finding("warning", "reshard-in-loop", line, message, remedy)
 
 
 def _resharded_in_loops(graph: Graph) -> int:
+    """Return the bytes that reshards inside loops deliver to one device in one call."""
     steps = ((op, trips) for op, trips in graph.walk() if trips > 1 and isinstance(op, ops.Reshard))
     return sum(trips * each.size for op, trips in steps for each in op.traffic)
 
 
 def _without(graph: Graph, lines: Container[Source]) -> Graph:
+    """Return the graph with the annotations on these lines replaced by plain copies."""
+
     def freed(op: Op) -> Op:
         if isinstance(op, ops.Annotation) and op.source in lines:
             return ops.Copy(inputs=op.inputs, outputs=op.outputs, name=op.name, source=op.source)

@@ -1,4 +1,4 @@
-"""Finds the grids that a library has built on the host while the function was traced."""
+"""Warns of large arrays that a library has built on the host while the function was being traced."""
 
 from collections.abc import Sequence
 
@@ -10,7 +10,7 @@ from planner.words import counted, in_bytes
 
 
 def host_constants(graph: Graph, constants: Sequence[Tensor], scale: Scale) -> list[Finding]:
-    """A finding for each line that calls a library, inside which a large constant is first read."""
+    """Return a finding for each line whose call of a library is the first to read a large constant."""
     unread, by_line = {tensor for tensor in constants if scale.is_large(tensor.size)}, dict[Source, list[Tensor]]()
     for op, _ in graph.walk():
         for tensor in dict.fromkeys(tensor for tensor in op.inputs if tensor in unread):

@@ -1,4 +1,4 @@
-"""Which tensors lie in the host's memory."""
+"""Finds the tensors that are stored in the host's memory."""
 
 from planner.ir import ops
 from planner.ir.graph import Graph
@@ -6,7 +6,11 @@ from planner.ir.tensor import Tensor
 
 
 def on_host(graph: Graph) -> set[Tensor]:
-    """What was offloaded stays there through barriers and as a scan's stacks. Any other reader fetches it."""
+    """Return the tensors that take no memory on the device.
+
+    An offloaded tensor stays on the host when it passes through a barrier, or is stacked or sliced by a scan. Any
+    other op that reads it fetches it first.
+    """
     found: set[Tensor] = set()
 
     def visit(graph: Graph) -> None:

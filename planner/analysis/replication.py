@@ -1,4 +1,6 @@
-"""Finds each large tensor that several devices hold, and reports the cause rather than the consequences."""
+"""Finds the large tensors that several devices hold copies of, and reports the cause of each, not its
+consequences.
+"""
 
 from __future__ import annotations
 
@@ -21,11 +23,16 @@ REPLICATED_OP = "replicated-op"
 
 
 def replication(planned: Graph, scale: Scale, mesh: ProcessMesh) -> list[Finding]:
-    return list(_Survey(planned, scale, mesh).findings()) if mesh.size > 1 else []
+    """Return the warnings about replication in a planned graph."""
+    return list(_ReplicationSearch(planned, scale, mesh).findings()) if mesh.size > 1 else []
 
 
-class _Survey:
-    """Copies that lead to each other form a group, which needs only one explanation."""
+class _ReplicationSearch:
+    """Groups the replicated tensors that are connected by ops, and gives one explanation for each group.
+
+    The likeliest causes are tried first: ops without a rule, annotations, arguments and results, and then other
+    ops.
+    """
 
     def __init__(self, graph: Graph, scale: Scale, mesh: ProcessMesh) -> None:
         self.graph, self.scale, self.mesh = graph, scale, mesh
@@ -35,21 +42,22 @@ class _Survey:
         self.explained: set[Tensor] = set()
         for op in self.trips:
             ports = (tensor for body in op.bodies for tensor in (*body.inputs, *body.outputs))
-            if copies := self.copied([*op.inputs, *op.outputs, *ports]):
+            if copies := self.replicated([*op.inputs, *op.outputs, *ports]):
                 self.groups.union(*copies)
 
-    def copied(self, tensors: Iterable[Tensor]) -> list[Tensor]:
+    def replicated(self, tensors: Iterable[Tensor]) -> list[Tensor]:
+        """Return those of the tensors that are replicated and large enough to report."""
         return [t for t in dict.fromkeys(tensors) if self.scale.is_reported(t.size) and t.layout.replicas > 1]
 
-    def is_news(self, tensors: Iterable[Tensor]) -> bool:
-        """Whether any of these is a copy without an explanation so far; from now on all have one."""
-        groups = {self.groups[tensor] for tensor in self.copied(tensors)}
+    def claim_unexplained(self, tensors: Iterable[Tensor]) -> bool:
+        """Mark the groups of these tensors as explained, and return whether any was not yet."""
+        groups = {self.groups[tensor] for tensor in self.replicated(tensors)}
         news = not groups <= self.explained
         self.explained |= groups
         return news
 
     def gathered(self, op: Op) -> int:
-        """The bytes that reach each device so that the op's operands are whole."""
+        """Return the bytes that each device receives in order to have the op's operands whole."""
         size = 0
         for tensor in dict.fromkeys(op.inputs):
             while (
@@ -63,26 +71,26 @@ class _Survey:
 
     def findings(self) -> Iterator[Finding]:
         whole = [op for op in self.trips if strategy_of(op).runs_whole]
-        blind = [op for op in whole if not op.can_split and (self.is_large(op) or self.gathered(op))]
-        for op in blind:
-            self.is_news([*op.inputs, *op.outputs])
+        without_rule = [op for op in whole if not op.can_split and (self.is_large(op) or self.gathered(op))]
+        for op in without_rule:
+            self.claim_unexplained([*op.inputs, *op.outputs])
         yield from self.annotations()
         yield from self.boundaries()
         yield from self.halos()
-        # An op that could be split runs whole only for the sake of another.
+        # If an op that needs no whole dimension runs whole, some other op is the cause.
         suspects = sorted(
             (op for op in whole if self.is_large(op) and not strategy_of(op).splits_every_dimension),
             key=self.gathered,
             reverse=True,
         )
-        unsplit = [op for op in suspects if self.is_news([*op.inputs, *op.outputs])]
+        causes = [op for op in suspects if self.claim_unexplained([*op.inputs, *op.outputs])]
         by_line: dict[tuple[Source, str], list[Op]] = {}
-        for op in (*blind, *unsplit):
+        for op in (*without_rule, *causes):
             by_line.setdefault((op.source, op.name), []).append(op)
         yield from map(self.replicated_op, by_line.values())
         for op in sorted(self.trips, key=lambda op: isinstance(op, ops.Reshard) or bool(op.bodies)):
-            if self.is_news(tensors := [*op.inputs, *op.outputs]):
-                tensor = max(self.copied(tensors), key=lambda each: each.local_bytes)
+            if self.claim_unexplained(tensors := [*op.inputs, *op.outputs]):
+                tensor = max(self.replicated(tensors), key=lambda each: each.local_bytes)
                 message = f"{op.name} works on {tensor} in layout {tensor.layout}: {self.waste(tensor)}."
                 remedy = "Keep the array small, or give it a dimension that this op does not work along."
                 yield Finding("warning", "replicated-tensor", op.source, message, remedy)
@@ -95,6 +103,7 @@ class _Survey:
         return f"{tensor.layout.replicas} devices each hold the same {held} rather than {share}"
 
     def replicated_op(self, alike: Sequence[Op]) -> Finding:
+        """Return one finding for the ops of one name on one line that run whole."""
         op = max(alike, key=lambda each: sum(tensor.nbytes for tensor in (*each.inputs, *each.outputs)))
         tensors = dict.fromkeys([*op.inputs, *op.outputs])
         largest = max(tensors, key=lambda tensor: tensor.nbytes)
@@ -106,14 +115,14 @@ class _Survey:
         if moved := sum(self.gathered(each) for each in alike):
             message += f" and gathers {in_bytes(moved)}"
         if (trips := self.trips[op]) > 1:
-            message += f", in a loop of {trips} turns"
+            message += f", in a loop of {trips} iterations"
         remedy = "Use ops that have rules, shrink the array first, or declare an operator that runs on each block."
         return Finding("warning", REPLICATED_OP, op.source, f"{message}.", remedy)
 
     def annotations(self) -> Iterator[Finding]:
         for op in self.trips:
-            if isinstance(op, ops.Annotation) and self.copied(op.outputs):
-                self.is_news(op.outputs)
+            if isinstance(op, ops.Annotation) and self.replicated(op.outputs):
+                self.claim_unexplained(op.outputs)
                 tensor = op.output
                 idle = self.mesh.names(axis for axis in self.mesh.live_axes if axis not in tensor.layout.axes)
                 message = f"{op.name} puts {tensor} in layout {tensor.layout}: {self.waste(tensor)}."
@@ -133,9 +142,10 @@ class _Survey:
             yield Finding("warning", "replicated-tensor", source, message, remedy)
 
     def boundaries(self) -> Iterator[Finding]:
+        """Yield the findings for arguments and results that are replicated."""
         by_type: dict[str, list[Tensor]] = {}
-        for tensor in self.copied([*self.graph.inputs, *self.graph.outputs]):
-            if self.is_news([tensor]) or not divides(self.mesh, tensor.shape):
+        for tensor in self.replicated([*self.graph.inputs, *self.graph.outputs]):
+            if self.claim_unexplained([tensor]) or not divides(self.mesh, tensor.shape):
                 by_type.setdefault(str(tensor), []).append(tensor)
         for tensors in by_type.values():
             tensor = tensors[0]
@@ -158,7 +168,7 @@ class _Survey:
 
 
 def divides(mesh: ProcessMesh, shape: Shape) -> bool:
-    """Whether the mesh axes can be dealt to the dimensions so that all blocks are equal."""
+    """Return whether the mesh axes can be assigned to the dimensions in a way that makes all blocks equal."""
     rests = {shape}
     for parts in mesh.shape:
         rests = {
@@ -171,7 +181,7 @@ def divides(mesh: ProcessMesh, shape: Shape) -> bool:
 
 
 def nearest_sizes(mesh: ProcessMesh, shape: Shape) -> list[int]:
-    """What the longest dimensions could be instead: the next size down, if there is one, and the next up."""
+    """Return the nearest sizes of the longest dimensions that the mesh divides, one below and one above."""
     longest, live = max(shape), mesh.live_axes
     steps = {mesh.parts(axes) for count in range(len(live)) for axes in itertools.combinations(live, count + 1)}
     near = {(longest // step + up) * step for step in steps for up in (0, 1)}

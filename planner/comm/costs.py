@@ -1,10 +1,10 @@
-"""The one cost function: the solver minimises it, a plan states it, and meshes are ranked by it.
+"""The cost model. The solver minimises this cost, a plan states it, and `rank_meshes` sorts by it.
 
-Its unit is one byte sent over the fastest link.
+Its unit is one byte sent over the fastest link:
 
-    cost = trips × (bytes sent × link cost + latency × collectives + WORK × bytes written)
+    cost = trip count × ((bytes sent + latency × collectives) × link cost + WORK × (written + READ × read))
 
-and a large tensor pays `WASTE` for each byte that a device holds beyond its even share.
+In addition, a large tensor pays `WASTE` for each byte that a device holds beyond its even share.
 """
 
 import math
@@ -27,9 +27,10 @@ READ = 0.25
 WASTE = 1.0
 # The further cost of each byte of each extra copy of a large tensor. It makes replication a last resort.
 REPLICATION = 1000.0
-# Routing sorts every element by its owner, which is far dearer than sending it.
+# Routing first sorts the elements by their owners, and so costs this many times as much as just sending them.
 ROUTING = 12.0
-# An all-to-all has a message for each partner. Past this many their number sets its time, and XLA's to compile it.
+# An all-to-all sends a message to each partner. With more partners than this, its run time and its compile time
+# grow with their number.
 PARTNERS = 64
 
 
@@ -54,12 +55,21 @@ class Work(NamedTuple):
 
 @dataclass(frozen=True)
 class Costs:
+    """The prices of work, memory and traffic for one program on one mesh.
+
+    Attributes:
+        mesh: The devices, and the relative cost of their links.
+        scale: Which tensors count as large, and the latency of a collective.
+        waste: The price of a byte beyond a device's even share. A tight memory limit raises it.
+    """
+
     mesh: ProcessMesh
     scale: Scale
     waste: float = WASTE
     _prices: dict[tuple[Layout, Layout, int], float] = field(default_factory=dict, compare=False, repr=False)
 
     def sending(self, traffic: Iterable[Traffic]) -> float:
+        """Return the cost of these collectives."""
         latency = self.scale.latency / self.mesh.size
         return sum((size + latency * count) * self.mesh.link_cost(axes) for size, count, axes in traffic)
 
@@ -80,12 +90,13 @@ class Costs:
         return WORK * layout.local_size * itemsize + self.wasting(layout, itemsize)
 
     def halo(self, halo: Halo, strays: float, itemsize: int) -> float:
-        """Exchanging and holding a grid's halo, looking for strays, and routing so many indices."""
+        """Return the cost of exchanging and holding a halo, checking for strays, and routing `strays` indices."""
         exchange = self.sending([Traffic(halo.size * itemsize, halo.estimated_collectives, halo.axes)])
         routing = ROUTING * strays * (itemsize + 4) + self.scale.latency / self.mesh.size
         return exchange + 4 * self.waste * halo.size * itemsize + routing
 
     def resharding(self, source: Layout, target: Layout, itemsize: int) -> float:
+        """Return the cost of bringing a tensor from one layout into another, and of any memory that this adds."""
         if (price := self._prices.get(key := (source, target, itemsize))) is None:
             price = self._prices[key] = 0.0 if source == target else self._resharding(*key)
         return price
@@ -95,7 +106,8 @@ class Costs:
         for step in steps_between(source, target):
             sent = self.sending(step.traffic(itemsize))
             if step.kind == "all_to_all":
+                # One part stays on the device. It is still copied, so it counts half.
                 parts = self.mesh.parts(step.axes)
-                sent *= (1 - 0.5 / parts) * max(1, parts / PARTNERS)  # a share stays, but is still copied
+                sent *= (1 - 0.5 / parts) * max(1, parts / PARTNERS)
             cost += sent * (ROUTING if step.kind == "route" else 1)
         return cost + max(0.0, self.holding(target, itemsize) - self.holding(source, itemsize))

@@ -1,4 +1,4 @@
-"""The traffic of scans, sorts, host calls and jaxDecomp's transforms."""
+"""The traffic of cumulative sums, sorts, top-k, host calls and jaxDecomp's FFTs. Each class is an `Exchange`."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,7 +9,7 @@ from planner.sharding.layout import Layout, ceil_div
 
 
 def shear_phases(parts: int) -> int:
-    """Each phase halves the number of blocks that are out of order."""
+    """Return the phases that a shearsort over `parts` devices needs. Each one halves the unsorted blocks."""
     return (parts - 1).bit_length()
 
 
@@ -71,7 +71,7 @@ class Shear:
 
 @dataclass(frozen=True)
 class Finalists:
-    """Each block's best values and their indices go to all."""
+    """The `Exchange` of a top-k along `dim`: each block's k largest values and their indices are all-gathered."""
 
     dim: int
 
@@ -82,7 +82,12 @@ class Finalists:
 
 @dataclass(frozen=True)
 class Streamed:
-    """So many bytes of so many arrays pass every device, a block at a time."""
+    """The `Exchange` of a host call: whole arrays pass through every device, one block at a time.
+
+    Attributes:
+        size: The bytes of all the arrays together.
+        arrays: How many arrays there are.
+    """
 
     size: int
     arrays: int
@@ -94,7 +99,7 @@ class Streamed:
 
 @dataclass(frozen=True)
 class PencilTransposes:
-    """One all-to-all along each mesh axis."""
+    """The `Exchange` of jaxDecomp's FFT: one all-to-all along each mesh axis."""
 
     def traffic(self, inputs: Sequence[Layout], outputs: Sequence[Layout], itemsize: int) -> list[Traffic]:
         return [Traffic(inputs[0].local_size * itemsize, 1, (axis,)) for axis in inputs[0].mesh.live_axes]

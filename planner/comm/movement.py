@@ -1,6 +1,7 @@
-"""Static movement along one dimension: which strips go from which block to which.
+"""Static data movement along one dimension: which strips of elements go from which block to which.
 
-Slices, pads, concatenations, reversals, halos and convolution windows are all lists of `Segment`s.
+Slices, pads, concatenations, reversals and halos are all described by lists of `Segment`s. A `Schedule` cuts the
+segments at the edges of blocks into `Transfer`s, and groups those into `Round`s, each of which is one `ppermute`.
 """
 
 from __future__ import annotations
@@ -19,12 +20,23 @@ import numpy as np
 from planner.comm.traffic import Traffic
 from planner.sharding.layout import Layout, Shape, ceil_div
 
-# A relay's strip is at most this share of the result's block.
+# A strip in a relay is no longer than the result's block divided by this.
 RELAY_SHARE = 8
 
 
 class Segment(NamedTuple):
-    """`result[to + i * to_step] = sources[source][start + i * step]` for i below `length`."""
+    """Copies `result[to + i * to_step] = sources[source][start + i * step]` for each i in `range(length)`.
+
+    For example, `jnp.roll(x, 2)` of 8 elements is `Segment(0, 6, 0, 2)` and `Segment(0, 0, 2, 6)`.
+
+    Attributes:
+        source: The position of the source array among the op's inputs.
+        start: The index of the first element that is read.
+        to: The index in the result that this element goes to.
+        length: The number of elements.
+        step: The stride in the source. It is negative for a reversal.
+        to_step: The stride in the result. It is greater than 1 for interior padding.
+    """
 
     source: int
     start: int
@@ -34,25 +46,29 @@ class Segment(NamedTuple):
     to_step: int = 1
 
     def part(self, first: int, stop: int) -> Segment:
+        """Return the part of the segment with i in `range(first, stop)`."""
         start, to = self.start + first * self.step, self.to + first * self.to_step
         return self._replace(start=start, to=to, length=max(0, stop - first))
 
     def landing_in(self, low: int, high: int) -> Segment:
+        """Return the part that writes to the result's indices in `range(low, high)`."""
         first = max(0, ceil_div(low - self.to, self.to_step))
         return self.part(first, min(self.length, ceil_div(high - self.to, self.to_step)))
 
     def reading_in(self, low: int, high: int) -> Segment:
+        """Return the part that reads the source's indices in `range(low, high)`."""
         near, far = (low, high) if self.step > 0 else (high - 1, low - 1)
         first = max(0, ceil_div(near - self.start, self.step))
         return self.part(first, min(self.length, ceil_div(far - self.start, self.step)))
 
     @property
     def last(self) -> int:
+        """The index of the last element that is read."""
         return self.start + (self.length - 1) * self.step
 
 
 def tidy(segments: Sequence[Segment]) -> tuple[Segment, ...]:
-    """In order, without empty ones, and joined where one continues another."""
+    """Return the segments sorted, without empty ones, and joined where one continues another."""
     joined: list[Segment] = []
     for segment in sorted((s for s in segments if s.length > 0), key=lambda s: s.to):
         if segment.length == 1:
@@ -65,7 +81,10 @@ def tidy(segments: Sequence[Segment]) -> tuple[Segment, ...]:
 
 
 def compose(outer: Segment, inner: Sequence[Segment]) -> Iterator[Segment]:
-    """`outer` reading straight from the sources of `inner`, whose results are dense."""
+    """Yield segments that do what `outer` does, but read directly from the sources of `inner`.
+
+    `inner` describes the source of `outer`. Its segments must have a `to_step` of 1.
+    """
     for piece in inner:
         part = outer.reading_in(piece.to, piece.to + piece.length)
         start = piece.start + (part.start - piece.to) * piece.step
@@ -73,7 +92,7 @@ def compose(outer: Segment, inner: Sequence[Segment]) -> Iterator[Segment]:
 
 
 def moved_values(values: Sequence[np.ndarray], dim: int, shape: Shape, segments: Sequence[Segment]) -> np.ndarray:
-    """What the segments make of NumPy arrays. A last one without dimensions fills the rest."""
+    """Apply the segments to NumPy arrays. If the last value is a scalar, it fills what no segment covers."""
     result = np.full(shape, 0 if values[-1].ndim else values[-1], values[0].dtype)
     for source, start, to, length, step, to_step in segments:
         strip = values[source].take(start + step * np.arange(length), dim)
@@ -82,7 +101,13 @@ def moved_values(values: Sequence[np.ndarray], dim: int, shape: Shape, segments:
 
 
 class Transfer(NamedTuple):
-    """A segment between two blocks, in their own coordinates."""
+    """The part of a segment that goes from one block to another.
+
+    Attributes:
+        sender: The number of the source's block.
+        receiver: The number of the result's block.
+        segment: The elements, with indices that are local to those two blocks.
+    """
 
     sender: int
     receiver: int
@@ -91,9 +116,11 @@ class Transfer(NamedTuple):
 
 @dataclass(frozen=True)
 class Round:
-    """Transfers with the same steps, in which no device sends or receives twice.
+    """Transfers that can be one `ppermute`, because no device sends twice or receives twice.
 
-    Outside a `Relay` they also have one source.
+    Attributes:
+        transfers: They all have the same strides and, except in a `Relay`, the same source.
+        is_uniform: Whether every device sends the same strip, so that static slices can cut and place it.
     """
 
     transfers: tuple[Transfer, ...]
@@ -101,6 +128,7 @@ class Round:
 
     @property
     def length(self) -> int:
+        """The length of the strip that is sent. Shorter transfers are padded to it."""
         return max(transfer.segment.length for transfer in self.transfers)
 
     @property
@@ -108,14 +136,14 @@ class Round:
         return all(transfer.sender == transfer.receiver for transfer in self.transfers)
 
     def reversed(self) -> Round:
-        """The way back, for segments with unit steps."""
+        """Return the round that sends the same strips back. The segments must have strides of 1."""
         back = (Transfer(r, s, seg._replace(start=seg.to, to=seg.start)) for s, r, seg in self.transfers)
         return Round(tuple(back), self.is_uniform)
 
 
 @dataclass(frozen=True)
 class Relay:
-    """Rounds that run in a loop, one after another, through one small buffer."""
+    """Rounds that run one after another in a loop, so that they can share one small buffer."""
 
     rounds: tuple[Round, ...]
 
@@ -125,16 +153,25 @@ class Relay:
 
     @cached_property
     def pairings(self) -> list[tuple[tuple[int, int], ...]]:
-        """For each round, who sends to whom."""
+        """For each round, its pairs of sender and receiver."""
         return [tuple(sorted(transfer[:2] for transfer in each.transfers)) for each in self.rounds]
 
 
 @dataclass(frozen=True)
 class Schedule:
-    """Device i of `parts` ends up with `length` elements of the result, from index `i * pitch` on.
+    """The rounds of communication that carry out some segments.
 
-    Its `rounds` may all be under way at once. If they would hold more than a block, as when many files are
-    joined, and it `may_relay`, the irregular ones become `relays`.
+    Device i ends up with the `length` elements of the result that start at index `i * pitch`. For a halo these
+    ranges overlap. All the `rounds` may be in flight at the same time.
+
+    Attributes:
+        segments: The movement, in global indices.
+        source_blocks: The length of one block of each source.
+        parts: The number of blocks along the dimension.
+        pitch: The distance between the first elements of two neighbouring blocks of the result.
+        length: The length of one block of the result.
+        may_relay: Whether rounds that are not uniform may become `relays`. They do if together they would hold
+            more than a block, as when many files are concatenated.
     """
 
     segments: tuple[Segment, ...]
@@ -153,7 +190,7 @@ class Schedule:
         return _scheduled(self)[1]
 
     def traffic(self, layout: Layout, dim: int, slab_bytes: int) -> list[Traffic]:
-        """`slab_bytes` is the size of a strip one element thick."""
+        """Return what is sent along `dim`. `slab_bytes` is the size of a strip that is one element thick."""
         remote = [each.length for each in self.rounds if not each.is_local]
         length = sum(remote) + sum(relay.length * len(relay.rounds) for relay in self.relays)
         count = len(remote) + sum(len(set(relay.pairings)) for relay in self.relays)
@@ -161,12 +198,13 @@ class Schedule:
 
     @property
     def in_transit(self) -> int:
-        """How many elements a device holds at once, along the dimension, beside its sources and its result."""
+        """The total length of the strips that a device holds at once, besides its sources and its result."""
         remote = sum(each.length for each in self.rounds if not each.is_local)
         return remote + 3 * max((relay.length for relay in self.relays), default=0)
 
 
 def _transfers(schedule: Schedule) -> Iterator[Transfer]:
+    """Cut the segments at the edges of the senders' and the receivers' blocks."""
     for receiver in range(schedule.parts):
         low = receiver * schedule.pitch
         for whole in schedule.segments:
@@ -182,6 +220,7 @@ def _transfers(schedule: Schedule) -> Iterator[Transfer]:
 
 @lru_cache(maxsize=1024)
 def _scheduled(schedule: Schedule) -> tuple[tuple[Round, ...], tuple[Relay, ...]]:
+    """Group the transfers into rounds and relays."""
     alike: dict[tuple[int, Segment], list[Transfer]] = {}
     for transfer in _transfers(schedule):
         shift = (transfer.receiver - transfer.sender) % schedule.parts
@@ -195,7 +234,7 @@ def _scheduled(schedule: Schedule) -> tuple[tuple[Round, ...], tuple[Relay, ...]
     remote = [each.length for own in irregular for each in own if not each.is_local]
     if not schedule.may_relay or len(remote) < 3 or sum(remote) <= schedule.length:
         return (*uniform, *(each for own in irregular for each in own)), ()
-    # As long as a typical transfer, so that few strips are mostly empty.
+    # Every strip of a relay has the same length. Make that near a typical transfer's, so that little is padding.
     lengths = sorted(transfer.segment.length for transfer in rest)
     typical = lengths[bisect.bisect(list(itertools.accumulate(lengths)), sum(lengths) // 20)]
     most = min(ceil_div(schedule.length, RELAY_SHARE), lengths[-1] if lengths[-1] <= 2 * typical else 2 * typical)
@@ -208,9 +247,13 @@ def _scheduled(schedule: Schedule) -> tuple[tuple[Round, ...], tuple[Relay, ...]
 
 
 def _coloured(transfers: Sequence[Transfer], kind: Callable[[Transfer], Hashable]) -> list[list[Round]]:
-    """The rounds of each kind, by greedy edge colouring. The longest come first, so that like strips share one."""
+    """Return the rounds for each kind of transfer, found by greedy edge colouring.
+
+    The longest transfers are placed first, so that strips of similar length share a round.
+    """
     colours: dict[Hashable, list[list[Transfer]]] = {}
-    taken: dict[Hashable, int] = defaultdict(int)  # a bit for each round in which a device sends, or receives
+    # For each sender and each receiver, a bit mask of the rounds in which it is busy.
+    taken: dict[Hashable, int] = defaultdict(int)
     for transfer in sorted(transfers, key=lambda transfer: -transfer.segment.length):
         own = colours.setdefault(kind(transfer), [])
         ends = (kind(transfer), "sends", transfer.sender), (kind(transfer), "receives", transfer.receiver)
@@ -225,20 +268,29 @@ def _coloured(transfers: Sequence[Transfer], kind: Callable[[Transfer], Hashable
 
 
 def halo_schedule(size: int, parts: int, low: int, high: int, periodic: bool = True) -> Schedule:
-    """Each block of a dimension, with `low` elements before it and `high` after."""
+    """Return the schedule that gives each of `parts` blocks the `low` elements before it and the `high` after it.
+
+    If it is `periodic`, the halo wraps around the dimension's `size`, several times if it is that wide.
+    """
     block = ceil_div(size, parts)
-    laps = range(-ceil_div(low, size), ceil_div(block * parts + high, size)) if periodic else range(1)
-    segments = tuple(Segment(0, 0, low + lap * size, size) for lap in laps)
+    periods = range(-ceil_div(low, size), ceil_div(block * parts + high, size)) if periodic else range(1)
+    segments = tuple(Segment(0, 0, low + period * size, size) for period in periods)
     return Schedule(segments, (block,), parts, block, low + block + high)
 
 
 def slab_size(shape: Sequence[int], dim: int) -> int:
+    """Return the number of elements in a slice of thickness 1 along `dim`."""
     return math.prod(size for other, size in enumerate(shape) if other != dim)
 
 
 @dataclass(frozen=True)
 class Strips:
-    """The exchange of an op that rearranges its inputs along `dim`."""
+    """The `Exchange` of a `Move`.
+
+    Attributes:
+        dim: The dimension along which the op rearranges its inputs.
+        segments: How it rearranges them.
+    """
 
     dim: int
     segments: tuple[Segment, ...]

@@ -1,4 +1,8 @@
-"""The collectives that turn one layout into another; a block grows only if the target has replicas."""
+"""Finds the collectives that turn one layout into another.
+
+On the way a device's block grows only if the target layout is replicated. A *digit* is one factor of a dimension,
+as `planner/sharding/layout.py` explains.
+"""
 
 from __future__ import annotations
 
@@ -12,9 +16,16 @@ from planner.sharding.mesh import Axes
 
 
 class ReshardStep(NamedTuple):
-    """`kind` is all_reduce, slice, all_to_all, permute, all_gather or route.
+    """One step from a layout to the next.
 
-    A slice cuts along the digit `added`, a gather joins along `removed`, and an all_to_all does both.
+    Attributes:
+        kind: "all_reduce", "slice", "all_to_all", "permute", "all_gather" or "route". A slice sends nothing. A
+            route fetches each element from its owner, and is the last resort.
+        source: The layout before the step.
+        target: The layout after it.
+        axes: The mesh axes that take part.
+        removed: The split that an all-gather or an all-to-all undoes.
+        added: The split that a slice or an all-to-all makes.
     """
 
     kind: str
@@ -25,6 +36,7 @@ class ReshardStep(NamedTuple):
     added: Split | None = None
 
     def traffic(self, itemsize: int) -> tuple[Traffic, ...]:
+        """Return what the step sends, including the padding of uneven blocks."""
         if self.kind == "slice":
             return ()
         size = self.target.local_size
@@ -38,6 +50,7 @@ class ReshardStep(NamedTuple):
 
 @lru_cache(maxsize=2**15)
 def steps_between(source: Layout, target: Layout) -> tuple[ReshardStep, ...]:
+    """Return the steps from `source` to `target`. A pending reduction is done first."""
     first = (ReshardStep("all_reduce", source, source.settled, source.partial),) if source.partial else ()
     source = source.settled
     direct = _direct(source, target, detours=len(source.splits))
@@ -45,6 +58,7 @@ def steps_between(source: Layout, target: Layout) -> tuple[ReshardStep, ...]:
 
 
 def _direct(layout: Layout, target: Layout, detours: int) -> list[ReshardStep] | None:
+    """Return steps that need no routing and at most this many detours, or `None` if none are found."""
     steps = []
     while layout != target:
         if step := next(_advances(layout, target), None):
@@ -59,8 +73,12 @@ def _direct(layout: Layout, target: Layout, detours: int) -> list[ReshardStep] |
     return steps
 
 
-def _runs(layout: Layout, other: Layout) -> Iterator[tuple[Split, tuple[Split, ...]]]:
-    """The splits that `other` lacks; adjacent even ones also as one digit, which moves in one step."""
+def _splits_not_in(layout: Layout, other: Layout) -> Iterator[tuple[Split, tuple[Split, ...]]]:
+    """Yield the splits of `layout` that `other` lacks, each as a single split and the splits that it stands for.
+
+    Adjacent even splits are also yielded merged into one digit, and first, since that digit moves in a single
+    step.
+    """
     splits = [split for split in layout.splits if split not in other.splits]
     for length in range(len(splits), 0, -1):
         for start in range(len(splits) - length + 1):
@@ -76,9 +94,9 @@ def _changed(layout: Layout, without: tuple[Split, ...], added: tuple[Split, ...
 
 
 def _advances(layout: Layout, target: Layout) -> Iterator[ReshardStep]:
-    """Steps that bring `layout` nearer to `target`; those that shrink the block come first."""
-    spare = list(_runs(layout, target))
-    missing = [new for new, _ in _runs(target, layout) if digits_fit(layout.shape, (*layout.splits, new))]
+    """Yield the steps that bring `layout` closer to `target`. Those that shrink the block come first."""
+    spare = list(_splits_not_in(layout, target))
+    missing = [new for new, _ in _splits_not_in(target, layout) if digits_fit(layout.shape, (*layout.splits, new))]
     for new in missing:
         if set(new.axes).isdisjoint(layout.axes):
             yield ReshardStep("slice", layout, _changed(layout, (), (new,)), new.axes, added=new)
@@ -94,12 +112,13 @@ def _advances(layout: Layout, target: Layout) -> Iterator[ReshardStep]:
 
 
 def _pattern(layout: Layout) -> list[tuple[int, ...]]:
+    """Return how a layout cuts the tensor, regardless of which device gets which block."""
     return [(s.dim, s.stride, s.size, layout.mesh.parts(s.axes)) for s in in_order(layout.splits)]
 
 
 def _detours(layout: Layout, target: Layout) -> Iterator[ReshardStep]:
-    """Park a split that is in the way on a dimension that neither layout splits."""
-    for old, run in _runs(layout, target):
+    """Yield steps that move a split out of the way, onto a dimension that neither layout splits."""
+    for old, run in _splits_not_in(layout, target):
         for dim, size in enumerate(layout.shape):
             idle = not layout.splits_of(dim) and not target.splits_of(dim)
             if idle and size >= layout.mesh.parts(old.axes):

@@ -1,4 +1,4 @@
-"""What an op sends, as the cost function and the plan count it."""
+"""How communication is counted, both by the solver and in a plan."""
 
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
@@ -8,7 +8,13 @@ from planner.sharding.mesh import Axes
 
 
 class Traffic(NamedTuple):
-    """Collectives over `axes` whose results add up to `size` bytes on each device."""
+    """Some collectives over the same mesh axes.
+
+    Attributes:
+        size: The bytes that they deliver to each device, in total.
+        collectives: How many they are.
+        axes: The mesh axes along which they communicate.
+    """
 
     size: int
     collectives: int
@@ -16,6 +22,7 @@ class Traffic(NamedTuple):
 
 
 class Exchange(Protocol):
-    """How an op talks to other devices when a dimension that it works along is split."""
+    """Describes what an op sends when a dimension that it works along is split between devices."""
 
-    def traffic(self, inputs: Sequence[Layout], outputs: Sequence[Layout], itemsize: int) -> list[Traffic]: ...
+    def traffic(self, inputs: Sequence[Layout], outputs: Sequence[Layout], itemsize: int) -> list[Traffic]:
+        """Return the traffic in these layouts, for elements of `itemsize` bytes."""

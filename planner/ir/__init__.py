@@ -1,1 +1,1 @@
-"""The graph: tensors, one class for each op, a builder and a printer."""
+"""The intermediate representation: tensors, a class for each op, graphs, and tools to build and inspect them."""

@@ -1,4 +1,4 @@
-"""Something that is wrong with a program, or dear, and what to do about it."""
+"""What a plan tells the user about their program: errors, warnings, and what holds the memory."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -9,7 +9,15 @@ from planner.words import in_bytes
 
 @dataclass(frozen=True)
 class Finding:
-    """`severity` is "error" or "warning". A `code` keeps its meaning in every release."""
+    """Something that is wrong with a program or makes it expensive, and what to do about it.
+
+    Attributes:
+        severity: "error" or "warning".
+        code: A short name for this kind of finding. It keeps its meaning in every release.
+        source: The line of the user's program that it is about.
+        message: What was found.
+        remedy: What the user can change.
+    """
 
     severity: str
     code: str
@@ -22,7 +30,13 @@ class Finding:
 
 
 class Alive(NamedTuple):
-    """So many `bytes` on a device at its peak come from this line. `what` names the largest part."""
+    """The memory that one source line holds on a device when the program is at its peak.
+
+    Attributes:
+        source: The line.
+        bytes: How much it holds.
+        what: A description of the largest part, such as "argument f32[64,64,64]".
+    """
 
     source: Source
     bytes: int

@@ -1,4 +1,4 @@
-"""Graphs, and what all ops have in common. A body may read the tensors of the graphs around it."""
+"""Graphs, and the base class of all ops. The body of a loop or branch may read tensors of the graphs around it."""
 
 from __future__ import annotations
 
@@ -18,10 +18,23 @@ from planner.sharding.layout import Layout
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Op:
-    """One step of a program. A subclass adds its attributes: `Transpose((1, 0), inputs=(x,), outputs=(y,))`.
+    """One operation of a program. A subclass adds its own attributes: `Transpose((1, 0), inputs=(x,),
+    outputs=(y,))`.
 
-    `name` is what the user would call it, and `origin` numbers the traced equation that it came from.
-    The solver's rewriter fills in `implementation` and the fields after it.
+    Attributes:
+        inputs: Its operands.
+        outputs: Its results.
+        bodies: The graphs inside a loop, a branch or a kernel launch.
+        name: What the user would call it, such as "rfftn".
+        source: The line of the user's program that it comes from.
+        origin: The number of the traced equation that it comes from, or -1.
+        chunk: The chunk id that the user gave to that part of the program.
+        effectful: Whether it must run even if nothing reads its results.
+        note: A remark that the plan shows next to it.
+        implementation: The name of the placement that the solver chose. This field and the next two are set when
+            the graph is given layouts.
+        implementation_index: The position of that placement among those that the solver considered.
+        traffic: What it sends each time that it runs.
     """
 
     inputs: tuple[Tensor, ...] = ()
@@ -37,36 +50,38 @@ class Op:
     implementation_index: int = 0
     traffic: tuple[Traffic, ...] = ()
 
-    # Its word in saved plans.
+    # The name of its class in saved plans.
     kind: ClassVar[str]
     # The planner adds it on behalf of one of the user's ops.
     is_auxiliary: ClassVar[bool] = False
-    # It only holds or passes on values, so it never needs whole operands.
+    # It only holds values or passes them on. It does no work, so replicating it is never reported.
     is_passive: ClassVar[bool] = False
-    # It runs on whole sharded arrays, between per-device programs.
+    # It runs on whole sharded arrays, outside `shard_map`.
     is_global: ClassVar[bool] = False
+    # It calls Python code on the host.
     calls_host: ClassVar[bool] = False
-    # It gives the same rows when given more of them: no attribute counts them, and none asks where it stands.
+    # It can be given more rows and still computes the same for each: it ignores their count and position.
     is_resizable: ClassVar[bool] = False
-    # Two of them with equal attributes and inputs may be one.
+    # Two such ops with equal attributes and inputs may be merged into one.
     is_shareable: ClassVar[bool] = True
-    # XLA computes it inside its reader, and need not store it.
+    # XLA can fuse it into the op that reads its result, which is then never stored.
     is_fusible: ClassVar[bool] = False
-    # It only says where elements are, so repeating it costs nothing.
+    # It only changes how elements are indexed, so recomputing it costs nothing.
     is_relabelling: ClassVar[bool] = False
-    # XLA computes its fusible operands inside it.
+    # XLA fuses the fusible producers of its operands into it.
     absorbs_operands: ClassVar[bool] = False
-    # Its results take the place of operands that nothing reads again.
+    # Its results reuse the buffers of operands that nothing reads afterwards.
     works_in_place: ClassVar[bool] = False
     # Only one of its bodies runs, as with the branches of a `cond`.
     runs_one_body: ClassVar[bool] = False
 
     def dims(self) -> Dims | None:
-        """How it can be split. Without any it runs whole, unless the solver has a method for its class."""
+        """Return how the op can be split. With `None` it runs whole, unless its class has its own strategy."""
         return None
 
     @property
     def can_split(self) -> bool:
+        """Whether it has any way to run on split tensors. A class with its own strategy sets this to true."""
         return self.dims() is not None
 
     @property
@@ -76,15 +91,16 @@ class Op:
 
     @cached_property
     def einsum(self) -> Einsum | None:
+        """Its `dims()`, if they are an `Einsum`."""
         return dims if isinstance(dims := self.dims(), Einsum) else None
 
     @property
     def works_by_rows(self) -> bool:
-        """Whether, as it is laid out, a particle region can do it one row at a time."""
+        """Whether, in its present layouts, a particle region can compute it one row at a time."""
         return False
 
     def batched(self) -> Op | None:
-        """The op that does this one's work for each index of a new first dimension of all its tensors."""
+        """Return the op that `vmap` over a new first dimension of all tensors would give, if there is one."""
         return None
 
     @property
@@ -115,7 +131,7 @@ class Op:
         return 1
 
     def scratch_bytes(self) -> int:
-        """What it needs while it runs, beyond its operands and results."""
+        """Return the memory that it needs while it runs, besides its operands and results."""
         return sum(each.size for each in self.traffic)
 
     @property
@@ -124,12 +140,12 @@ class Op:
 
     @property
     def attributes(self) -> dict[str, Any]:
-        """The fields that its own class adds."""
+        """The fields that its class adds to those of `Op`, by name."""
         return {name: getattr(self, name) for name in _own_fields(self._class)}
 
     @cached_property
     def key(self) -> Hashable:
-        """Equal for ops that do the same to tensors of the same types."""
+        """A value that is equal for ops that do the same thing to tensors of the same types."""
         return self._class, *self.attributes.values(), *(tensor.type for tensor in (*self.inputs, *self.outputs))
 
     def __str__(self) -> str:
@@ -141,23 +157,24 @@ class Op:
 
     @property
     def output(self) -> Tensor:
+        """The result of an op that has exactly one."""
         (only,) = self.outputs
         return only
 
     @property
     def trips(self) -> int:
-        """How often each body runs when the op runs once."""
+        """The trip count: how many times each body runs when the op runs once."""
         return 1
 
     @property
     def reads(self) -> tuple[Tensor, ...]:
-        """The inputs, and what the bodies read from outside."""
+        """Its inputs, and the tensors that its bodies capture from outside."""
         if not self.bodies:
             return self.inputs
         return (*self.inputs, *(tensor for body in self.bodies for tensor in body.captures))
 
     def but(self, **changes: Any) -> Self:
-        """As `dataclasses.replace`, which would take a fifth of the planning time."""
+        """Return a copy with some fields changed. `dataclasses.replace` would take a fifth of planning time."""
         copy = object.__new__(type(self))
         copy.__dict__.update({name: self.__dict__[name] for name in _fields(self._class)}, **changes)
         return copy
@@ -179,7 +196,14 @@ def _own_fields(op: Any) -> tuple[str, ...]:
 
 @dataclass(eq=False)
 class Graph:
-    """Ops in an order in which they can run."""
+    """A list of ops, in an order in which they can run.
+
+    Attributes:
+        inputs: Its parameters.
+        ops: Its ops. Each reads only inputs, captures and the results of earlier ops.
+        outputs: What it returns.
+        captures: The tensors that it reads from the graphs around it.
+    """
 
     inputs: tuple[Tensor, ...]
     ops: tuple[Op, ...]
@@ -206,13 +230,14 @@ class Graph:
         return users
 
     def walk(self, trips: int = 1) -> Iterator[tuple[Op, int]]:
-        """Every op, each before those of its bodies, with the number of times that it runs."""
+        """Yield every op with the number of times that it runs. An op comes before the ops of its bodies."""
         for op in self.ops:
             yield op, trips
             for body in op.bodies:
                 yield from body.walk(trips * op.trips)
 
     def tensors(self) -> Iterator[Tensor]:
+        """Yield every tensor that this graph or one of its bodies defines."""
         yield from self.inputs
         for op in self.ops:
             yield from op.outputs
@@ -221,7 +246,7 @@ class Graph:
 
 
 def needed(ops: Sequence[Op], results: Sequence[Tensor]) -> tuple[Op, ...]:
-    """The ops that the results or an effect depend on."""
+    """Return the ops that have an effect, or that an effect or one of the results depends on."""
     live, kept = set(results), []
     for op in reversed(ops):
         if op.effectful or not live.isdisjoint(op.outputs):

@@ -1,4 +1,4 @@
-"""A JAX primitive with its parameters, which the planner carries to the back end unopened."""
+"""A JAX primitive with its parameters. The planner passes it on to the back end without importing JAX."""
 
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
@@ -7,10 +7,16 @@ from typing import Any
 
 @dataclass(frozen=True)
 class Primitive:
-    """`handle` is JAX's own object, and `key` stands for the `params` in comparisons.
+    """Everything that the back end needs to bind a primitive again.
 
-    It `can_vmap` if `vmap` gives exactly what a loop would, and `has_bodies` if it holds loops or branches.
-    `is_partitionable` is the setting of `jax.threefry_partitionable` under which it was traced.
+    Attributes:
+        name: JAX's name for it.
+        handle: JAX's own primitive object.
+        key: A hashable stand-in for `params`, by which two primitives are compared.
+        params: The parameters of the traced equation.
+        can_vmap: Whether `jax.vmap` of it gives exactly what a loop would.
+        has_bodies: Whether it contains loops or branches.
+        is_partitionable: The setting of `jax.threefry_partitionable` under which it was traced.
     """
 
     name: str

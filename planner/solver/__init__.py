@@ -1,1 +1,1 @@
-"""Chooses a layout for every tensor, and inserts the traffic that this takes."""
+"""Chooses a layout for every tensor. `solve.py` is the place to start reading."""

@@ -1,7 +1,9 @@
-"""Minimises a sum of cost tables over discrete variables.
+"""Minimises a sum of cost tables over discrete variables, by variable elimination.
 
-Variable elimination is exact, and quick while the graph of shared tables is nearly a tree. Where a
-table would outgrow `limit`, a variable is fixed greedily instead and local search mends the result.
+To eliminate a variable, add up the tables that mention it and keep its best value for each combination of the
+other variables in them. That is exact, and it is fast as long as the tables link the variables almost like a tree.
+Where such a sum would be too large, one variable is fixed greedily instead, and a local search improves the
+result.
 """
 
 from __future__ import annotations
@@ -12,44 +14,50 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+# The variables that a table depends on, in increasing order. The table has a dimension for each.
 Scope = tuple[int, ...]
 
 
 def minimise(domains: Sequence[int], tables: Mapping[Scope, np.ndarray], limit: int = 200_000) -> list[int]:
-    """Each scope lists its variables in rising order, as the dimensions of its table. Ties go to 0."""
-    pool = _Pool(domains, tables)
+    """Return a value for each variable. Variable i has `domains[i]` values, and ties go to the lower one.
+
+    The result is exact unless an intermediate table would have more than `limit` entries.
+    """
+    remaining = _Tables(domains, tables)
     values = [0] * len(domains)
-    queue = [(pool.weight(variable), variable) for variable in range(len(domains))]
+    queue = [(remaining.table_size(variable), variable) for variable in range(len(domains))]
     heapq.heapify(queue)
     done, choices, exact = set(), [], True
     while queue:
-        weight, variable = heapq.heappop(queue)
-        if variable in done or weight != pool.weight(variable):
+        table_size, variable = heapq.heappop(queue)
+        if variable in done or table_size != remaining.table_size(variable):
             continue
-        if weight > limit:
-            heapq.heappush(queue, (weight, variable))
-            variable = max(pool.scope_of(variable), key=lambda other: len(pool.scope_of(other)))
-            neighbours, exact = pool.scope_of(variable), False
-            values[variable] = pool.fix(variable)
+        if table_size > limit:
+            heapq.heappush(queue, (table_size, variable))
+            variable = max(remaining.scope_of(variable), key=lambda other: len(remaining.scope_of(other)))
+            neighbours, exact = remaining.scope_of(variable), False
+            values[variable] = remaining.fix(variable)
         else:
-            neighbours = pool.scope_of(variable)
-            choices.append((variable, *pool.eliminate(variable)))
+            neighbours = remaining.scope_of(variable)
+            choices.append((variable, *remaining.eliminate(variable)))
         done.add(variable)
         for other in neighbours:
             if other not in done:
-                heapq.heappush(queue, (pool.weight(other), other))
+                heapq.heappush(queue, (remaining.table_size(other), other))
     for variable, scope, best in reversed(choices):
         values[variable] = int(best[tuple(values[other] for other in scope)])
-    return values if exact else _improve(values, _Pool(domains, tables))
+    return values if exact else _improve(values, _Tables(domains, tables))
 
 
-class _Pool:
+class _Tables:
+    """The tables that are left, and for each variable the scopes of those that mention it."""
+
     def __init__(self, domains: Sequence[int], tables: Mapping[Scope, np.ndarray]) -> None:
         self.domains = domains
         self.tables: dict[Scope, np.ndarray] = {}
         self.scopes: list[dict[Scope, None]] = [{} for _ in domains]
         for scope, table in tables.items():
-            # A variable with one value is no choice. Left in, many of them would pass NumPy's 64 dimensions.
+            # Drop variables with only one value. Many of them would exceed NumPy's limit of 64 dimensions.
             choices = tuple(variable for variable in scope if domains[variable] > 1)
             self.add(choices, np.squeeze(table, tuple(i for i, each in enumerate(scope) if each not in choices)))
 
@@ -66,14 +74,18 @@ class _Pool:
         return removed
 
     def scope_of(self, variable: int) -> Scope:
+        """Return the variable and all those that share a table with it."""
         return tuple(sorted({variable, *(other for scope in self.scopes[variable] for other in scope)}))
 
-    def weight(self, variable: int) -> float:
-        if len(self.scopes[variable]) > 64:  # a hub: too dear to measure at each change, and to eliminate
+    def table_size(self, variable: int) -> float:
+        """Return the size of the table that eliminating the variable would need."""
+        # A variable in this many tables is too expensive to eliminate, and even to measure after each change.
+        if len(self.scopes[variable]) > 64:
             return math.inf
         return math.prod(self.domains[other] for other in self.scope_of(variable))
 
     def eliminate(self, variable: int) -> tuple[Scope, np.ndarray]:
+        """Remove the variable. Return its neighbours, and its best value for each combination of theirs."""
         joint = self.scope_of(variable)
         total = np.zeros([self.domains[other] for other in joint])
         for scope, table in self.remove(variable):
@@ -83,11 +95,12 @@ class _Pool:
         return rest, total.argmin(joint.index(variable))
 
     def fix(self, variable: int) -> int:
+        """Remove the variable by giving it the value that looks best on its own, and return that value."""
         removed = self.remove(variable)
-        hope = np.zeros(self.domains[variable])
+        lower_bound = np.zeros(self.domains[variable])
         for scope, table in removed:
-            hope += table.min(tuple(i for i, other in enumerate(scope) if other != variable))
-        value = int(hope.argmin())
+            lower_bound += table.min(tuple(i for i, other in enumerate(scope) if other != variable))
+        value = int(lower_bound.argmin())
         for scope, table in removed:
             self.add(
                 tuple(other for other in scope if other != variable), table.take(value, scope.index(variable))
@@ -95,13 +108,14 @@ class _Pool:
         return value
 
 
-def _improve(values: list[int], pool: _Pool, sweeps: int = 20) -> list[int]:
+def _improve(values: list[int], remaining: _Tables, sweeps: int = 20) -> list[int]:
+    """Change one variable at a time for as long as that lowers the cost."""
     for _ in range(sweeps):
         before = list(values)
-        for variable, scopes in enumerate(pool.scopes):
-            cost = np.zeros(pool.domains[variable])
+        for variable, scopes in enumerate(remaining.scopes):
+            cost = np.zeros(remaining.domains[variable])
             for scope in scopes:
-                cost += pool.tables[scope][tuple(slice(None) if v == variable else values[v] for v in scope)]
+                cost += remaining.tables[scope][tuple(slice(None) if v == variable else values[v] for v in scope)]
             if cost.min() < cost[values[variable]]:
                 values[variable] = int(cost.argmin())
         if values == before:

@@ -1,4 +1,4 @@
-"""How wide a halo is, unless the user says."""
+"""Chooses the width of the halo for a paint or read, unless the user has given one."""
 
 from __future__ import annotations
 
@@ -11,25 +11,31 @@ from planner.comm.halo import Halo
 from planner.comm.reach import share_past
 from planner.sharding.layout import Shape, ceil_div
 
-# The default halo, in lattice spacings: a sixteenth of a block, within these bounds.
+# The default halo is a sixteenth of a block wide, but within these bounds, which are in lattice spacings.
 NARROWEST, WIDEST = 10, 32
-# One that covers this share of a dimension takes the rest too. Then nothing strays, and no loop looks for it.
+# A halo that covers this share of a dimension is widened to cover all of it. Then no index can stray along it.
 NEARLY_ALL = 7 / 8
-# The share of aligned rows that is expected to stray all the same.
+# The share of rows that is expected to stray even if the rows are sharded in the same way as the grid.
 STRAY_SHARE = 0.002
-# Given a reach, these multiples of it are tried, beyond the cells that a stencil needs around its middle.
-REACHES, STENCIL = (0, 0.25, 0.5, 0.75, 1, 1.25, 1.5, 2, 2.5, 3, 4), 2
-# A stray that travels as a row costs this share of one whose indices are routed.
-AS_A_ROW = 0.25
-# A block with a halo that is wider than the default is at most so many blocks.
+# If the user gives a reach, these multiples of it are tried as widths, plus the cells that a stencil needs.
+REACH_MULTIPLES, STENCIL_CELLS = (0, 0.25, 0.5, 0.75, 1, 1.25, 1.5, 2, 2.5, 3, 4), 2
+# Sending a stray as one row costs this share of routing each of its indices separately.
+ROW_STRAY_COST = 0.25
+# A halo may be wider than the default only while block and halo together are at most this many blocks.
 MAX_BLOCKS = 2
 
 
 @dataclass(frozen=True)
 class HaloSizer:
-    """For so many `indices` a device, along these `dims` of a halo that is still `bare`.
+    """Weighs the cost of a wider halo against the cost of the strays that a narrower one leaves.
 
-    `lattice` is the shape that the rows form, if it is cut as the grid is.
+    Attributes:
+        bare: The halo with all widths zero.
+        dims: The indexed dimensions, which get a width.
+        lattice: The shape of the lattice that the rows form, or `None` if they are not sharded like the grid.
+        indices: How many indices each device has.
+        itemsize: The bytes of one cell.
+        costs: The cost model.
     """
 
     bare: Halo
@@ -40,23 +46,25 @@ class HaloSizer:
     costs: Costs
 
     def best(self, reach: float | None) -> tuple[Halo, float]:
-        """The halo, and its cost with that of its strays."""
+        """Return the cheapest halo, and its cost including that of its strays."""
         usual = self.given(self._default_widths(), reach)
         if reach is None or not self.lattice:
             return usual, self.costs.halo(
                 usual, (STRAY_SHARE if self.lattice else 1) * self.indices, self.itemsize
             )
         room = max(usual.size, (MAX_BLOCKS - 1) * self.bare.layout.local_size)
-        tried = (self.given([STENCIL + round(times * reach)] * len(self.dims), reach) for times in REACHES)
+        tried = (
+            self.given([STENCIL_CELLS + round(times * reach)] * len(self.dims), reach) for times in REACH_MULTIPLES
+        )
         prices = {
-            halo: self.costs.halo(halo, AS_A_ROW * (halo.strays or 0) * self.indices, self.itemsize)
+            halo: self.costs.halo(halo, ROW_STRAY_COST * (halo.strays or 0) * self.indices, self.itemsize)
             for halo in (usual, *tried)
             if halo.size <= room
         }
         return min(prices.items(), key=lambda each: each[1])
 
     def given(self, widths: Sequence[int], reach: float | None) -> Halo:
-        """No wider than it takes to cover the whole dimension."""
+        """Return the halo with these widths, but no wider than it takes to cover the whole dimension."""
         layout, fitted, staying = self.bare.layout, list(self.bare.widths), 1.0
         for dim, width in zip(self.dims, widths):
             size, block = layout.shape[dim], layout.local_shape[dim]
@@ -69,7 +77,7 @@ class HaloSizer:
         return replace(self.bare, widths=tuple(fitted), strays=strays)
 
     def _default_widths(self) -> list[int]:
-        if not self.lattice:  # rows in no order stray whatever the halo
+        if not self.lattice:  # Rows in no spatial order stray however wide the halo is.
             return [0] * len(self.dims)
         grid, widths = self.bare.layout, []
         for dim, points in zip(self.dims, self.lattice):

@@ -1,4 +1,4 @@
-"""The ops near some tensors, where the solver looks again."""
+"""Finds the ops around a reshard, which the solver reopens in its second problem."""
 
 from collections import deque
 from collections.abc import Collection, Iterable
@@ -8,10 +8,10 @@ from planner.ir.tensor import Tensor
 
 
 def ops_around(graph: Graph, centres: Iterable[Tensor], through: Collection[Tensor], count: int) -> set[Op]:
-    """The `count` ops nearest to each centre, by paths over the tensors in `through`.
+    """Return the `count` ops nearest to each centre, by a breadth-first search along the tensors in `through`.
 
-    A path ends at an op with a tensor larger than the centre. Such a tensor, as the corners of all
-    particles, may exist only in tiles, and costs do not know that a reshard would store it whole.
+    The search stops at an op that has a tensor larger than the centre. Such a tensor, like the corners of all
+    particles, may never be stored as a whole, and the costs do not know that resharding it would force that.
     """
     touching: dict[Tensor, list[Op]] = {}
     for op, _ in graph.walk():

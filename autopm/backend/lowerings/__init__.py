@@ -1,4 +1,8 @@
-"""A lowering for each op that the emitter does not run itself. Importing this fills the registry."""
+"""The lowerings, which run one op on a device's blocks. Importing this package registers them.
+
+Only the lowering of an op that `is_collective` communicates. Padding holds garbage, so a lowering that mixes the
+elements of a block has to mask it first.
+"""
 
 from autopm.backend.lowerings import (  # noqa: F401
     arithmetic,

@@ -1,4 +1,4 @@
-"""Elementwise functions, reductions, products and running totals."""
+"""Lowerings of elementwise functions, reductions, tensor products and cumulative sums."""
 
 from __future__ import annotations
 
@@ -15,6 +15,7 @@ from autopm.runtime.combine import BINARY, identity
 from planner.ir import ops
 from planner.ir.primitive import Primitive
 
+# The primitives whose function in `lax` has another name.
 _BY_NAME: dict[str, Callable[..., Array]] = {
     "add_any": lax.add,
     "and": lax.bitwise_and,
@@ -25,6 +26,7 @@ _BY_NAME: dict[str, Callable[..., Array]] = {
 
 
 def applied(function: str, primitive: Primitive | None, dtype: Any, operands: Sequence[Array]) -> Array:
+    """Apply an elementwise function, described as in `ops.Elementwise`, whose result has this `dtype`."""
     if primitive:
         return compat.bind(primitive.handle, primitive.params, *operands)[0]
     if function == "convert_element_type":
@@ -48,7 +50,7 @@ def reduce(op: ops.Reduce, block: Array) -> Array:
 @lowering(ops.Dot)
 def dot(op: ops.Dot, *operands: Array) -> list[Array]:
     params = {**op.primitive.params, "dimension_numbers": (op.contracted, op.batch)}
-    if op.inputs[0].dtype == op.inputs[1].dtype == op.output.dtype:  # a pass may have widened them
+    if op.inputs[0].dtype == op.inputs[1].dtype == op.output.dtype:  # A pass may have widened all three.
         params["preferred_element_type"] = op.output.dtype
     clean = (
         masked(block, tensor.layout, dims, 0) for block, tensor, dims in zip(operands, op.inputs, op.contracted)

@@ -1,4 +1,4 @@
-"""Takes and puts outside regions, dynamic slices, and the halos of those inside."""
+"""Lowerings of dynamic slices, and of the takes and puts that are not part of a particle region."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from planner.ir.graph import Op
 
 @lowering(ops.Take)
 def take(op: ops.Take, grid: Array, *indices: Array) -> Array:
-    local, inside = indexing.localised(indices, op.inputs[0].layout, op.passed)
+    local, inside = indexing.local_indices(indices, op.inputs[0].layout, op.passed)
     found = indexing.take(grid, local, op.passed, op.output.layout.local_shape)
     return found if inside is None else jnp.where(inside, found, np.zeros((), found.dtype))
 
@@ -22,14 +22,15 @@ def take(op: ops.Take, grid: Array, *indices: Array) -> Array:
 @lowering(ops.Put)
 def put(op: ops.Put, grid: Array, *per_row: Array) -> Array:
     *indices, valid, values = per_row
-    local, inside = indexing.localised(indices, op.inputs[0].layout, op.passed)
+    local, inside = indexing.local_indices(indices, op.inputs[0].layout, op.passed)
     real = blocks.real_elements(op.rows.layout, (dim for dim in range(values.ndim) if dim not in op.passed))
     for mask in (inside, real):
         valid = valid if mask is None else valid & mask
     return indexing.put(indexing.counted_once(grid, op.output.layout), local, valid, values, op.passed, op.how)
 
 
-# XLA clamps the start along a dimension that is taken in full to 0, in a block as in the whole.
+# A split dimension is always taken in full, and XLA clamps the start along such a dimension to 0. So the global
+# starts are right for each block too.
 
 
 @lowering(ops.DynamicSlice)

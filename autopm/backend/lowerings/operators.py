@@ -1,4 +1,4 @@
-"""The distributed implementations of users' operators."""
+"""Lowerings that call the distributed implementations of users' operators. Their halos are separate ops."""
 
 from __future__ import annotations
 
@@ -40,16 +40,16 @@ def _result_types(op: ops.UsersOperator) -> list[ShapeDtypeStruct]:
 
 @lowering(ops.ShardedOperator)
 def sharded(op: ops.UsersOperator, *blocks: Array) -> list[Array]:
-    use, inputs, outputs, filled = _unpacked(op, blocks)
-    results = use.call(use.block(inputs, outputs), filled)
+    use, inputs, outputs, operands = _unpacked(op, blocks)
+    results = use.call(use.block(inputs, outputs), operands)
     if (got := host.described(results)) != (wanted := host.described(_result_types(op))):
         raise TypeError(f"{op.source}: in layout {inputs[0]}, {op.name} returns {got} but has to return {wanted}.")
     return results
 
 
 def host_operator(op: ops.UsersOperator, status: Array, *blocks: Array) -> tuple[Array, list[Array]]:
-    """The host's function never sees padding."""
-    use, inputs, outputs, filled = _unpacked(op, blocks)
+    """Return the new status and the results. The function on the host never sees padding."""
+    use, inputs, outputs, operands = _unpacked(op, blocks)
     types = _result_types(op)
 
     def on_host(device: np.ndarray, *values: np.ndarray) -> list[np.ndarray]:
@@ -71,7 +71,7 @@ def host_operator(op: ops.UsersOperator, status: Array, *blocks: Array) -> tuple
 
     axes = {axis for layout in (*inputs, *outputs) for axis in layout.axes}
     label, mesh = f"{op.source}: {op.name}", use.settings.mesh
-    status, results = host.call_for_each_block(on_host, label, status, filled, types, mesh, axes)
+    status, results = host.call_for_each_block(on_host, label, status, operands, types, mesh, axes)
     return status, results
 
 

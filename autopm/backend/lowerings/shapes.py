@@ -1,4 +1,4 @@
-"""Ops that move elements, within a block or between devices."""
+"""Lowerings of the ops that rearrange elements, within a block or between devices."""
 
 from __future__ import annotations
 
@@ -38,6 +38,7 @@ def move(op: ops.Move, *operands: Array) -> Array:
             return movement.move(data[: len(sources)], value, dim, schedule, layout.mesh, layout.axes_of(dim))
 
         if fill and is_key(fill.dtype):
+            # A key is several words, but only a scalar can fill gaps. So each word of the result is made apart.
             return jnp.stack([moved(word)[..., i] for i, word in enumerate(data[-1])], -1)
         return moved(data[-1] if fill else jnp.zeros((), data[0].dtype))
 

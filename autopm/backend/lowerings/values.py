@@ -1,4 +1,4 @@
-"""Constants, counts and random numbers."""
+"""Lowerings of constants, index vectors and random numbers."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ def empty(op: Op) -> Array:
 
 
 @lowering(ops.Identity)
-def neutral(op: ops.Identity) -> Array:
+def identity_grid(op: ops.Identity) -> Array:
     return jnp.full(op.output.layout.local_shape, identity(op.how, op.output.dtype))
 
 
@@ -53,7 +53,7 @@ def split(op: Op, keys: Array) -> Array:
 
 @lowering(ops.Gamma)
 def gamma(op: ops.Gamma, keys: Array, alpha: Array) -> Array:
-    # Rejection sampling might never accept what lies in the padding.
+    # Rejection sampling might never accept a sample for the garbage in the padding.
     alpha = masked(alpha, op.output.layout, None, 1)
     draw = functools.partial(compat.gamma_of_key, log_space=op.log_space)
     return jax.vmap(draw)(keys.ravel(), alpha.ravel()).reshape(alpha.shape)

@@ -1,4 +1,8 @@
-"""Convolutions and sliding windows: fetch a halo, then run without padding along the split dimensions."""
+"""Lowerings of convolutions and sliding windows.
+
+Along split dimensions the operands arrive with their halos, which include the padding and dilation that the user
+asked for.
+"""
 
 from __future__ import annotations
 
@@ -21,7 +25,7 @@ from planner.sharding.layout import Layout
 
 
 def _local_params(op: ops.Sliding, dims: Sequence[int], spacing: str = "base_dilation") -> dict[str, Any]:
-    """The exchange has padded and spread the split ones among `dims` already."""
+    """Return the primitive's parameters, without the padding and dilation that the halo has already applied."""
     params, split = dict(op.primitive.params), dict(op.filled.schedules if op.filled else ())
     for name, done in (("padding", (0, 0)), (spacing, 1)):
         if name in params:
@@ -45,14 +49,18 @@ def convolution(op: ops.Sliding, x: Array, kernel: Array) -> Array:
     for i, tap in enumerate(rhs[2:]):
         if layout.is_padded(tap):
             steps = params["window_strides"][i], params["rhs_dilation"][i]
-            run = functools.partial(_result_by_result, run, layout, (lhs[2 + i], tap, out[2 + i]), steps)
+            run = functools.partial(_one_window_at_a_time, run, layout, (lhs[2 + i], tap, out[2 + i]), steps)
     return run(masked(x, op.inputs[0].layout, lhs[:2], 0))
 
 
-def _result_by_result(
+def _one_window_at_a_time(
     convolve: Callable[[Array], Array], kernel: Layout, dims: Sequence[int], steps: Sequence[int], wide: Array
 ) -> Array:
-    """Taps that are padding must meet zeros: a zero tap would not cancel an infinity or a NaN."""
+    """Convolve with a kernel that is split unevenly, so that some of its taps are padding.
+
+    A tap of zero would not cancel an infinity or a NaN, so the operand has to be zero under such taps too. Which
+    elements those are differs from window to window.
+    """
     (dim, tap, place), (stride, gap) = dims, steps
     length = span(kernel.local_shape[tap], gap)
     real = along(jnp.repeat(is_real(kernel, tap), gap)[:length], dim, wide.ndim)
@@ -72,7 +80,7 @@ def pool(op: ops.Sliding, *operands: Array) -> list[Array]:
 
 @lowering(ops.ReduceWindow)
 def reduce_window(op: ops.Sliding, *operands: Array) -> list[Array]:
-    """The start values need not be neutral, so a flag tells elements from what lies between and around them."""
+    """The initial values need not be neutral, so a mask tells real elements from padding and dilation."""
     count = len(op.outputs)
     blocks, starts = operands[:count], operands[count:]
     params = _local_params(op, range(blocks[0].ndim))

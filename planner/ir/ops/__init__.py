@@ -1,4 +1,4 @@
-"""One frozen class for each op."""
+"""A frozen dataclass for each op. In their docstrings, `grid, *indices -> rows` lists inputs and outputs."""
 
 from planner.ir.ops.arithmetic import COMBINERS, Cumulative, Dot, Elementwise, Reduce
 from planner.ir.ops.auxiliary import Combine, CombinePrefix, Identity, MergeTopK

@@ -1,4 +1,4 @@
-"""Arithmetic: element by element, along dimensions, and between tensors."""
+"""Arithmetic: elementwise functions, reductions, tensor products and cumulative sums."""
 
 from __future__ import annotations
 
@@ -18,20 +18,23 @@ from planner.ir.rows import Cells, Row, RowOp, cells
 from planner.sharding.layout import Layout
 from planner.sharding.scale import MAX_WIDTH
 
-# The elementwise functions that need no `Primitive`, and so those that a pass may use.
+# The elementwise functions that need no `Primitive`. These are the ones that a pass can introduce.
 PLAIN_FUNCTIONS = frozenset(
     "add add_any and clamp complex conj convert_element_type div eq ge gt imag le lt max min mul ne neg not or "  # noqa: SIM905
     "real rem select_n shift_right_arithmetic sub xor".split()
 )
-# The elementwise function that each way to combine values applies.
+# For each reduction, the elementwise function that combines two values.
 COMBINERS = {"sum": "add", "prod": "mul", "max": "max", "min": "min", "and": "and", "or": "or", "xor": "xor"}
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Elementwise(RowOp):
-    """Applies `function`, named as in JAX, to each element: `Elementwise("add")`. Operands broadcast.
+    """Applies a function to each element, as in `Elementwise("add")`. The operands broadcast against each other.
 
-    It has a `primitive` unless the name and the result's type say everything.
+    Attributes:
+        function: The name of the JAX primitive.
+        primitive: That primitive with its parameters. It is `None` if the name and the result's dtype say
+            everything.
     """
 
     function: str
@@ -63,7 +66,12 @@ class Elementwise(RowOp):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Reduce(RowOp):
-    """Combines along `axes`: `Reduce("sum", (1,))` takes f32[4,8] to f32[4]."""
+    """Reduces some dimensions away: `Reduce("sum", (1,))` turns f32[4,8] into f32[4].
+
+    Attributes:
+        how: The reduction, which is a key of `COMBINERS`.
+        axes: The dimensions that are reduced.
+    """
 
     how: str
     axes: tuple[int, ...]
@@ -91,7 +99,13 @@ class Reduce(RowOp):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Dot(RowOp):
-    """A tensor product. `contracted` and `batch` have the dimensions of each operand, as for `lax.dot_general`."""
+    """A tensor product, as in `lax.dot_general`.
+
+    Attributes:
+        contracted: For each of the two operands, the dimensions that are summed over.
+        batch: For each operand, the batch dimensions.
+        primitive: The traced primitive, which has the precision and the result's type.
+    """
 
     contracted: tuple[tuple[int, ...], tuple[int, ...]]
     batch: tuple[tuple[int, ...], tuple[int, ...]]
@@ -105,7 +119,7 @@ class Dot(RowOp):
 
     @property
     def has_algorithm(self) -> bool:
-        """Whether the user has named one, such as bfloat16 products, which rounds in its own way."""
+        """Whether the user has chosen an algorithm, such as bfloat16 products, that rounds in its own way."""
         return not isinstance(self.primitive.params.get("precision"), tuple | None)
 
     def dims(self) -> Einsum:
@@ -126,7 +140,7 @@ class Dot(RowOp):
 
     @property
     def can_unroll(self) -> bool:
-        """A row's products are unrolled. A larger matrix product is better left to a library."""
+        """Whether a row has few enough products to unroll. A larger matrix product is better left to XLA."""
         rows = max(self.output.shape, default=1)
         summed = math.prod(self.inputs[0].shape[dim] for dim in self.contracted[0])
         width = summed * math.prod(size for size in self.output.shape if 2 * size <= rows)
@@ -155,7 +169,16 @@ class Dot(RowOp):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Cumulative(RowOp):
-    """A running sum, product or extreme along `axis`; `how` may also be "logsumexp"."""
+    """A running sum, product, maximum or minimum, such as `jnp.cumsum`.
+
+    If the dimension is split, `expose_collectives` follows this op with an `ExclusiveScan` and a `CombinePrefix`.
+    The op itself then stands for the running totals within each block.
+
+    Attributes:
+        how: A key of `COMBINERS`, or "logsumexp".
+        axis: The dimension that it runs along.
+        reverse: Whether it starts from the last element.
+    """
 
     how: str
     axis: int
@@ -188,11 +211,12 @@ class Cumulative(RowOp):
 
 
 def _accumulator(dtype: Any) -> Any:
-    """XLA sums half-precision numbers in single precision."""
+    """Return the dtype in which to accumulate. XLA sums half-precision numbers in single precision."""
     return np.dtype(np.float32) if dtype.name in ("float16", "bfloat16") else dtype
 
 
 def _combined(row: Row, how: str, terms: Cells, dtype: Any) -> Any:
+    """Return the reduction of some scalars of one row."""
     wide = (row.apply("convert_element_type", term, dtype=_accumulator(dtype)) for term in terms)
     total = functools.reduce(functools.partial(row.apply, COMBINERS[how]), wide)
     return row.apply("convert_element_type", total, dtype=dtype)

@@ -1,4 +1,4 @@
-"""Loops, branches and checks."""
+"""Control flow: loops, branches and run-time checks."""
 
 from __future__ import annotations
 
@@ -12,13 +12,19 @@ from planner.ir.graph import Op
 from planner.ir.tensor import Tensor
 from planner.sharding.layout import Layout
 
-# Nothing says how often a while loop turns; costs and totals assume this many times.
+# The trip count of a while loop is not known while planning. Costs and totals assume this one.
 WHILE_TRIPS = 10
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Loop(Op):
-    """Its first `carries` inputs pass through the last of its bodies again and again, each in one layout."""
+    """The base class of loops. The last of its bodies is the step, which takes the carries and returns their next
+    values.
+
+    Attributes:
+        carries: How many of its first inputs and outputs are carried from one iteration to the next. Each carry
+            has the same layout in every iteration.
+    """
 
     carries: int
     can_split = True
@@ -27,7 +33,14 @@ class Loop(Op):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Scan(Loop):
-    """`*carries, *xs -> *carries, *ys`, and so does its one body, on one element of each of the xs."""
+    """`*carries, *xs -> *carries, *ys`, as in `lax.scan`. Its one body takes and gives one element of the xs and
+    ys.
+
+    Attributes:
+        length: The trip count, which is the length of the xs and ys.
+        reverse: Whether it starts from their last elements.
+        unroll: How many iterations XLA is asked to unroll.
+    """
 
     length: int
     reverse: bool = False
@@ -52,7 +65,11 @@ class Scan(Loop):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class While(Loop):
-    """`*carries -> *carries`; its bodies are the test and the step. It is expected to make so many `turns`."""
+    """`*carries -> *carries`, as in `lax.while_loop`. Its two bodies are the condition and the step.
+
+    Attributes:
+        turns: The trip count that costs and totals assume.
+    """
 
     turns: int = WHILE_TRIPS
     kind = "while"
@@ -67,7 +84,7 @@ class While(Loop):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Cond(Op):
-    """`index -> *results`; its bodies are the branches, which take no arguments."""
+    """`index -> *results`, as in `lax.switch`. Its bodies are the branches, which capture what they need."""
 
     kind = "cond"
     can_split = runs_one_body = True
@@ -75,10 +92,14 @@ class Cond(Op):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Map(Op):
-    """Runs `each` on every index of the first dimension, which may be split. Inputs not `mapped` are shared.
+    """Runs an op once for each row, which is an index of the first dimension. That dimension may be split.
 
-    Each device loops over its own rows, unless `vmap` is known to give the same. If it `is_masked`, a further
-    input says which rows to do; the others give zeros.
+    Each device loops over its own rows, or uses `vmap` where that is known to give the same result.
+
+    Attributes:
+        each: The op for one row.
+        mapped: For each input, whether it has an element for each row. The other inputs are shared by all rows.
+        is_masked: Whether a further, last input says which rows to compute. The other rows give zeros.
     """
 
     each: Op
@@ -98,9 +119,11 @@ class Map(Op):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Check(Op):
-    """`holds -> holds`, a scalar. Unless it is true, the call raises this `finding`.
+    """`condition -> condition`: makes the call raise an error unless this scalar is true.
 
-    If it `is_certain` to fail, planning raises already.
+    Attributes:
+        finding: The error.
+        is_certain: Whether the check is known to fail, in which case planning already raises.
     """
 
     finding: Finding

@@ -1,4 +1,4 @@
-"""Ops that run the user's own code: callbacks and operators."""
+"""Ops that run the user's own code: callbacks to the host, and distributed operators."""
 
 from __future__ import annotations
 
@@ -17,9 +17,17 @@ from planner.sharding.layout import Layout
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Callback(Op):
-    """Calls `function` once, on the host, on its first `operands` inputs. Any others only fix its order.
+    """`*operands, *others -> ticket, *small results`: calls a Python function once, on the host, with whole
+    arrays.
 
-    It gives a ticket for `FromHost`, then the small ones, called `direct`, among its results of these `types`.
+    Large results stay on the host until a `FromHost` fetches them with the ticket.
+
+    Attributes:
+        function: The function to call.
+        operands: How many of the inputs are passed to it. The others only make it wait for earlier effects.
+        types: The types of all the function's results.
+        direct: The positions of the small results, which the op returns itself.
+        layouts: The layouts of its inputs and outputs.
     """
 
     function: Callable[..., Any]
@@ -34,7 +42,7 @@ class Callback(Op):
         return self.layouts
 
     def scratch_bytes(self) -> int:
-        """A block on its way to the host. The whole array is only there."""
+        """Blocks go to the host one at a time, so no device ever holds the whole array."""
         return 2 * max(
             (tensor.local_bytes for tensor in self.inputs[: self.operands] if tensor.layout.splits), default=0
         )
@@ -49,7 +57,12 @@ class Callback(Op):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class FromHost(Op):
-    """`ticket -> array`: result number `index` of a `Callback`, block by block, in any layout."""
+    """`ticket -> array`: fetches a large result of a `Callback`, block by block, into any layout.
+
+    Attributes:
+        index: The position of the result among those of the function.
+        is_rare: Whether the callback is expected to run so seldom that its traffic is not counted.
+    """
 
     index: int
     is_rare: bool
@@ -66,14 +79,21 @@ class FromHost(Op):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Unrepeatable(Op):
-    """Stands for an effect that has happened and must not again. It is an error if its results are needed."""
+    """Stands for an effect that has happened and must not happen again. Needing its results is an error."""
 
     kind = "unrepeatable"
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class UsersOperator(Op):
-    """Runs the distributed implementation that a user declared. Only the back end looks into `use`."""
+    """Runs the distributed implementation that a user has declared for an `autopm.Operator`.
+
+    Attributes:
+        use: The implementation and its static arguments. The planner looks only at its halos.
+        layouts: The layouts that the implementation accepts.
+        array_layouts: The layouts of the operands and then the results, without their halos. `expose_collectives`
+            sets this when it gives the op tensors that include the halos.
+    """
 
     use: Any
     layouts: Pinned | Derived
@@ -93,14 +113,14 @@ class UsersOperator(Op):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class ShardedOperator(UsersOperator):
-    """Runs on each device's blocks."""
+    """Runs on each device's blocks. The plan does not know of any collective in the user's own code."""
 
     kind = "sharded_operator"
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class HostOperator(UsersOperator):
-    """Runs on each device's host."""
+    """Runs on each device's host, on NumPy copies of its blocks."""
 
     kind = "host_operator"
     calls_host = True
@@ -108,7 +128,7 @@ class HostOperator(UsersOperator):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class GlobalOperator(UsersOperator):
-    """`use` is a function of whole sharded arrays."""
+    """Runs on whole sharded arrays, outside `shard_map`. Its `use` is just a function of those arrays."""
 
     kind = "global"
     is_global = True

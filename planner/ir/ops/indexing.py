@@ -1,4 +1,4 @@
-"""Reads and writes at computed indices."""
+"""Gathers, scatters and slices at indices that are computed at run time."""
 
 from __future__ import annotations
 
@@ -18,11 +18,16 @@ from planner.sharding.layout import Layout
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Indexing(RowOp):
-    """Reads or writes a grid, its first input, at indices that are all within bounds.
+    """The base class of ops that read or write a grid, their first input, at indices that are all within bounds.
 
-    Grid dimension d runs along dimension `passed[d]` of the rows or, where that is `None`, has the next
-    of the indices. These have the rank of the rows and broadcast against them. The rewriter gives a
-    `halo` to one whose grid is split, and then the grid is the block with its halo.
+    The values that are read or written are called the *rows*. The index tensors have the rank of the rows, and
+    broadcast against them.
+
+    Attributes:
+        passed: For each dimension of the grid, the dimension of the rows that runs along it, or `None` if the next
+            index tensor addresses it. `table[i, :]` for a vector `i` has `(None, 1)`.
+        halo: The grid's halo, if an indexed dimension is split and strays are routed. It is set when the graph is
+            given layouts, and the first input is then the block together with its halo.
     """
 
     passed: tuple[int | None, ...]
@@ -32,10 +37,12 @@ class Indexing(RowOp):
 
     @property
     def indexed(self) -> tuple[int, ...]:
+        """The dimensions of the grid that are addressed by index tensors."""
         return tuple(dim for dim, along in enumerate(self.passed) if along is None)
 
     @property
     def indices(self) -> tuple[Tensor, ...]:
+        """The index tensors, one for each of the `indexed` dimensions."""
         return self.inputs[1 : 1 + len(self.indexed)]
 
     @property
@@ -55,7 +62,7 @@ class Indexing(RowOp):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Take(Indexing):
-    """`grid, *indices -> rows`: `Take((None, None))` is `grid[i, j]`."""
+    """`grid, *indices -> rows`: a gather. `Take((None, None))` is `grid[i, j]`."""
 
     kind = "take"
     absorbs_operands = True
@@ -71,7 +78,7 @@ class Take(Indexing):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Lookup(Take):
-    """A `Take` from a table so small that every device has all of it."""
+    """A `Take` from a table that is small enough for every device to hold all of it."""
 
     grid_dims = ()
 
@@ -83,9 +90,13 @@ class Lookup(Take):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Put(Indexing):
-    """`grid, *indices, valid, values -> grid`: `Put((None, None), "sum")` is `grid.at[i, j].add(values)`.
+    """`grid, *indices, valid, values -> grid`: a scatter. `Put((None, None), "sum")` is `grid.at[i,
+    j].add(values)`.
 
-    `how` is a way to combine, or "set".
+    Values for which `valid` is false are dropped.
+
+    Attributes:
+        how: A key of `COMBINERS`, or "set".
     """
 
     how: str
@@ -117,7 +128,7 @@ class Put(Indexing):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class DynamicSlice(Op):
-    """`buffer, *starts -> window`, where the window spans all the dimensions that are split."""
+    """`buffer, *starts -> window`, as in `lax.dynamic_slice`. Only dimensions taken in full can be split."""
 
     kind = "dynamic_slice"
 
@@ -132,7 +143,7 @@ class DynamicSlice(Op):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class DynamicUpdateSlice(Op):
-    """`buffer, window, *starts -> buffer`, likewise."""
+    """`buffer, window, *starts -> buffer`. Only the dimensions that are updated in full can be split."""
 
     kind = "dynamic_update_slice"
     works_in_place = True

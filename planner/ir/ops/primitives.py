@@ -1,4 +1,4 @@
-"""Ops that bind a JAX primitive again, on local blocks."""
+"""Ops that bind a JAX primitive again on each device's blocks: sorts, linear algebra, windows, and any other."""
 
 from __future__ import annotations
 
@@ -18,7 +18,13 @@ from planner.sharding.layout import Layout
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Bind(Op):
-    """`labels` says which dimensions it works on each index of by itself. Without them it runs whole."""
+    """Applies a JAX primitive with the parameters that it was traced with.
+
+    Attributes:
+        primitive: The primitive and its parameters.
+        labels: The dimensions along which it treats each index independently, and so can be split. With `None` it
+            runs on whole operands.
+    """
 
     primitive: Primitive
     labels: Einsum | None = None
@@ -34,12 +40,12 @@ class Bind(Op):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class CustomReduce(Bind):
-    """Reduces whole dimensions by a computation of the user's own, from the user's initial value."""
+    """`lax.reduce` with the user's own function and initial value. The reduced dimensions must be whole."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Linalg(Bind):
-    """Works on each of a batch of matrices, of which those in the padding are zeroed first."""
+    """Works on each matrix of a batch. Matrices that are only padding are set to zero first."""
 
     kind = "linalg"
     is_resizable = False
@@ -47,7 +53,13 @@ class Linalg(Bind):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Sort(Op):
-    """Sorts all its operands along `axis` by the first `keys` of them."""
+    """Sorts all its operands together, as in `lax.sort`.
+
+    Attributes:
+        axis: The dimension that is sorted.
+        keys: How many of the first operands are the keys.
+        is_stable: Whether elements with equal keys must keep their order.
+    """
 
     axis: int
     keys: int
@@ -81,7 +93,13 @@ class DistributedSort(Sort):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class TopK(Op):
-    """The `k` largest along `axis`, and their indices: the best of each block's best."""
+    """`x -> values, indices`, as in `lax.top_k`. Along a split dimension it becomes a `BlockTopK` and a
+    `MergeTopK`.
+
+    Attributes:
+        k: How many of the largest elements it returns.
+        axis: The dimension along which it looks for them.
+    """
 
     k: int
     axis: int
@@ -128,7 +146,7 @@ class Sliding(Bind):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Convolution(Sliding):
-    """`lax.conv_general_dilated`."""
+    """`x, kernel -> y`, as in `lax.conv_general_dilated`."""
 
     kind = "convolution"
 
@@ -153,7 +171,7 @@ class Pool(Sliding):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class ReduceWindow(Sliding):
-    """Reduces each window by a computation of the user's own."""
+    """`*operands, *initial values -> *results`: `lax.reduce_window` with the user's own function."""
 
     kind = "reduce_window"
 
@@ -164,7 +182,7 @@ class ReduceWindow(Sliding):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class AtExtremes(Sliding):
-    """`values, keys -> values`: those where each window has its extreme key."""
+    """`values, keys -> values`: the value at each window's largest or smallest key. A max-pool's JVP has one."""
 
     kind = "at_extremes"
 
@@ -175,7 +193,7 @@ class AtExtremes(Sliding):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Unpool(Sliding):
-    """The transpose of `AtExtremes`."""
+    """`cotangents, keys -> values`: the transpose of `AtExtremes`, which the gradient of a max-pool has."""
 
     kind = "unpool"
     folds_result = True
@@ -185,7 +203,7 @@ class Unpool(Sliding):
         return {1: _selected_extreme(self.primitive)}
 
     def scratch_bytes(self) -> int:
-        """XLA pads the operand, and gives each element of it an index for each dimension."""
+        """XLA pads the keys, and stores an index for each of their elements and dimensions."""
         operand, padding = self.inputs[1], self.primitive.params["padding"]
         padded = math.prod(size + sum(own) for size, own in zip(operand.layout.local_shape, padding))
         return padded * (operand.dtype.itemsize + 4 * operand.ndim)

@@ -1,4 +1,4 @@
-"""Ops that move elements or pass them on, and compute nothing."""
+"""Ops that compute nothing. They only rearrange elements, or pass them on."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from planner.sharding.layout import Layout, Shape
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Reshape(RowOp):
-    """The same elements in the result's shape. It moves nothing while the split digits stay intact."""
+    """Gives the same elements the result's shape. No data moves, as long as the split digits stay intact."""
 
     kind = "reshape"
     can_split = works_by_rows = True
@@ -31,7 +31,11 @@ class Reshape(RowOp):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Broadcast(RowOp):
-    """Dimension i becomes dimension `axes[i]`, which rise: `Broadcast((1,))` takes f32[8] to f32[4,8]."""
+    """Repeats its input along new dimensions: `Broadcast((1,))` turns f32[8] into f32[4,8].
+
+    Attributes:
+        axes: For each dimension of the input, the dimension of the result that it becomes, in increasing order.
+    """
 
     axes: tuple[int, ...]
     kind = "broadcast"
@@ -46,6 +50,7 @@ class Broadcast(RowOp):
         return self.but(axes=(0, *(axis + 1 for axis in self.axes)))
 
     def spread(self, values: np.ndarray, shape: Shape) -> np.ndarray:
+        """Apply the op to a NumPy array."""
         sizes = dict(zip(self.axes, values.shape))
         return np.broadcast_to(values.reshape([sizes.get(dim, 1) for dim in range(len(shape))]), shape)
 
@@ -55,7 +60,7 @@ class Broadcast(RowOp):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Transpose(RowOp):
-    """Permutes the dimensions: `Transpose((1, 0))` takes f32[4,8] to f32[8,4]."""
+    """Permutes the dimensions: `Transpose((1, 0))` turns f32[4,8] into f32[8,4]."""
 
     permutation: tuple[int, ...]
     kind = "transpose"
@@ -73,9 +78,14 @@ class Transpose(RowOp):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Move(RowOp):
-    """Slices, pads, joins or reverses along `axis`: `Move(0, (Segment(0, 2, 0, 3),))` is `x[2:5]`.
+    """Slices, pads, concatenates or reverses along one dimension: `Move(0, (Segment(0, 2, 0, 3),))` is `x[2:5]`.
 
-    The inputs are the sources, then a scalar for what no segment covers, if there is any such place.
+    The inputs are the source arrays. If the segments leave gaps in the result, a last, scalar input fills them. A
+    move that sends strips between devices is a collective.
+
+    Attributes:
+        axis: The dimension.
+        segments: Which elements go where.
     """
 
     axis: int
@@ -89,11 +99,12 @@ class Move(RowOp):
 
     @property
     def fill(self) -> Tensor | None:
+        """The scalar that fills the gaps, if there are any."""
         return None if self.inputs[-1].ndim else self.inputs[-1]
 
     @property
     def pieces(self) -> list[Tensor] | None:
-        """The tensors that it joins end to end, if that is all it does."""
+        """The tensors that it concatenates, or `None` if it is not a plain concatenation."""
         pieces = [self.inputs[segment.source] for segment in self.segments]
         entire = all(
             (segment.start, segment.length, segment.step, segment.to_step) == (0, piece.shape[self.axis], 1, 1)
@@ -115,7 +126,7 @@ class Move(RowOp):
 
     @property
     def schedule(self) -> Schedule:
-        """Once it is laid out."""
+        """The rounds that carry it out. Its tensors must have layouts."""
         return self.strips.schedule([source.layout for source in self.sources], self.output.layout)
 
     def scratch_bytes(self) -> int:
@@ -140,7 +151,7 @@ class Move(RowOp):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Copy(RowOp):
-    """Passes its input on."""
+    """Returns its input unchanged."""
 
     kind = "copy"
     is_fusible = is_relabelling = True
@@ -154,7 +165,11 @@ class Copy(RowOp):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Offload(Op):
-    """Passes its input on in the host's memory or, unless it goes `to_host`, back in the device's."""
+    """Copies its input between the device's memory and the host's.
+
+    Attributes:
+        to_host: True for the way to the host, and false for the way back.
+    """
 
     to_host: bool
     kind = "offload"
@@ -166,7 +181,13 @@ class Offload(Op):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Annotation(Op):
-    """Passes its input on in `layout`, but for further splits along the `open_dims`."""
+    """Returns its input in a layout that the user has asked for.
+
+    Attributes:
+        layout: That layout.
+        open_dims: The dimensions that the user left to the solver, which may split them.
+        names_mesh: Whether the user's annotation named the mesh as well.
+    """
 
     layout: Layout
     open_dims: tuple[int, ...] = ()
@@ -181,7 +202,7 @@ class Annotation(Op):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Barrier(Op):
-    """Passes its inputs on, and keeps XLA from merging what is made from them with earlier work."""
+    """Returns its inputs, and keeps XLA from merging work on them with earlier work. Rematerialisation needs it."""
 
     kind = "barrier"
     can_split = True

@@ -1,4 +1,4 @@
-"""Ops that make values from nothing, or from random keys."""
+"""Ops that create values: constants, index vectors and random numbers."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from planner.ir.rows import Cells, Row, RowOp, cells
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Constant(Op):
-    """A small array that is part of the program."""
+    """A small array whose `value` is known while planning, and is embedded in the program."""
 
     value: np.ndarray
     kind = "constant"
@@ -26,7 +26,7 @@ class Constant(Op):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class LargeConstant(Op):
-    """An array that the function closes over. It becomes an argument of the program, placed block by block."""
+    """A large array that the function closes over. It becomes a sharded argument of the program."""
 
     value: Any
     kind = "large_constant"
@@ -38,7 +38,7 @@ class LargeConstant(Op):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Empty(Op):
-    """A scalar whose value does not matter, or an array without elements."""
+    """A scalar whose value does not matter, or an array with no elements."""
 
     kind = "empty"
     is_passive = True
@@ -46,7 +46,7 @@ class Empty(Op):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Iota(RowOp):
-    """0, 1, 2, … as a vector."""
+    """The vector 0, 1, 2, and so on."""
 
     kind = "iota"
     is_fusible = True
@@ -61,7 +61,7 @@ class Iota(RowOp):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class RandomBits(Op):
-    """Threefry's bits: each element hashes its global position with the key of its leading indices."""
+    """`keys -> bits`, by Threefry. Each element hashes its global position with its leading indices' key."""
 
     kind = "random_bits"
     is_fusible = True
@@ -75,7 +75,7 @@ class RandomBits(Op):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class RandomSplit(RandomBits):
-    """New keys, made as `RandomBits` makes bits."""
+    """`keys -> keys`: `jax.random.split`, which hashes positions in the same way as `RandomBits`."""
 
     kind = "random_split"
     is_fusible = False
@@ -83,7 +83,11 @@ class RandomSplit(RandomBits):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Gamma(Op):
-    """`keys, alpha -> samples`, with a key for each element."""
+    """`keys, alpha -> samples` of the gamma distribution, with a key for each element.
+
+    Attributes:
+        log_space: Whether it returns the logarithms of the samples.
+    """
 
     log_space: bool
     kind = "gamma"
@@ -92,7 +96,7 @@ class Gamma(Op):
         return pointwise([self.output.shape] * 2, self.output.shape)
 
     def scratch_bytes(self) -> int:
-        """The keys and trial values that its two rejection loops carry."""
+        """Its two rejection loops carry keys and trial values for every element."""
         return self.output.layout.local_size * (48 + 10 * self.output.dtype.itemsize)
 
     def batched(self) -> Op:
@@ -101,6 +105,6 @@ class Gamma(Op):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class KeylessUniform(Op):
-    """`low, high -> samples`. There is no key, so one device draws for all."""
+    """`low, high -> samples`, as in `lax.rng_uniform`. It has no key, so one device draws for all."""
 
     kind = "rng_uniform"

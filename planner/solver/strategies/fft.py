@@ -1,4 +1,7 @@
-"""A distributed FFT is a shortest path: local passes over whole dimensions, with reshards between."""
+"""A distributed FFT is a sequence of local passes over dimensions that are whole, with reshards between them.
+
+The cheapest sequence is a shortest path. Its nodes are a layout and the dimensions that are still to be done.
+"""
 
 from __future__ import annotations
 
@@ -66,18 +69,35 @@ class FftStrategy(Strategy[ops.Fft]):
         return not self.op.output.layout.splits
 
 
-class Pass(NamedTuple):
+class FftPass(NamedTuple):
+    """One local FFT.
+
+    Attributes:
+        fft: The op, with the dimensions and the kind of FFT of this pass.
+        source: The layout of its input.
+        target: The layout of its result, whose shape differs if the pass is a real FFT.
+    """
+
     fft: ops.Fft
     source: Layout
     target: Layout
 
 
 class Path(NamedTuple):
+    """One way to do the whole FFT.
+
+    Attributes:
+        cost: That of the passes and the reshards together.
+        passes: The passes, in order. The reshards follow from their layouts.
+    """
+
     cost: float
-    passes: tuple[Pass, ...]
+    passes: tuple[FftPass, ...]
 
 
 class FftPaths:
+    """Finds and caches the cheapest paths of one FFT."""
+
     def __init__(self, op: ops.Fft, candidates: Candidates, costs: Costs) -> None:
         self._fft, self._candidates, self._costs = op, candidates, costs
         self._source, self._result = op.inputs[0], op.output
@@ -86,16 +106,19 @@ class FftPaths:
         self._options: dict[Shape, list[Layout]] = {}
 
     def layouts(self, shape: Shape) -> list[Layout]:
-        """The usual candidates, and splits of short dimensions too: a pass needs somewhere to put them."""
+        """Return the usual candidates, and splits of short dimensions too, since a pass may need the long ones
+        whole.
+        """
         if shape not in self._options:
             digits = sorted(
                 (Split(d, 1, size, ()) for d, size in enumerate(shape) if size > 1), key=lambda s: -s.size
             )
-            longest = self._candidates.dealt(shape, sorted(digits[:3]))
+            longest = self._candidates.assignments(shape, sorted(digits[:3]))
             self._options[shape] = list(dict.fromkeys([*longest, *self._candidates(shape)]))
         return self._options[shape]
 
     def between(self, source: Layout, target: Layout) -> Path:
+        """Return the cheapest path from an input in layout `source` to a result in layout `target`."""
         if source not in self._ends:
             self._ends[source] = self._search(source)
         itemsize = self._result.dtype.itemsize
@@ -106,38 +129,40 @@ class FftPaths:
         return min(paths, key=lambda path: path.cost)
 
     def _search(self, source: Layout) -> dict[Layout, Path]:
+        """Return the cheapest path to each layout that a last pass can end in, by Dijkstra's algorithm."""
         order = itertools.count()
-        queue: list[tuple[float, int, Layout, tuple[int, ...], tuple[Pass, ...]]]
+        queue: list[tuple[float, int, Layout, tuple[int, ...], tuple[FftPass, ...]]]
         queue = [(0.0, next(order), source, self._fft.axes, ())]
         seen, ends = set(), {}
         while queue:
-            cost, _, layout, left, passes = heapq.heappop(queue)
-            if (layout, left) in seen:
+            cost, _, layout, remaining, passes = heapq.heappop(queue)
+            if (layout, remaining) in seen:
                 continue
-            seen.add((layout, left))
-            if not left:
+            seen.add((layout, remaining))
+            if not remaining:
                 ends[layout] = Path(cost, passes)
                 continue
             itemsize = self._itemsize if passes else self._source.dtype.itemsize
-            for step in self._passes(layout, left):
+            for step in self._passes(layout, remaining):
                 price = self._costs.resharding(layout, step.source, itemsize) + step.fft.cost(
                     self._costs, [step.source], [step.target]
                 )
-                rest = tuple(dim for dim in left if dim not in step.fft.axes)
+                rest = tuple(dim for dim in remaining if dim not in step.fft.axes)
                 heapq.heappush(queue, (cost + price, next(order), step.target, rest, (*passes, step)))
         return ends
 
-    def _passes(self, layout: Layout, left: tuple[int, ...]) -> Iterator[Pass]:
+    def _passes(self, layout: Layout, remaining: tuple[int, ...]) -> Iterator[FftPass]:
+        """Yield the passes that can come next. The real axis must be first in an rfft, and last in an irfft."""
         kind, real = self._fft.transform, self._fft.axes[-1]
         for source in dict.fromkeys([layout, *self.layouts(layout.shape)]):
-            dims = tuple(dim for dim in left if not source.splits_of(dim))
-            if kind == "irfft" and dims != left:
+            dims = tuple(dim for dim in remaining if not source.splits_of(dim))
+            if kind == "irfft" and dims != remaining:
                 dims = tuple(dim for dim in dims if dim != real)
-            if not dims or (kind == "rfft" and real in left and real not in dims):
+            if not dims or (kind == "rfft" and real in remaining and real not in dims):
                 continue
             if real in dims:
-                yield Pass(
+                yield FftPass(
                     self._fft.but(axes=dims), source, Layout(source.mesh, self._result.shape, source.splits)
                 )
             else:
-                yield Pass(self._fft.but(transform=kind.replace("r", ""), axes=dims), source, source)
+                yield FftPass(self._fft.but(transform=kind.replace("r", ""), axes=dims), source, source)

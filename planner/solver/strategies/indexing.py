@@ -1,8 +1,9 @@
-"""The three ways to take from or put into a grid at computed indices.
+"""Takes and puts at computed indices. There are three ways to run one:
 
-local    The indexed dimensions are whole: a replicated table, or a histogram that is summed after.
-masked   Every device sees all indices, and serves those in its block.
-routed   Indices near a device's block go to its halo, and the strays to their owners.
+local    The indexed dimensions are whole. The grid is a replicated table, or a histogram that is summed later.
+masked   Every device sees all the indices, and handles those that fall in its own block.
+routed   Each device has its own indices. It handles those in its block or halo, and sends strays to their
+    owners.
 """
 
 from __future__ import annotations
@@ -20,7 +21,7 @@ from planner.ir.inserted import halo_fill, halo_fold, on_behalf_of, placed_like
 from planner.ir.tensor import Tensor
 from planner.sharding.layout import Layout, Shape, Split
 from planner.sharding.target import Target
-from planner.solver.candidates import Candidates, slots
+from planner.solver.candidates import Candidates, splittable_digits
 from planner.solver.halos import HaloSizer
 from planner.solver.locality import by_row_number
 from planner.solver.model import Model
@@ -29,7 +30,7 @@ from planner.solver.problem import Choice, Options
 from planner.solver.strategies.base import Rewriter, Strategy, strategy_for
 from planner.solver.strategies.einsum import layout_from_labels
 
-# A map may be whole on each device if it has at most so many cells for each of the device's particles.
+# A map may be replicated if it has at most this many cells for each particle of one device.
 MAP_CELLS = 3
 # The cost of a pair of layouts in which the op cannot run.
 IMPOSSIBLE = 1e60
@@ -127,7 +128,7 @@ def _reshaped(rewriter: Rewriter, tensor: Tensor, layout: Layout, cause: Op) -> 
 
 
 def row_operands(op: Op, rows: Layout) -> tuple[Layout, ...]:
-    """The layouts of the indices, mask and values when the rows have this one."""
+    """Return the layouts of the indices, the mask and the values that go with this layout of the rows."""
     by_label: dict = {dim: rows.splits_of(dim) for dim in range(len(rows.shape))}
     return tuple(
         layout_from_labels(rows.mesh, t.shape, labels_against(t.shape, rows.shape), by_label)
@@ -136,10 +137,12 @@ def row_operands(op: Op, rows: Layout) -> tuple[Layout, ...]:
 
 
 class IndexingPlacements:
+    """Finds the cheapest placement of one take or put for each pair of layouts of its grid and its rows."""
+
     def __init__(
         self, op: ops.Indexing, candidates: Candidates, costs: Costs, target: Target, has_cells: bool
     ) -> None:
-        """The op `has_cells` unless its indices are row numbers."""
+        """`has_cells` is false if the op's indices are row numbers rather than cells of a grid."""
         self._has_cells = has_cells
         self._op, self._how = op, op.how if isinstance(op, ops.Put) else ""
         self._candidates, self._costs, self._widths, self._reach = candidates, costs, target.halo, target.reach
@@ -147,7 +150,10 @@ class IndexingPlacements:
         self._ways: dict[Layout, list[tuple[float, Layout, Placement]]] = {}
 
     def best(self, grid: Layout, rows: Layout) -> tuple[float, Placement]:
-        """`grid` is how a take finds its grid, or how a put is to leave it; reshards are in the price."""
+        """Return the cost and the placement. The cost includes any reshard of the grid.
+
+        `grid` is the layout in which a take finds its grid, or in which a put has to leave it.
+        """
         if self._is_a_map(rows):
             whole_grid = Layout.of(rows.mesh, self._grid.shape, self._passed_splits(rows))
             for cost, _, placement in self._direct(whole_grid, rows):
@@ -158,23 +164,25 @@ class IndexingPlacements:
         if rows not in self._ways:
             self._ways[rows] = [way for used in self._grids(rows) for way in self._direct(used, rows)]
         ways = [*self._direct(grid, rows), *self._ways[rows]]
-        if not ways:  # a set cannot have rows split like this; whole ones it always can
+        if not ways:  # A "set" cannot run with its rows split like this. With whole rows it always can.
             return IMPOSSIBLE, replicated(self._op, grid.mesh)
         prices = [cost + self._resharding(grid, used) for cost, used, _ in ways]
         return min(prices), ways[prices.index(min(prices))][2]
 
     def _is_a_map(self, rows: Layout) -> bool:
-        """Whether the grid has fewer dimensions and cells than the particles, and a device can afford all of it.
+        """Return whether the grid has fewer dimensions and cells than the particles, and a device can hold all of
+        it.
 
-        Nothing then says which particles meet which cells: on a map of the sky, nearly all would stray.
+        Nothing then says which particles meet which cells. On a map of the sky nearly all of them would stray, so
+        replicating the map is cheaper.
         """
         if self._how == "set" or not self._costs.scale.is_large(self._grid.size):
             return False
         lattice, cells = (
             [
                 digit.size
-                for digit in slots(
-                    [digit for digit in next(self._candidates.factorings(shape)) if digit.dim in dims]
+                for digit in splittable_digits(
+                    [digit for digit in next(self._candidates.digit_lists(shape)) if digit.dim in dims]
                 )
             ]
             for shape, dims in (
@@ -187,15 +195,17 @@ class IndexingPlacements:
         return is_flatter and size <= MAP_CELLS * particles / rows.mesh.size
 
     def _resharding(self, grid: Layout, used: Layout) -> float:
+        """Return the cost of using the grid in another layout. A put has to bring it back too."""
         cost = self._costs.resharding(grid, used, self._grid.dtype.itemsize)
         return cost + self._costs.resharding(used, grid, self._grid.dtype.itemsize) if self._how else cost
 
     def _passed_splits(self, rows: Layout) -> list[Split]:
+        """Return the splits that the grid inherits along the dimensions it shares with the rows."""
         along = [(dim, row_dim) for dim, row_dim in enumerate(self._op.passed) if row_dim is not None]
         return [split._replace(dim=dim) for dim, row_dim in along for split in rows.splits_of(row_dim)]
 
     def _grids(self, rows: Layout) -> list[Layout]:
-        """Grid layouts that agree with the rows on the dimensions that they share."""
+        """Return the candidates for the grid that agree with the rows on the dimensions that they share."""
         passed = self._passed_splits(rows)
         taken = {axis for split in passed for axis in split.axes}
         grids = [Layout.of(rows.mesh, self._grid.shape, passed)]
@@ -205,32 +215,33 @@ class IndexingPlacements:
         return list(dict.fromkeys(grids))
 
     def _direct(self, grid: Layout, rows: Layout) -> Iterator[tuple[float, Layout, Placement]]:
+        """Yield the cost, `grid` and the placement for exactly these layouts, if the op can run in them."""
         costs, itemsize = self._costs, self._grid.dtype.itemsize
         passed = grid.with_splits(self._passed_splits(rows))
         if tuple(split for split in grid.splits if split.dim not in self._op.indexed) != passed.splits:
             return
-        cutting = set(grid.axes) - set(passed.axes)
-        unshared = set(rows.axes) - set(grid.axes)
+        indexed_axes = set(grid.axes) - set(passed.axes)
+        row_only_axes = set(rows.axes) - set(grid.axes)
         if self._how == "set" and set(rows.axes) != set(passed.axes):
-            return  # the order of writes to one place would be lost
+            return  # The order of several writes to one cell would be lost.
         name, halo, cost = "local", Halo.bare(grid), 0.0
-        if cutting and cutting.isdisjoint(rows.axes):
+        if indexed_axes and indexed_axes.isdisjoint(rows.axes):
             name = "masked"
-        elif cutting:
-            routed = self._routed(grid, rows) if cutting <= set(rows.axes) else None
+        elif indexed_axes:
+            routed = self._routed(grid, rows) if indexed_axes <= set(rows.axes) else None
             if routed is None:
                 return
             name, (halo, cost) = "routed", routed
         if self._how:
-            result = grid.awaiting(self._how, unshared)
+            result = grid.awaiting(self._how, row_only_axes)
         else:
-            result = rows.awaiting("select", cutting) if name == "masked" else rows
+            result = rows.awaiting("select", indexed_axes) if name == "masked" else rows
         cost += costs.resharding(result, result.settled, itemsize)
         yield cost, grid, Placement(name, (grid, *row_operands(self._op, rows)), (result,), detail=halo)
 
     def _routed(self, grid: Layout, rows: Layout) -> tuple[Halo, float] | None:
-        """The halo, and its cost at the default widths, so that `halo=` never changes a layout."""
-        for digits in self._candidates.factorings(grid.shape):
+        """Return the halo and its cost. The cost ignores the user's widths, so `halo=` changes no layout."""
+        for digits in self._candidates.digit_lists(grid.shape):
             if any(digit.dim not in self._op.indexed and digit.size != grid.shape[digit.dim] for digit in digits):
                 continue
             layout = grid.before_reshape(tuple(digit.size for digit in digits))
@@ -249,7 +260,7 @@ class IndexingPlacements:
         return None
 
     def _given_widths(self, count: int) -> tuple[int, ...]:
-        """Grids of fewer dimensions, such as lensing planes, take the first widths."""
+        """Return the user's widths. A grid of fewer dimensions, such as a lensing plane, takes the first ones."""
         assert not isinstance(self._widths, str)
         given = (self._widths,) if isinstance(self._widths, int) else self._widths
         if len(given) > max(count, 3):
@@ -260,14 +271,14 @@ class IndexingPlacements:
         return tuple(given[min(i, len(given) - 1)] for i in range(count))
 
     def _aligned_lattice(self, grid: Layout, dims: Sequence[int], rows: Layout) -> Shape | None:
-        """The shape of the lattice that the rows form, if it is cut as the grid is."""
+        """Return the shape of the lattice that the rows form, if it is sharded like the grid."""
         shared = [split for split in rows.splits if split.dim in self._op.passed]
-        for digits in self._candidates.factorings(rows.shape):
+        for digits in self._candidates.digit_lists(rows.shape):
             free = [digit for digit in digits if digit.dim not in self._op.passed and digit.size > 1]
-            # Corners may come first, and be as many as the lattice is long.
+            # A dimension of corners may come first, and may be as long as a side of the lattice.
             flat = [digit for digit in free if digit.size != rows.shape[digit.dim]]
-            last = [slots(free)[-len(dims) :]] * (len(dims) >= 3)
-            for choice in [flat] if len(flat) == len(dims) else [slots(free), *last, free]:
+            last = [splittable_digits(free)[-len(dims) :]] * (len(dims) >= 3)
+            for choice in [flat] if len(flat) == len(dims) else [splittable_digits(free), *last, free]:
                 lattice = choice[: len(dims)]
                 cut = [digit._replace(axes=grid.axes_of(dim)) for digit, dim in zip(lattice, dims)]
                 if len(lattice) == len(dims) and rows.with_splits([*shared, *cut]) == rows:

@@ -165,7 +165,7 @@ def test_strict_raises_instead():
 
 def test_what_is_replicated_for_an_op_is_not_reported_again():
     assert only(lambda x: mystery(jnp.sin(jnp.arange(x.size, dtype=x.dtype))).sum() + x).code == "replicated-op"
-    assert "loop of 7 turns" in only(lambda x: lax.fori_loop(0, 7, lambda _, c: mystery(c), x)).message
+    assert "loop of 7 iterations" in only(lambda x: lax.fori_loop(0, 7, lambda _, c: mystery(c), x)).message
 
 
 def test_a_gathered_plane_is_reported_but_not_a_line_or_one_device():
@@ -208,7 +208,7 @@ def test_the_annotation_that_forces_a_reshard_in_a_loop_is_the_one_named():
 
     (finding,) = validate(lambda x: lax.fori_loop(0, 10, step, x), MESH, GRID)
     assert (finding.code, finding.source.line) == ("reshard-in-loop", step.__code__.co_firstlineno + 2)
-    assert "4.0 KiB more a turn, 40.0 KiB a call" in finding.message
+    assert "4.0 KiB more in each iteration, 40.0 KiB a call" in finding.message
     assert validate(lambda x: step(0, x), MESH, GRID) == []
 
 
