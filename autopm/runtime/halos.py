@@ -5,13 +5,14 @@ from __future__ import annotations
 import functools
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
+from autopm import compat
 from autopm.runtime import movement
 from autopm.runtime.blocks import along, on_bits, position
 from autopm.runtime.combine import identity
 from planner.comm.halo import HaloSchedule
-from planner.kernel.program import index_type
 
 
 def fill(block: Array, exchange: HaloSchedule, how: str) -> Array:
@@ -40,12 +41,13 @@ def holds_a_cell(exchange: HaloSchedule) -> Array:
     """Return a mask that is true where `fill` puts a cell. It broadcasts against the wide block."""
     layout, masks = exchange.layout, []
     for dim, schedule in exchange.schedules:
-        dtype = index_type(schedule.parts * schedule.pitch + schedule.length)
-        device = position(layout.mesh, layout.axes_of(dim)).astype(dtype)
-        places = device * schedule.pitch + lax.iota(dtype, schedule.length)
-        covered = (
-            (places >= to) & (places < to + length * step) & ((places - to) % step == 0)
-            for _, _, to, length, _, step in schedule.segments
-        )
+        dtype = np.dtype(np.int32 if schedule.parts * schedule.pitch + schedule.length < 2**31 else np.int64)
+        with compat.keeping([dtype]):
+            device = position(layout.mesh, layout.axes_of(dim)).astype(dtype)
+            places = device * schedule.pitch + lax.iota(dtype, schedule.length)
+            covered = [
+                (places >= to) & (places < to + length * step) & ((places - to) % step == 0)
+                for _, _, to, length, _, step in schedule.segments
+            ]
         masks.append(along(functools.reduce(jnp.logical_or, covered), dim, len(layout.shape)))
     return functools.reduce(jnp.logical_and, masks, jnp.asarray(True))

@@ -202,7 +202,7 @@ class Annotation(Op):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Barrier(Op):
-    """Returns its inputs, and keeps XLA from merging work on them with earlier work. Rematerialisation needs it."""
+    """Returns its inputs. XLA cannot merge work on them with earlier work, so recomputation stays in place."""
 
     kind = "barrier"
     can_split = True
