@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array, lax
 
 from autopm.runtime.blocks import on_bits, position
+from planner.comm.reshard import MAX_GATHERED
 from planner.sharding.mesh import Axes, ProcessMesh
 
 BINARY: dict[str, Callable[[Array, Array], Array]] = {
@@ -22,8 +23,6 @@ BINARY: dict[str, Callable[[Array, Array], Array]] = {
     "xor": lax.bitwise_xor,
 }
 SCATTER = {"sum": "add", "prod": "multiply", "max": "max", "min": "min", "set": "set"}
-# For a reduction that XLA has no all-reduce for, blocks of up to this size are simply all-gathered.
-MAX_GATHERED = 1024
 
 
 def identity(how: str, dtype: Any) -> np.ndarray:

@@ -14,6 +14,9 @@ from planner.comm.traffic import Traffic
 from planner.sharding.layout import Layout, Split, ceil_div, digits_fit, in_order
 from planner.sharding.mesh import Axes
 
+# For a reduction that XLA has no all-reduce for, blocks of up to this size are simply all-gathered.
+MAX_GATHERED = 1024
+
 
 class ReshardStep(NamedTuple):
     """One step from a layout to the next.
@@ -35,8 +38,14 @@ class ReshardStep(NamedTuple):
     removed: Split | None = None
     added: Split | None = None
 
-    def traffic(self, itemsize: int) -> tuple[Traffic, ...]:
-        """Return what the step sends, including the padding of uneven blocks."""
+    def traffic(self, itemsize: int, category: str = "") -> tuple[Traffic, ...]:
+        """Return what the step sends, including the padding of uneven blocks.
+
+        `category` is that of the dtype, such as "float". The solver leaves it out, and so prices every all-reduce
+        as a sum.
+        """
+        if self.kind == "all_reduce" and category:
+            return (self._all_reduce_traffic(itemsize, category),)
         if self.kind == "slice":
             return ()
         size = self.target.local_size
@@ -46,6 +55,17 @@ class ReshardStep(NamedTuple):
         if self.kind == "route":
             return (Traffic(size * (itemsize + 4), 3, self.axes),)
         return (Traffic(size * itemsize, 1, self.axes),)
+
+    def _all_reduce_traffic(self, itemsize: int, category: str) -> Traffic:
+        how, size = self.source.reduction, self.target.local_size
+        if how in ("sum", "select") or (category == "bool" and how != "xor"):
+            return Traffic(size * itemsize, 1, self.axes)
+        if how in ("max", "min") and category != "complex":
+            # Each float is sent together with a flag for NaN.
+            return Traffic(size * itemsize * (2 if category == "float" else 1), 1, self.axes)
+        # XLA has no such all-reduce, so every block goes to every device: all at once, or one after another.
+        parts = self.source.mesh.parts(self.axes)
+        return Traffic(parts * size * itemsize, 1 if size <= MAX_GATHERED else parts, self.axes)
 
 
 @lru_cache(maxsize=2**15)

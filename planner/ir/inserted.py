@@ -8,7 +8,7 @@ from planner.comm.halo import Halo, HaloSchedule
 from planner.comm.reshard import steps_between
 from planner.ir import ops
 from planner.ir.graph import Op
-from planner.ir.tensor import Tensor
+from planner.ir.tensor import Tensor, category
 from planner.sharding.layout import Layout
 
 
@@ -35,7 +35,10 @@ def reshard_ops(tensor: Tensor, layout: Layout, cause: Op) -> list[Op]:
     chain = []
     for step in steps_between(tensor.layout, layout) if tensor.layout != layout else ():
         op = ops.Reshard(
-            step, traffic=step.traffic(tensor.dtype.itemsize), name=step.kind, implementation=step.kind
+            step,
+            traffic=step.traffic(tensor.dtype.itemsize, category(tensor.dtype)),
+            name=step.kind,
+            implementation=step.kind,
         )
         chain.append(on_behalf_of(cause, op, [tensor], [placed_like(tensor, step.target)]))
         tensor = chain[-1].output

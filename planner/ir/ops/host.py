@@ -61,7 +61,7 @@ class FromHost(Op):
 
     Attributes:
         index: The position of the result among those of the function.
-        is_rare: Whether the callback only runs to report an error, so that its traffic is not counted.
+        is_rare: Whether it is a pure callback in a branch, as error reports are. Its traffic is then not counted.
     """
 
     index: int
