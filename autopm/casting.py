@@ -1,4 +1,4 @@
-"""Converts arrays on their way in and out, and refuses to change a value by more than float rounding."""
+"""Converts the dtypes of arguments and stored results, and refuses any change of value beyond float rounding."""
 
 from __future__ import annotations
 
@@ -7,12 +7,15 @@ from typing import Any
 import jax
 import numpy as np
 
-# So many elements are compared at a time.
+# How many elements are compared at a time, which bounds the temporary memory.
 CHUNK = 2**20
 
 
 def first_changed(values: np.ndarray, dtype: np.dtype) -> Any:
-    """A value that would not survive conversion to `dtype`, or `None`. Floats may be rounded, but not overflow."""
+    """Returns the first value that conversion to `dtype` would change, or `None`.
+
+    A float may be rounded, but it may not overflow.
+    """
     may_round = all(jax.dtypes.issubdtype(each.newbyteorder("="), np.inexact) for each in (values.dtype, dtype))
     is_safe = np.can_cast(values.dtype, dtype, "safe") and (values.dtype.kind not in "iu" or dtype.kind in "iu")
     flags: Any = ["external_loop", "buffered", "zerosize_ok"]
@@ -22,7 +25,8 @@ def first_changed(values: np.ndarray, dtype: np.dtype) -> Any:
             converted = (given if dtype.kind == "c" else given.real).astype(dtype)
             if may_round:
                 is_kept = np.isfinite(converted) == np.isfinite(given)
-            else:  # either comparison alone misses something: a sign that flips, or digits past a float's
+            else:
+                # Both comparisons are needed: one finds a flipped sign, and the other digits that a float drops.
                 is_kept = (converted == given) & (converted.real.astype(given.real.dtype) == given.real)
             is_kept &= dtype.kind == "c" or given.dtype.kind != "c" or given.imag == 0
         if not is_kept.all():
@@ -31,6 +35,7 @@ def first_changed(values: np.ndarray, dtype: np.dtype) -> Any:
 
 
 def unmasked(values: Any, name: str) -> np.ndarray:
+    """Returns the values as a plain NumPy array, and raises if any are masked."""
     if np.ma.is_masked(values):
         raise ValueError(
             f"{name} has masked elements, which would be taken for data. Replace them first, as with .filled(0)."
@@ -39,7 +44,7 @@ def unmasked(values: Any, name: str) -> np.ndarray:
 
 
 def check_fits(values: np.ndarray, dtype: np.dtype, name: str) -> None:
-    """Raises unless `dtype`, in which JAX is to hold the values, keeps them."""
+    """Raises unless the values survive conversion to `dtype`, in which JAX is going to hold them."""
     if (value := first_changed(values, dtype)) is None:
         return
     if jax.dtypes.canonicalize_dtype(values.dtype.newbyteorder("=")) != dtype:
@@ -54,7 +59,7 @@ def check_fits(values: np.ndarray, dtype: np.dtype, name: str) -> None:
 
 
 def for_jax(values: np.ndarray, name: str) -> np.ndarray:
-    """In the type that JAX uses for it, which has 32 bits unless x64 is on."""
+    """Converts the values to the dtype that JAX uses for them, which has 32 bits unless x64 is enabled."""
     dtype = jax.dtypes.canonicalize_dtype(values.dtype)
     check_fits(values, dtype, name)
     return values.astype(dtype, copy=False)

@@ -1,4 +1,4 @@
-"""Whatever differs between JAX versions, and every private JAX import."""
+"""Everything that differs between JAX versions, and every use of JAX's private modules."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 
 VERSION = jax.__version_info__
-# Some 200 collective programs in flight exhaust the CPU client's threads, which then wait for each other.
+# About 200 programs with collectives in flight exhaust the CPU client's threads, which then wait for each other.
 CPU_QUEUE_CAN_DEADLOCK = VERSION < (0, 12, 1)
 # Whether XLA turns `x * a * b` into `x * (a * b)` for constants, which rounds differently.
 MERGES_CONSTANTS = VERSION < (0, 12, 0)
@@ -49,15 +49,22 @@ Equation = Any
 
 
 class Trace(NamedTuple):
-    """Transformations need the jaxpr `as_written`: the expansion of a primitive may have no derivative."""
+    """A traced function.
+
+    Attributes:
+        expanded: Its closed jaxpr, with high-level primitives expanded.
+        as_written: Its closed jaxpr before that. Transformations need this one, because the expansion of a
+            primitive may have no derivative.
+        tracers: The tracers that the function closes over, which become the first arguments of both jaxprs.
+    """
 
     expanded: Jaxpr
     as_written: Jaxpr
-    tracers: list[Any]  # those that the function closes over, which are the first arguments
+    tracers: list[Any]
 
 
 def trace(fn: Callable[..., Any], *types: Any) -> Jaxpr:
-    """The jaxpr of a function of flat arguments, with high-level primitives expanded."""
+    """Returns the jaxpr of a function of flat arguments, with high-level primitives expanded."""
     return full_trace(fn, *types).expanded
 
 
@@ -67,30 +74,31 @@ def full_trace(fn: Callable[..., Any], *types: Any) -> Trace:
 
 
 def _without_references(jaxpr: Jaxpr) -> Jaxpr:
-    """Local `Ref`s become values, as they do when `jit` lowers."""
+    """Turns local `Ref`s into ordinary values, as `jit` does when it lowers."""
     if _core.internal_mutable_array_effect not in jaxpr.effects:
         return jaxpr
     return _pxla._discharge_internal_refs(jaxpr)
 
 
 def pose_as(flat: Callable[..., Any], fn: Callable[..., Any], arguments: Sequence[str]) -> None:
-    """JAX's errors about a tracer in `flat` will name `fn`, and these arguments."""
+    """Makes JAX's errors about tracers in `flat` name the user's function `fn` and its `arguments`."""
     place = _api_util.fun_sourceinfo(fn)
     flat.__fun_debug_info__ = _core.DebugInfo("parallelize", place, tuple(arguments), _core.initial_result_paths)  # type: ignore[attr-defined]
 
 
 def clear_with_jax(cache: Any) -> None:
-    """`jax.clear_caches()` will call `cache.cache_clear()`, for as long as the cache lives."""
+    """Makes `jax.clear_caches()` call `cache.cache_clear()`, for as long as the cache exists."""
     _util.register_cache(cache, "autopm")
 
 
-_wrappers = Counter[core.Primitive]()  # how many blocks, on any thread, want each primitive's rule wrapped
+# For each primitive, how many `wrapped_transpose` blocks are open, on any thread.
+_wrappers = Counter[core.Primitive]()
 _wrapping = threading.Lock()
 
 
 @contextlib.contextmanager
 def wrapped_transpose(primitive: core.Primitive, wrapper: Callable[..., Any]) -> Iterator[None]:
-    """Inside the block, the primitive's transpose rule is `wrapper(original rule, *args, **params)`."""
+    """Replaces the primitive's transpose rule by `wrapper(original_rule, *args, **params)` inside a block."""
     rules = ad.primitive_transposes
     with _wrapping:
         if not _wrappers[primitive]:
@@ -107,7 +115,7 @@ def wrapped_transpose(primitive: core.Primitive, wrapper: Callable[..., Any]) ->
 
 
 def written_in_jax(primitive: core.Primitive) -> Callable[..., Any] | None:
-    """The function of operands and params that a primitive is lowered through, if that is how it is lowered."""
+    """Returns the function that implements a primitive, if its lowering was registered with `mlir.lower_fun`."""
     rule = getattr(_mlir._lowerings.get(primitive), "rule", None)
     if getattr(rule, "__code__", None) is not _LOWER_FUN:
         return None
@@ -115,12 +123,12 @@ def written_in_jax(primitive: core.Primitive) -> Callable[..., Any] | None:
 
 
 def expanded(jaxpr: Jaxpr) -> Jaxpr:
-    """`trace` does not reach the high-level primitives in some nested jaxprs, such as a linear solver's."""
+    """Expands the high-level primitives that `trace` misses in some nested jaxprs, such as a linear solver's."""
     return _partial_eval.lower_jaxpr2(jaxpr) if opened(jaxpr)[0].is_high else jaxpr
 
 
 def opened(jaxpr: Jaxpr) -> tuple[Jaxpr, Sequence[Any]]:
-    """The equations and the constants of a jaxpr, closed or not."""
+    """Returns the open jaxpr and the constants of a jaxpr, whether or not it is closed."""
     return getattr(jaxpr, "jaxpr", jaxpr), getattr(jaxpr, "consts", ())
 
 
@@ -134,7 +142,7 @@ def bind(primitive: core.Primitive, params: Mapping[str, Any], *args: Any) -> li
 
 
 def scan_arity(params: dict[str, Any]) -> tuple[int, int]:
-    """How many constants and how many carries a scan has."""
+    """Returns the number of constants and the number of carries of a scan."""
     if "ft_in" not in params:
         return params["num_consts"], params["num_carry"]
     consts, carries, _ = params["ft_in"].unpack()
@@ -142,26 +150,29 @@ def scan_arity(params: dict[str, Any]) -> tuple[int, int]:
 
 
 def frames(equation: Equation) -> Iterator[tuple[str, Callable[[], int]]]:
-    """The file of each stack frame that made an equation, innermost first, and a way to get its line."""
+    """Yields the stack frames that created an equation, innermost first.
+
+    Each is a file and a function that gets the line.
+    """
     if (traceback := equation.source_info.traceback) is not None:
         for code, offset in zip(*traceback.raw_frames()):
             yield code.co_filename, lambda code=code, offset=offset: traceback.code_addr2line(code, offset)  # type: ignore[misc]
 
 
 def is_transposed(equation: Equation) -> bool:
-    """Whether a backward pass made the equation."""
+    """Returns whether the equation was created by a backward pass."""
     names = equation.source_info.name_stack.stack
     return any(type(each).__name__ == "Transform" and each.name == "transpose" for each in names)
 
 
 def is_partitionable(equation: Equation) -> bool:
-    """`jax.threefry_partitionable` where the equation was traced."""
+    """Returns the value that `jax.threefry_partitionable` had where the equation was traced."""
     with equation.ctx.manager:
         return _config.threefry_partitionable.value
 
 
 def tracing_context() -> Hashable:
-    """The settings that change what a function traces to, such as x64."""
+    """Returns the settings that affect what a function traces to, such as x64."""
     return _config.trace_context()
 
 
@@ -172,16 +183,16 @@ def with_weak_type(array: jax.Array, weak: bool) -> jax.Array:
 
 
 def ambient_mesh() -> jax.sharding.Mesh | None:
-    """The mesh of `jax.set_mesh`; the public getter refuses to tell inside `jit`."""
+    """Returns the mesh of `jax.set_mesh`, if any. The public getter cannot be used inside `jit`."""
     mesh = _mesh.get_concrete_mesh()
     return None if mesh is None or mesh.empty else mesh
 
 
 @contextlib.contextmanager
 def mesh_context(abstract: jax.sharding.AbstractMesh | None = None) -> Iterator[None]:
-    """Sets aside the caller's ambient mesh, whatever its size and axis types."""
-    home: Any = _mesh if hasattr(_mesh, "device_context") else _config
-    states = (home.abstract_mesh_context_manager, home.device_context)
+    """Replaces the caller's ambient mesh by `abstract`, or by none, whatever its size and axis types."""
+    module: Any = _mesh if hasattr(_mesh, "device_context") else _config
+    states = (module.abstract_mesh_context_manager, module.device_context)
     values = (abstract or _mesh.empty_abstract_mesh, _mesh.empty_concrete_mesh)
     before = [state.swap_local(value) for state, value in zip(states, values)]
     try:
@@ -192,7 +203,7 @@ def mesh_context(abstract: jax.sharding.AbstractMesh | None = None) -> Iterator[
 
 
 def jaxdecomp_reference(primitive: str) -> Callable[..., jax.Array]:
-    """What one of jaxDecomp's primitives computes on one device."""
+    """Returns the single-device function that one of jaxDecomp's primitives computes."""
     from jaxdecomp._src.jax import fft, transpose
 
     return getattr(fft if primitive == "spmd_fft" else transpose, primitive)
@@ -203,17 +214,20 @@ def is_tracing() -> bool:
 
 
 def unordered_effects(effects: Any) -> set[Any]:
-    """What keeps a call with these effects from being removed; a multi-device `jit` refuses ordered ones."""
+    """Returns effects that keep a call from being removed as dead code, if it has any effects.
+
+    They are unordered because a `jit` over several devices refuses ordered effects.
+    """
     return {_debugging.debug_effect} if has_effects(effects) else set()
 
 
 def has_effects(effects: Any) -> bool:
-    """JAX also counts the use of a named axis as one."""
+    """Returns whether there are real side effects. JAX also counts the use of a named axis as an effect."""
     return any(not isinstance(each, _core.NamedAxisEffect) for each in effects)
 
 
 def are_ordered(effects: Any) -> bool:
-    """Whether a callback or a print among these effects has `ordered=True`."""
+    """Returns whether a callback or print among these effects has `ordered=True`."""
     return any(map(_effects.ordered_effects.contains, effects))
 
 
@@ -222,7 +236,10 @@ def named_axes(effects: Any) -> set[Hashable]:
 
 
 def register_checking(primitive: core.Primitive, rule: Callable[..., Any]) -> None:
-    """`rule(categories, *operands, **params)` gives an error and the results, as a checkified function does."""
+    """Registers a primitive's rule for `checkify`.
+
+    `rule(categories, *operands, **params)` returns an error and the results, as a checkified function does.
+    """
 
     def check(*args: Any, **params: Any) -> tuple[Any, Any]:
         start = 2 + next(i for i, arg in enumerate(args) if isinstance(arg, _checkify.Error))
@@ -235,16 +252,17 @@ def register_checking(primitive: core.Primitive, rule: Callable[..., Any]) -> No
 
 
 def is_export(context: Any) -> bool:
-    """Whether a lowering is for `jax.export`."""
+    """Returns whether a lowering is for `jax.export`."""
     return context.module_context.lowering_parameters.for_export
 
 
 def register_batching(
     primitive: core.Primitive, rule: Callable[..., Any], uses: Callable[..., bool] | None = None
 ) -> None:
-    """`rule(operands, dims, **params)` is asked only if some operand is batched.
+    """Registers `rule(operands, dims, **params)` for `vmap`. It is called only if some operand is batched.
 
-    Given `uses(axis name, **params)`, it is also asked if that holds, and gets the axis as a keyword.
+    If `uses` is given, the rule is also called when `uses(axis_name, **params)` is true, and it always gets the
+    keyword `axis`.
     """
 
     def batcher(axis: Any, operands: Sequence[Any], dims: Sequence[int | None], **params: Any) -> Any:
@@ -257,36 +275,39 @@ def register_batching(
 
 
 def job_store() -> Any:
-    """The key-value store of `jax.distributed`'s coordinator, or `None` outside a job."""
+    """Returns the key-value store of `jax.distributed`'s coordinator, or `None` outside a multi-process job."""
     return _distributed.global_state.client
 
 
 def lowers_with_devices(primitive: core.Primitive) -> None:
-    """`custom_partitioning` inside the primitive's lowering needs to know the devices."""
+    """Makes the devices known while the primitive is lowered, which `custom_partitioning` inside it requires."""
     _dispatch.prim_requires_devices_during_lowering.add(primitive)
 
 
 def gamma_of_key(key: Any, alpha: jax.Array, log_space: bool) -> jax.Array:
-    """One sample of `random_gamma`, which splits its key into one for each element first."""
+    """Draws one sample as `random_gamma` does, after it has split its key into one for each element."""
     from jax._src.random import core as samplers
 
     return samplers._gamma_one(key, alpha, log_space)
 
 
 def poisson_loops(keys: Any, rates: jax.Array, dtype: Any) -> jax.Array:
-    """What `random_poisson`, a primitive since 0.12.1, stands for."""
+    """Runs the implementation of `random_poisson`, which has been a primitive since JAX 0.12.1."""
     from jax._src.random import core as samplers
 
     return samplers._poisson_impl_local(keys, rates, dtype=dtype)
 
 
 def without_call_stacks(wanted: bool) -> contextlib.AbstractContextManager[Any]:
-    """Call stacks are part of an executable's identity, and processes whose executables differ wait for ever."""
+    """Leaves Python call stacks out of what is lowered, if `wanted`.
+
+    They are part of an executable's identity, and processes whose executables differ wait for each other for ever.
+    """
     return _config.traceback_in_locations_limit(0) if wanted else contextlib.nullcontext()
 
 
 def numpy_callback_primitive(name: str) -> core.Primitive:
-    """Like `io_callback`, but `fn` gets NumPy views of the operands, which last only until it returns."""
+    """Returns a primitive like `io_callback`, whose `fn` gets NumPy views that are valid only until it returns."""
 
     def lower(context: Any, *operands: Any, fn: Callable[..., Any], types: Any) -> Any:
         sharding = _callback._callback_op_sharding(context.module_context.axis_context, None, context.avals_out)
@@ -306,20 +327,20 @@ def numpy_callback_primitive(name: str) -> core.Primitive:
 
 @functools.cache
 def spare_cpu() -> jax.Device:
-    """A CPU device that shares neither threads nor queues with JAX's own."""
+    """Returns a CPU device that shares no threads or queues with JAX's own devices."""
     client: Any = _xla_client.make_cpu_client(asynchronous=False, num_devices=1)
     return client.local_devices()[0]
 
 
 def printer(params: dict[str, Any]) -> Callable[..., Any]:
-    """The function of flat operands that a `debug_print` calls."""
+    """Returns the function of flat operands that a `debug_print` equation calls."""
     style = params["fmt"], dict(params["np_printoptions"]), params["has_placeholders"], params["logging_record"]
     write = functools.partial(_debugging._format_print_callback, *style)
     return _debugging._make_flat_callback(params["in_tree"], write, params["static_args"])
 
 
 def platform_of(device: Any) -> str:
-    """Devices of both producers call their platform "gpu"."""
+    """Returns a device's platform. JAX says "gpu" for every vendor, which this refines to cuda, rocm or oneapi."""
     if device.platform != "gpu":
         return device.platform
     described = f"{device!r} {device.client.platform_version}".lower()
@@ -327,12 +348,12 @@ def platform_of(device: Any) -> str:
 
 
 def keeping(dtypes: Iterable[Any]) -> contextlib.AbstractContextManager[Any]:
-    """Lets these types be traced as they are, though some have 64 bits and x64 is off."""
+    """Enables x64 in a block if any of these dtypes has 64 bits, so that tracing does not narrow them."""
     return jax.enable_x64(True) if not _WIDE.isdisjoint(dtypes) else contextlib.nullcontext()
 
 
 def converted(array: Any, dtype: Any) -> jax.Array:
-    """`lax.convert_element_type`, without its warning that an imaginary part is dropped: the user has had it."""
+    """Works like `lax.convert_element_type`, but does not warn again that an imaginary part is dropped."""
     return _lax._convert_element_type(array, dtype, weak_type=False, warn_on_complex_to_real_cast=False)
 
 
@@ -341,12 +362,15 @@ def has_batching_rule(primitive: core.Primitive) -> bool:
 
 
 def without_partitioner_addresses(wanted: bool) -> contextlib.AbstractContextManager[Any]:
-    """`custom_partitioning` puts an address into its program, which then never hits the compilation cache."""
+    """Leaves the address that `custom_partitioning` embeds out of the compilation cache's key, if `wanted`.
+
+    With the address in the key, such a program would never be found in the cache.
+    """
     return _config.remove_custom_partitioning_ptr_from_cache_key(True) if wanted else contextlib.nullcontext()
 
 
 def options_of(fn: Any) -> dict[str, Any]:
-    """Which arguments a jitted function donates, and which are static; nothing for another function."""
+    """Returns the options for donated and static arguments if `fn` is jitted, and otherwise an empty dict."""
     info, names = (
         getattr(fn, "_jit_info", None),
         ("donate_argnums", "donate_argnames", "static_argnums", "static_argnames"),
@@ -355,15 +379,18 @@ def options_of(fn: Any) -> dict[str, Any]:
 
 
 def cuda_root() -> str | None:
-    """Where JAX has found the CUDA toolkit, or the wheels that stand for it."""
+    """Returns the path at which JAX found the CUDA toolkit, or the wheels that replace it."""
     return _lib.cuda_path
 
 
 def is_local(device: Any) -> bool:
-    """Whether this process can run on the device. One of a described topology can only be compiled for."""
+    """Returns whether this process can run on the device.
+
+    A device of a described topology can only be compiled for.
+    """
     return any(device in client.local_devices() for client in _bridge.backends().values())
 
 
 def has_started() -> bool:
-    """Whether JAX has looked for its devices, after which a process can no longer join a job."""
+    """Returns whether JAX has initialised its devices, after which a process can no longer join a job."""
     return _bridge.backends_are_initialized()

@@ -1,4 +1,4 @@
-"""Between JAX's meshes and shardings and the planner's meshes and layouts."""
+"""Converts meshes and shardings between JAX's classes and the planner's, and validates related options."""
 
 from __future__ import annotations
 
@@ -15,13 +15,13 @@ from planner.sharding.mesh import Axes, ProcessMesh
 from planner.sharding.target import HaloWidths, Target
 
 AnyMesh = Mesh | AbstractMesh | ProcessMesh | NamedSharding
-# What a byte costs along an axis that leaves the process, or the host, against one that stays inside.
+# The cost of a byte along a mesh axis that crosses processes or hosts, relative to an axis inside one process.
 BETWEEN_PROCESSES = 2.0
 BETWEEN_HOSTS = 8.0
 
 
 def resolve(mesh: AnyMesh, halo: HaloWidths) -> tuple[Target, Mesh | AbstractMesh]:
-    """What the planner needs to know, and the same mesh with Auto axes."""
+    """Returns the planner's description of a mesh, and the same mesh for JAX with Auto axes."""
     if isinstance(mesh, NamedSharding):
         target, devices = resolve(mesh.mesh, halo)
         return Target(target.mesh, halo, spec_axes(mesh.spec, target.mesh)), devices
@@ -43,7 +43,10 @@ def resolve(mesh: AnyMesh, halo: HaloWidths) -> tuple[Target, Mesh | AbstractMes
 
 
 def link_costs(devices: np.ndarray) -> list[float]:
-    """JAX gives the GPUs of one host or NVLink domain, and the TPUs of one slice, the same `slice_index`."""
+    """Returns the relative cost of a byte along each axis of an array of devices.
+
+    JAX gives the same `slice_index` to the GPUs of one host or NVLink domain, and to the TPUs of one slice.
+    """
     processes = np.vectorize(lambda device: device.process_index)(devices)
     hosts = np.vectorize(lambda device: getattr(device, "slice_index", None) or 0)(devices)
 
@@ -81,7 +84,7 @@ def checked_reach(reach: Any) -> float | None:
 
 
 def checked_bytes(amount: float | str) -> float:
-    """GB and G count in thousands, and GiB in 1,024s."""
+    """Parses a memory limit. "GB" and "G" are powers of 1,000, and "GiB" is a power of 1,024."""
     count: Any = amount
     if isinstance(amount, str):
         match = re.fullmatch(r"\s*(\d+(?:\.\d*)?(?:e\+?\d+)?)\s*(?:([kmgtp])(i?))?b?\s*", amount, re.I | re.A)
@@ -95,6 +98,7 @@ def checked_bytes(amount: float | str) -> float:
 
 
 def spec_axes(spec: PartitionSpec, mesh: ProcessMesh) -> tuple[Axes, ...]:
+    """Returns the numbers of the mesh axes that shard each dimension."""
     entries = (entry if isinstance(entry, tuple) else (entry,) for entry in spec)
     return tuple(
         tuple(mesh.axis_names.index(name) for name in names if name in mesh.axis_names) for names in entries
@@ -102,12 +106,15 @@ def spec_axes(spec: PartitionSpec, mesh: ProcessMesh) -> tuple[Axes, ...]:
 
 
 def padded_shape(layout: Layout) -> Shape:
-    """Of the array that the blocks form side by side."""
+    """Returns the shape of the array that the devices' blocks form side by side, padding included."""
     return tuple(size * layout.mesh.parts(layout.axes_of(dim)) for dim, size in enumerate(layout.local_shape))
 
 
 def outside_spec(layout: Layout) -> PartitionSpec:
-    """For the tensor as a `jax.Array`, which cannot be in uneven blocks: over those of the axes that divide it."""
+    """Returns the spec that a tensor has as a `jax.Array`, outside the program.
+
+    A `jax.Array` must have equal blocks, so each dimension keeps only those of its mesh axes that divide it.
+    """
     mesh = layout.mesh
 
     def dividing(size: int, axes: Axes) -> Axes:
@@ -119,7 +126,10 @@ def outside_spec(layout: Layout) -> PartitionSpec:
 
 
 def partition_spec(layout: Layout) -> PartitionSpec:
-    """The spec of the array that the blocks form side by side: the tensor itself, if the layout is even."""
+    """Returns the spec of the array that the blocks form side by side.
+
+    For an even layout, that is the tensor itself.
+    """
     names = [layout.mesh.names(layout.axes_of(dim)) for dim in range(len(layout.shape))]
     while names and not names[-1]:
         names.pop()

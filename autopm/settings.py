@@ -1,4 +1,4 @@
-"""Where and how a function is to run."""
+"""The mesh and options that a function is planned for."""
 
 from __future__ import annotations
 
@@ -16,11 +16,19 @@ from planner.sharding.target import Target
 
 @dataclass(frozen=True)
 class Settings:
-    """`devices` has only Auto axes, and is abstract when there are none to run on.
+    """Everything apart from the traced function that a plan and its executable depend on.
 
-    With `poison`, which tests switch on through AUTOPM_POISON, every op's padding is overwritten by NaN.
-    The passes that AUTOPM_SKIP_PASSES names are `skipped`. A `memory_limit` that cannot be met is an error if it
-    `insists`, and else a warning.
+    Attributes:
+        target: What the planner needs to know: the mesh's shape, the halo, the reach and the layout of grids.
+        devices: The same mesh for JAX, with Auto axes only. It is abstract if there are no devices to run on.
+        strict: Whether an op that runs on gathered operands is an error.
+        fft: The FFT back end, as in `parallelize`.
+        kernels: What runs the kernels, as in `parallelize`.
+        compiler_options: XLA's flags, as sorted pairs.
+        memory_limit: The most bytes that one device may use.
+        insists: Whether a memory limit that cannot be met is an error. If not, it is a warning.
+        poison: Whether to overwrite the padding with NaN after every op. Tests set it through AUTOPM_POISON.
+        skipped: The names of the passes that AUTOPM_SKIP_PASSES switches off.
     """
 
     target: Target
@@ -42,12 +50,18 @@ class Settings:
 
     @property
     def platform(self) -> str:
-        """As `lax.platform_dependent` names it: cpu, cuda, rocm or tpu. A mesh without devices is CUDA's."""
+        """The platform as `lax.platform_dependent` names it: cpu, cuda, rocm or tpu.
+
+        It is cuda if there are no devices.
+        """
         return compat.platform_of(self.devices.devices.flat[0]) if isinstance(self.devices, Mesh) else "cuda"
 
     @property
     def has_cufft(self) -> bool:
-        """A mesh that has neither devices nor hardware plans as the CPU devices that it is tried on."""
+        """Whether the memory estimate includes cuFFT's work space.
+
+        It does not on a mesh with neither devices nor `hardware`, so that its plan equals the one on CPU devices.
+        """
         return self.platform == "cuda" and (isinstance(self.devices, Mesh) or self.mesh.hardware is not None)
 
     @property

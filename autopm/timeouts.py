@@ -1,7 +1,8 @@
-"""XLA aborts the process when a device has waited about a minute for the others. In a simulation that is normal.
+"""Extends the time for which XLA lets a device wait for the others.
 
-The limits are flags, which XLA reads once, as it starts. So `jax_plugins/autopm_timeouts.py` sets them then, and
-importing autopm changes nothing.
+By default XLA aborts the process after about a minute, but longer waits are normal in a simulation. The limits are
+flags that XLA reads once, as it starts. `jax_plugins/autopm_timeouts.py` sets them at that moment, so that
+importing autopm does not itself change the environment.
 """
 
 import os
@@ -16,7 +17,10 @@ SECONDS = 6 * 3600
 
 
 def extend_timeouts() -> None:
-    """A limit that the user has set stays. So does an XLA_FLAGS that names a file of flags."""
+    """Adds the limits to XLA_FLAGS, except those that the user has set.
+
+    An XLA_FLAGS that names a file is left alone.
+    """
     given = os.environ.get("XLA_FLAGS", "").strip()
     if not given or given.startswith("--"):
         added = (f"--{flag}={SECONDS}" for flag in FLAGS if f"--{flag}=" not in given)

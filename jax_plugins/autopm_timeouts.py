@@ -1,10 +1,10 @@
-"""JAX calls `initialize` just before it starts XLA, which is the last moment at which XLA reads its flags."""
+"""JAX calls `initialize` just before it starts XLA, which is the last chance to change XLA's flags."""
 
 import sys
 
 
 def initialize() -> None:
-    """A process that has not imported autopm is left alone."""
+    """Extends XLA's time limits, but only in a process that has imported autopm."""
     if "autopm" in sys.modules:
         from autopm.timeouts import extend_timeouts
 

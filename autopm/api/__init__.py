@@ -1,1 +1,1 @@
-"""What users call, and its transformations."""
+"""The functions and classes that users call. `autopm/__init__.py` exports them."""

@@ -1,4 +1,7 @@
-"""Annotations are identities in the trace. Only `parallelize` reads them, and checks them against its mesh."""
+"""`shard_tensor` and `shard_op`, with which users choose layouts.
+
+An annotation is an identity op in the trace. Only `parallelize` reads it, and checks it against the mesh.
+"""
 
 from __future__ import annotations
 
@@ -17,15 +20,15 @@ Tree = TypeVar("Tree")
 
 
 def shard_tensor(x: Tree, spec: Any, *, mesh: Any = None) -> Tree:
-    """Returns `x`, which under `parallelize` then has the layout `spec`, as has its gradient.
+    """Returns `x` unchanged. Under `parallelize`, the result and its gradient have the layout `spec`.
 
     Args:
-        x: An array, or a pytree of arrays for which `spec` is a prefix.
-        spec: A dims-mapping such as `[0, 1, -1]`, axis names such as `["x", "y", None]`, a
-            `PartitionSpec`, or `None` to leave the layout to the planner.
-        mesh: The mesh that the spec was written for. It is an error to run on another.
+        x: An array, or a pytree of arrays of which `spec` is a prefix.
+        spec: A dims-mapping such as `[0, 1, -1]`, axis names such as `["x", "y", None]`, a `PartitionSpec`, or
+            `None` to leave the layout to the planner.
+        mesh: The mesh that the spec was written for. Running on another mesh is then an error.
     """
-    return annotate(x, prefixes.deal(spec, x, "x"), Request("shard_tensor", caller(), mesh))
+    return annotate(x, prefixes.match(spec, x, "x"), Request("shard_tensor", caller(), mesh))
 
 
 def shard_op(
@@ -38,7 +41,7 @@ def shard_op(
             `fn`'s parameters; or a dict of them by parameter name; or one spec for all arrays.
         out_specs: A pytree prefix of the results.
         chunk_id: A number that the plan shows on every op of `fn`.
-        mesh: The mesh that the specs were written for. It is an error to run on another.
+        mesh: The mesh that the specs were written for. Running on another mesh is then an error.
     """
     if not callable(fn):
         raise TypeError(f"shard_op needs a function first, not {fn!r:.80}. For an array, use shard_tensor.")

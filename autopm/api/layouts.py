@@ -1,4 +1,4 @@
-"""The planner's layouts, as users meet them: to and from `PartitionSpec`."""
+"""The public `Layout`: the planner's layout, with conversions to and from `PartitionSpec`."""
 
 from __future__ import annotations
 
@@ -9,19 +9,22 @@ from collections.abc import Sequence
 from jax.sharding import PartitionSpec
 
 from autopm import meshes
-from planner.sharding import layout as planned
+from planner.sharding import layout as internal
 from planner.sharding.mesh import Axes
 
 
-class Layout(planned.Layout):
-    """Which elements of an array each device holds. Devices are numbered row by row through the mesh.
+class Layout(internal.Layout):
+    """Describes which elements of an array each device holds. Devices are numbered in row-major order of the mesh.
 
     See `local_shape`, `dims_mapping`, `slices(device)` and `replica_id(device)`.
     """
 
     @classmethod
     def from_partition_spec(cls, mesh: meshes.AnyMesh, shape: Sequence[int], spec: PartitionSpec) -> Layout:
-        """A size that its mesh axes do not divide is cut into blocks of ⌈size/devices⌉."""
+        """Returns the layout of an array of this shape.
+
+        If the mesh axes do not divide a dimension, its blocks have ⌈size/devices⌉ elements.
+        """
         grid, sizes = meshes.resolve(mesh, "auto")[0].mesh, tuple(map(operator.index, shape))
         if not isinstance(spec, PartitionSpec):
             raise TypeError(f"spec must be a jax.sharding.PartitionSpec, such as P('x', 'y'), not {spec!r:.80}.")
@@ -37,10 +40,10 @@ class Layout(planned.Layout):
             if names.count(name) > 1:
                 raise ValueError(f"{spec} uses mesh axis {name!r} twice. An axis can split only one dimension.")
         axes: tuple[Axes, ...] = meshes.spec_axes(spec, grid)
-        return public(planned.Layout.blocks(grid, sizes, axes))
+        return public(internal.Layout.blocks(grid, sizes, axes))
 
     def to_partition_spec(self) -> PartitionSpec:
-        """Mesh axes of one device split nothing, and are left out."""
+        """Returns the equivalent `PartitionSpec`. Mesh axes of length one shard nothing, so they are left out."""
         if self.partial:
             raise ValueError(f"Layout {self} still awaits a {self.reduction}, so it has no PartitionSpec.")
         for dim in range(len(self.shape)):
@@ -52,16 +55,17 @@ class Layout(planned.Layout):
         return meshes.partition_spec(self)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, planned.Layout) and _values(self) == _values(other)
+        return isinstance(other, internal.Layout) and _values(self) == _values(other)
 
-    __hash__ = planned.Layout.__hash__
+    __hash__ = internal.Layout.__hash__
 
     def __repr__(self) -> str:
         return f"<Layout {self} of {self.shape} on mesh {self.mesh}>"
 
 
-_values = operator.attrgetter(*(field.name for field in dataclasses.fields(planned.Layout)))
+_values = operator.attrgetter(*(field.name for field in dataclasses.fields(internal.Layout)))
 
 
-def public(layout: planned.Layout) -> Layout:
+def public(layout: internal.Layout) -> Layout:
+    """Converts one of the planner's layouts to the public class."""
     return Layout(*_values(layout))

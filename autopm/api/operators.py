@@ -1,4 +1,4 @@
-"""Operators with an implementation for one device and another for many."""
+"""`Operator`: a function with one implementation for a single device and another for many."""
 
 from __future__ import annotations
 
@@ -23,17 +23,23 @@ from planner.ir.tensor import Tensor
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 Halo = int | Sequence[int] | Mapping[int, int | Sequence[int]]
-# Far more than any stencil needs; a slip of the finger would otherwise exhaust the memory.
+# This is far more than any stencil needs. Without a limit, a typing error could exhaust the memory.
 MAX_HALO = 2**12
 _USERS_RULE = "a user's operator"
 
 
 class Operator:
-    """A function that autopm cannot see into, such as a Pallas kernel or a host library, and how to distribute it.
+    """A function that autopm cannot see into, such as a Pallas kernel, together with a way to distribute it.
 
-    `Operator(fn)` is called as `fn` is, and is just that outside `parallelize`. Positional arguments are
-    arrays and keyword arguments are static. `Operator(primitive)` instead gives a JAX primitive a rule.
-    One of `def_sharded`, `def_global` and `def_callback` adds the distributed implementation.
+    `Operator(fn)` is called like `fn`, and outside `parallelize` it only calls `fn`. Positional arguments are
+    arrays, and keyword arguments are static. `Operator(primitive)` instead gives a rule to a JAX primitive. Add
+    the distributed implementation with one of `def_sharded`, `def_global` and `def_callback`:
+
+        difference = autopm.Operator(lambda x: jnp.roll(x, -1, 0) - x)
+
+        @difference.def_sharded(derive=lambda spec: (spec, spec), halo=(1, 0, 0))
+        def _(block, x):
+            return x[2:] - x[1:-1]
     """
 
     def __init__(self, fn: Callable[..., Any] | Primitive) -> None:
@@ -65,18 +71,19 @@ class Operator:
         prolog: Callable[..., Any] | None = None,
         epilog: Callable[..., Any] | None = None,
     ) -> Callable[[Function], Function]:
-        """Decorates `fn(block, *arrays)`, which each device runs on its blocks.
+        """Decorates `fn(block, *arrays)`, which each device runs on its own blocks of the operands.
 
         Args:
-            in_specs, out_specs: A spec for each operand and each result; `None` is a whole array.
-            derive: Instead of those, a function from the first operand's `PartitionSpec` to
-                `(in_specs, out_specs)`, or to `None` if it cannot work in that layout.
-            halo: Cells to fill around the first operand: a width, or one for each dimension. A dict
-                gives them by the operand's position.
-            fold: Likewise, cells around the first result, which are added to the cells that they stand for.
-            periodic: If false, the halo is zero beyond the array's ends, and what is folded there is dropped.
-            uneven: Whether `fn` copes with blocks that end in padding. Otherwise they are refused.
-            prolog, epilog: Ordinary one-device code that runs on the operands before, and the results after.
+            in_specs, out_specs: A spec for each operand and each result. `None` means that it is not sharded.
+            derive: An alternative to those. It maps the first operand's `PartitionSpec` to `(in_specs,
+                out_specs)`, or to `None` if the operator cannot work in that layout.
+            halo: How many cells to fill in around the first operand: one width, or one for each dimension. A dict
+                gives widths for several operands, by position.
+            fold: The same for results. The cells around a result's block are added to the cells that they overlap.
+            periodic: If false, the halo is zero beyond the ends of the array, and what is folded there is dropped.
+            uneven: Whether `fn` can handle blocks that end in padding. If not, such blocks are an error.
+            prolog, epilog: Ordinary single-device code, which runs on the operands before `fn` and on the results
+                after it.
         """
         options = {"periodic": periodic, "uneven": uneven, "prolog": prolog, "epilog": epilog}
         return self._for_each_block("sharded_operator", in_specs, out_specs, derive, halo, fold, **options)
@@ -99,18 +106,18 @@ class Operator:
         return self._for_each_block("host_operator", in_specs, out_specs, derive, halo, fold, **options)
 
     def def_global(self, *, in_specs: Any = None, out_specs: Any = None) -> Callable[[Function], Function]:
-        """Decorates `fn(mesh, *arrays)`, which gets whole sharded arrays, outside any `shard_map`.
+        """Decorates `fn(mesh, *arrays)`, which gets the global sharded arrays, outside any `shard_map`.
 
-        Without specs, they are split as arguments of their shape would be.
+        Without specs, each array is sharded as an argument of the same shape would be.
         """
         return self._declaring("global", in_specs=in_specs, out_specs=out_specs)
 
     def defvjp(self, forward: Callable[..., Any], backward: Callable[..., Any]) -> None:
-        """As for `jax.custom_vjp`. Both get the keyword arguments too, and may call operators."""
+        """Works like `jax.custom_vjp`. Both rules also get the keyword arguments, and may call operators."""
         self._set_derivative(forward, backward)
 
     def defjvp(self, jvp: Function) -> Function:
-        """As for `jax.custom_jvp`. It gets the keyword arguments too, and may call operators."""
+        """Works like `jax.custom_jvp`. The rule also gets the keyword arguments, and may call operators."""
         self._set_derivative(jvp)
         return jvp
 
@@ -125,6 +132,7 @@ class Operator:
         return custom(*args)
 
     def _bind(self, args: Sequence[Any], static: dict[str, Any]) -> Any:
+        """Calls the single-device function, or under a trace records the call as one primitive."""
         fn = self._fn
         assert not isinstance(fn, Primitive)
         if self._implementation is None or not (
@@ -193,6 +201,8 @@ class Operator:
 
 
 def _widths(option: str, given: Halo) -> dict[int, Widths]:
+    """Validates a `halo` or `fold` option, and returns its non-zero widths by the position of the array."""
+
     def number(value: Any) -> int:
         if not 0 <= operator.index(value) <= MAX_HALO:
             raise TypeError

@@ -1,4 +1,4 @@
-"""`parallelize` and the function that it returns."""
+"""`parallelize`, and the parallel function that it returns."""
 
 from __future__ import annotations
 
@@ -46,23 +46,30 @@ def parallelize(
     donate_argnums: int | Iterable[int] | None = None,
     donate_argnames: str | Iterable[str] | None = None,
 ) -> Any:
-    """Distributes a function written for one device over `mesh`. Without `fn` it is a decorator.
+    """Distributes a function that was written for one device over `mesh`. Without `fn`, it is a decorator.
+
+    For example, `run = autopm.parallelize(simulate, autopm.cluster_mesh())` gives a function that takes the same
+    arguments as `simulate` and returns the same results, sharded.
 
     Args:
-        mesh: A `Mesh`; a `NamedSharding` that also gives the layout of grids; or, for planning only, an
-            `AbstractMesh` or `ProcessMesh`. By default the mesh of `jax.set_mesh`, and without one, plain `jit`.
-        halo: How many cells around its block each device keeps for paints and reads: "auto", a number,
-            or one for each grid dimension. Too few cost time, never correctness.
-        reach: The rms displacement along an axis that you expect, in cells. The planner chooses the halo, the
-            layout and the size of the strays' rounds for it. `profile(...).reach` measures it.
-        memory_limit: What one device may hold, in bytes or as in "56GiB". The planner meets it by doing work
-            again, as `jax.checkpoint` would, or raises `MemoryLimitError` before anything runs.
-        in_specs, out_specs: Annotations of the arguments and results, as pytree prefixes.
-        strict: Raise instead of warning when an op has to run on gathered operands.
-        fft: "native"; "jaxdecomp" to run three-dimensional FFTs through jaxDecomp; or "cudecomp" for its
-            cuDecomp back end.
-        kernels: What runs paints and reads. "native" is generated code, for CPUs and NVIDIA GPUs; "xla" is a
-            loop of XLA's own ops; "auto" is the first where it works, and else the second.
+        fn: The single-device function.
+        mesh: A `Mesh`; or a `NamedSharding`, which also sets the layout of grids; or, for planning only, an
+            `AbstractMesh` or `ProcessMesh`. The default is the mesh of `jax.set_mesh`. With no mesh at all, the
+            function runs under plain `jit`.
+        halo: How many cells around its block each device keeps for paints and reads: "auto", a number, or a number
+            for each grid dimension. A halo that is too narrow costs time, but never changes the result.
+        reach: The rms displacement of the particles along one axis that you expect, in cells. The planner uses it
+            to choose the halo, the layout, and how many strays are exchanged at a time. `profile(...).reach`
+            measures it.
+        memory_limit: The most memory that one device may use, in bytes or as a string such as "56GiB". The planner
+            meets it by recomputing values, as `jax.checkpoint` would. If it cannot, `MemoryLimitError` is raised
+            before anything runs.
+        in_specs, out_specs: Sharding annotations for the arguments and results, as pytree prefixes.
+        strict: Whether to raise an error, instead of warning, when an op has to run on gathered operands.
+        fft: "native" for autopm's own FFTs, "jaxdecomp" to run three-dimensional FFTs through jaxDecomp, or
+            "cudecomp" for jaxDecomp's cuDecomp back end.
+        kernels: What runs the kernels. "native" is generated machine code, for CPUs and NVIDIA GPUs. "xla" uses
+            XLA's own ops. "auto" is "native" where that is available, and "xla" elsewhere.
 
     The other arguments are those of `jax.jit`.
     """
@@ -110,7 +117,10 @@ def _checked_options(options: Mapping[str, Any] | None) -> tuple[tuple[str, Any]
 
 
 class Parallel:
-    """Behaves as a jitted function does, and plans and compiles once for each signature."""
+    """A distributed function. It behaves like a jitted one, and plans and compiles once for each signature.
+
+    `settings` is either fixed, or a function that makes the settings for the ambient mesh of each call.
+    """
 
     def __init__(
         self,
@@ -132,7 +142,8 @@ class Parallel:
             donate_argnames=tuple(donated.names),
             compiler_options=dict(compiler_options) or None,
         )
-        # `jit` remembers traces by the function, so each state of the static values gets a function of its own.
+        # Without a mesh, calls go to plain `jit`. It caches traces by function, and does not notice that a static
+        # value was mutated, so each state of the static values gets a function of its own.
         self._plain: Any = functools.lru_cache(MAX_SIGNATURES)(
             lambda state: self._jit(functools.wraps(fn, updated=())(functools.partial(fn)) if state else fn)
         )
@@ -144,7 +155,7 @@ class Parallel:
         return f"<parallel function {self._name}>"
 
     def _without_mesh(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        """The plainly jitted function, if there is no mesh and `jit` takes these arguments; else `None`."""
+        """Returns the function under plain `jit` if there is no mesh and `jit` accepts these arguments."""
         if isinstance(self._settings, Settings) or compat.ambient_mesh() is not None:
             return None
         given: list[tuple[int | str, Any]] = [*enumerate(args), *kwargs.items()]
@@ -159,6 +170,7 @@ class Parallel:
         return self._plain(call.with_current_state(self._name).state)
 
     def _prepare(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Prepared:
+        """Returns the program for these arguments. It traces the function if need be, but plans nothing."""
         settings = self._settings
         if not isinstance(settings, Settings):
             settings = settings(compat.ambient_mesh() or Mesh(jax.local_devices()[:1], ("x",)))
@@ -174,23 +186,29 @@ class Parallel:
         return results.unflatten(primitive.call(program, leaves))
 
     def plan(self, *args: Any, **kwargs: Any) -> Any:
-        """What each device will hold and send. Takes `ShapeDtypeStruct`s too, and runs nothing."""
+        """Returns the `Plan` of what each device will hold and send.
+
+        It accepts `ShapeDtypeStruct`s, and runs nothing.
+        """
         return plans.plan_of(self._prepare(args, kwargs))
 
     def profile(self, *args: Any, **kwargs: Any) -> Profile:
-        """Runs the program twice: once to time it, once to count what strays past the halo. Donates nothing."""
+        """Runs the program once to count the strays and once to time it. No argument is donated."""
         program, leaves, *_ = self._prepare(args, kwargs)
         _refuse_structs(self._name, leaves)
         return profile_of(program, leaves)
 
     def eval_shape(self, *args: Any, **kwargs: Any) -> Any:
-        """As `jax.jit(fn).eval_shape`. It plans nothing."""
+        """Works like `jax.jit(fn).eval_shape`, and plans nothing."""
         program, *_, results = self._prepare(args, kwargs)
         types = program.traced.out_types
         return results.unflatten([jax.ShapeDtypeStruct(t.shape, t.dtype, weak_type=t.weak_type) for t in types])
 
     def trace(self, *args: Any, **kwargs: Any) -> Any:
-        """As `jax.jit(fn).trace`, which `jax.export` uses. What it compiles wants arguments placed as planned."""
+        """Works like `jax.jit(fn).trace`, which `jax.export` uses.
+
+        What it compiles needs its arguments sharded as in the plan.
+        """
         if plain := self._without_mesh(args, kwargs):
             return plain.trace(*args, **kwargs)
         program, _, call, _ = self._prepare(args, kwargs)
@@ -211,7 +229,7 @@ class Parallel:
         self._plain.cache_clear()
 
     def lower(self, *args: Any, **kwargs: Any) -> Any:
-        """As `jax.jit(fn).lower`. A mesh without devices lowers for CUDA."""
+        """Works like `jax.jit(fn).lower`. On a mesh without devices, it lowers for CUDA."""
         if plain := self._without_mesh(args, kwargs):
             return plain.lower(*args, **kwargs)
         prepared = self._prepare(args, kwargs)
@@ -224,7 +242,10 @@ class Parallel:
 
 
 def settings_of(fn: Any) -> Settings | None:
-    """Those of a parallel function. One without a mesh has them for any."""
+    """Returns the settings of a parallel function, or `None` for any other function.
+
+    A parallel function without a mesh of its own gives its settings for a mesh of one device.
+    """
     if not isinstance(fn, Parallel):
         return None
     return fn._settings if isinstance(fn._settings, Settings) else fn._settings(ProcessMesh((1,)))
@@ -240,7 +261,10 @@ def on_mesh(
     donate_argnames: str | Iterable[str] | None = None,
     **changes: Any,
 ) -> Parallel:
-    """`fn` for planning on another mesh. A parallel one keeps its options, and a jitted one its own."""
+    """Returns `fn` parallelized for another mesh, with `changes` made to its settings.
+
+    A parallel function keeps its options, and a jitted function keeps its static and donated arguments.
+    """
     given: Parallel = fn if isinstance(fn, Parallel) else parallelize(fn, mesh, **compat.options_of(fn))
     if mesh is None:
         return given

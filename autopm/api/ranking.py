@@ -1,4 +1,4 @@
-"""Which shape to give a mesh of so many devices."""
+"""`rank_meshes`, which compares the shapes that a mesh of a given number of devices could have."""
 
 from __future__ import annotations
 
@@ -18,7 +18,14 @@ from planner.words import in_bytes, table
 
 
 class MeshOption(NamedTuple):
-    """`cost` is the planner's, or with hardware the estimated time, as a multiple of the cheapest shape's."""
+    """One shape of mesh, and how the program would do on it.
+
+    Attributes:
+        mesh: The mesh.
+        cost: The planner's cost, or the estimated time if the hardware is known, relative to the cheapest shape.
+        fits: Whether the plan is within the memory limit.
+        plan: The plan on this mesh.
+    """
 
     mesh: ProcessMesh
     cost: float
@@ -27,7 +34,7 @@ class MeshOption(NamedTuple):
 
 
 class Ranking(tuple[MeshOption, ...]):
-    """The shapes that fit come first, each group from cheap to dear."""
+    """The options in order: those that fit come first, and within each group the cheapest comes first."""
 
     def __str__(self) -> str:
         rows = [
@@ -49,12 +56,15 @@ class Ranking(tuple[MeshOption, ...]):
 def rank_meshes(
     fn: Callable[..., Any], devices: int, /, *args: Any, memory_limit: float | str | None = None, **kwargs: Any
 ) -> Ranking:
-    """Plans `fn(*args, **kwargs)` on every mesh ("x", "y") of `devices` devices. Print the result.
+    """Plans `fn(*args, **kwargs)` on every mesh ("x", "y") of `devices` devices. Print the result for a table.
 
-    `fn` is a plain function, or a parallel one whose options are kept. `memory_limit` is for one
-    device, in bytes or as in "80GiB". What a parallel or jitted `fn` donates counts, as do the
-    keywords `donate_argnums` and `donate_argnames`. With the keyword `hardware`, unless `fn` has one of that
-    name, or with a parallel `fn` whose mesh has hardware, shapes are ranked by their estimated time.
+    `fn` is a plain function, or a parallel function whose options are kept. `memory_limit` is for one device, in
+    bytes or as a string such as "80GiB".
+
+    The arguments that a parallel or jitted `fn` donates are taken into account, and so are the keywords
+    `donate_argnums` and `donate_argnames`. Shapes are ranked by estimated time if the hardware is known. It comes
+    from the keyword `hardware`, unless `fn` has a parameter of that name, or else from the mesh of a parallel
+    `fn`.
     """
     own = settings_of(fn)
     limit = (own and own.memory_limit) if memory_limit is None else checked_bytes(memory_limit)
@@ -63,7 +73,7 @@ def rank_meshes(
     changes: dict[str, Any] = {"strict": False, "memory_limit": limit, "insists": False}
     changes |= {name: kwargs.pop(name) for name in ("donate_argnums", "donate_argnames") if name in kwargs}
     with warnings.catch_warnings():
-        warnings.simplefilter("ignore", review.PlanWarning)  # each plan has its own findings
+        warnings.simplefilter("ignore", review.PlanWarning)  # Each plan lists its own findings.
         plans = [on_mesh(fn, mesh, **changes).plan(*args, **kwargs) for mesh in shapes_for(devices, hardware)]
     costs = [plan.cost if plan.seconds is None else plan.seconds for plan in plans]
     options = (
@@ -74,7 +84,7 @@ def rank_meshes(
 
 
 def shapes_for(devices: int, hardware: Any = None) -> list[ProcessMesh]:
-    """The squarest first."""
+    """Returns every two-dimensional mesh of this many devices, the most nearly square first."""
     if isinstance(devices, bool) or not hasattr(devices, "__index__"):
         raise TypeError(f"devices is a number of devices, such as 64, not {devices!r:.80}.")
     count = operator.index(devices)

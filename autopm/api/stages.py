@@ -1,4 +1,4 @@
-"""What `lower` returns."""
+"""The object that a parallel function's `lower` returns."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from autopm.driver.cache import Prepared
 
 
 class Stage:
-    """JAX's lowered or compiled program, which takes and returns the function's own pytrees."""
+    """Wraps JAX's lowered or compiled program, so that it takes and returns the function's own pytrees."""
 
     def __init__(self, stage: Any, fn: Callable[..., Any], prepared: Prepared) -> None:
         self._stage, self._fn, self._prepared = stage, fn, prepared._replace(leaves=[])

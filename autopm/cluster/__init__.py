@@ -1,1 +1,1 @@
-"""Joins the processes of a job, and checks that they agree."""
+"""Connects the processes of a multi-process job, and checks that they run the same program."""

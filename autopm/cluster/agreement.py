@@ -1,8 +1,8 @@
-"""The processes of a job check that they are about to run the same program.
+"""Checks that the processes of a job are about to run the same program.
 
-Collectives of different programs wait for each other for ever, or mix unrelated data. So before a
-program first runs, each process leaves a digest of it with `jax.distributed`'s coordinator, and the
-mesh's first process compares them and leaves a verdict.
+The collectives of different programs would wait for each other for ever, or mix unrelated data. So before a
+program first runs, each process posts a digest of it to the key-value store of `jax.distributed`'s coordinator.
+The mesh's first process, the *leader*, compares the digests and posts a verdict.
 """
 
 from __future__ import annotations
@@ -28,24 +28,25 @@ from planner.ir.graph import Graph
 WAIT_VARIABLE = "AUTOPM_AGREE_SECONDS"
 DEFAULT_WAIT, LONGEST_WAIT = 600.0, 1e6
 GAVE_UP = "gave up"
-# How often each group of processes has met.
-_turns: defaultdict[tuple[int, ...], Iterator[int]] = defaultdict(itertools.count)
+# Counts the meetings of each group of processes, so that every meeting has keys of its own in the store.
+_meeting_numbers: defaultdict[tuple[int, ...], Iterator[int]] = defaultdict(itertools.count)
 
 
 def agree(settings: Settings, name: str, graph: Graph, constants: Sequence[Any] = ()) -> None:
-    """Raises on every process of the mesh unless all of them have this program, and come in time."""
+    """Raises on every process of the mesh, unless all of them have this program and call this in time."""
     if not isinstance(settings.devices, Mesh) or not settings.devices.is_multi_process:
         return
     compare(name, processes_of(settings.devices), lambda: fingerprint(settings, graph, constants))
 
 
 def agree_on_arguments(devices: Mesh, name: str, arguments: Iterable[tuple[int, Any]]) -> None:
-    """Raises on every process unless all of them pass the same values from their own memory.
+    """Raises on every process, unless all of them pass the same values for their process-local arguments.
 
-    This is done for each call, so the digests meet in one small collective. Only if they differ does the
-    coordinator find out where.
+    `arguments` yields the position and value of each, and is consumed only in a multi-process job. This runs on
+    every call, so the digests are compared in one small collective. The slower coordinator is used only if they
+    differ, to find out where.
     """
-    if not devices.is_multi_process or not _patience():
+    if not devices.is_multi_process or not _wait_seconds():
         return
     if not (parts := [Part(f"the value of argument leaf {i}", digest(value)) for i, value in arguments]):
         return
@@ -63,34 +64,38 @@ def processes_of(devices: Mesh) -> tuple[int, ...]:
 
 
 def compare(name: str, group: tuple[int, ...], parts: Callable[[], list[Part]]) -> None:
-    if len(group) < 2 or compat.job_store() is None or jax.process_index() not in group or not _patience():
+    """Raises on every process of `group` unless `parts()` gives the same digests on all of them."""
+    if len(group) < 2 or compat.job_store() is None or jax.process_index() not in group or not _wait_seconds():
         return
-    meeting, (leader, *others) = _Meeting(group, _patience()), group
+    meeting, (leader, *others) = _Meeting(group, _wait_seconds()), group
     problem = meeting.lead(parts(), others) if jax.process_index() == leader else meeting.attend(parts(), leader)
     if problem:
         raise RuntimeError(f"{name} cannot run: {problem}")
 
 
 def on_all(group: tuple[int, ...], action: Callable[[], object], in_turn: bool = False) -> None:
-    """Each process acts, all at once or in turn, and returns when all have. If one fails, all raise."""
+    """Runs `action` on each process, at once or one after another, and returns when all have finished.
+
+    If it fails on one process, all of them raise.
+    """
     if len(group) < 2:
         action()
         return
-    meeting, place, failure = _Meeting(group, LONGEST_WAIT), group.index(jax.process_index()), None
-    problem = meeting.after(place - 1) if in_turn else ""
+    meeting, rank, failure = _Meeting(group, LONGEST_WAIT), group.index(jax.process_index()), None
+    problem = meeting.after(rank - 1) if in_turn else ""
     if not problem:
         try:
             action()
         except Exception as error:
-            failure, problem = error, f"Process {group[place]} failed: {error}"
-    meeting.done(place, meeting.after(place - 1) or problem)
+            failure, problem = error, f"Process {group[rank]} failed: {error}"
+    meeting.done(rank, meeting.after(rank - 1) or problem)
     problem = meeting.after(len(group) - 1)
     if failure or problem:
         raise failure or OSError(problem)
 
 
 def from_leader(group: tuple[int, ...], value: str) -> str:
-    """The value that the group's first process has."""
+    """Returns the `value` of the group's first process, on every process."""
     if len(group) < 2:
         return value
     meeting = _Meeting(group, LONGEST_WAIT)
@@ -99,7 +104,8 @@ def from_leader(group: tuple[int, ...], value: str) -> str:
     return meeting.after(0)
 
 
-def _patience() -> float:
+def _wait_seconds() -> float:
+    """Returns how long to wait for the other processes. Zero switches the comparisons off."""
     given = os.environ.get(WAIT_VARIABLE) or DEFAULT_WAIT
     try:
         seconds = float(given)
@@ -111,18 +117,25 @@ def _patience() -> float:
 
 
 class _Meeting:
-    """Each side returns what is wrong, or nothing. Only a process that differs sends more than a digest."""
+    """One exchange between a group of processes, through the coordinator's key-value store.
+
+    `lead`, `attend` and `after` return a description of the problem, or "" if there is none. A process sends more
+    than one digest only if its program differs from the leader's.
+    """
 
     def __init__(self, group: tuple[int, ...], seconds: float) -> None:
-        self._store, self._prefix = compat.job_store(), f"autopm/{digest(group)}/{next(_turns[group])}"
+        self._store, self._prefix = compat.job_store(), f"autopm/{digest(group)}/{next(_meeting_numbers[group])}"
         self._me, self._seconds = jax.process_index(), seconds
 
-    def done(self, place: int, problem: str) -> None:
-        self._put(f"done/{place}", problem)
+    def done(self, rank: int, problem: str) -> None:
+        self._put(f"done/{rank}", problem)
 
-    def after(self, place: int) -> str:
-        """The first problem of the processes up to this place. JAX ends the job if one of them dies."""
-        problem = "" if place < 0 else self._get(f"done/{place}", self._seconds)
+    def after(self, rank: int) -> str:
+        """Waits for the processes up to this rank, and returns their first problem.
+
+        If one dies, JAX ends the job.
+        """
+        problem = "" if rank < 0 else self._get(f"done/{rank}", self._seconds)
         return "A process never finished." if problem is None else problem
 
     def lead(self, parts: list[Part], others: Sequence[int]) -> str:

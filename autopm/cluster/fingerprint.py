@@ -1,4 +1,7 @@
-"""Digests of a program's parts that are the same in any interpreter: no address, path or hash order counts."""
+"""Digests of the parts of a program.
+
+They do not depend on addresses, paths or hash order, so processes can compare them.
+"""
 
 from __future__ import annotations
 
@@ -24,6 +27,13 @@ from planner.ir.tensor import Tensor
 
 
 class Part(NamedTuple):
+    """One part of a program.
+
+    Attributes:
+        label: What to call it in an error message.
+        digest: A hash of its contents.
+    """
+
     label: str
     digest: str
 
@@ -33,7 +43,10 @@ def digest(value: Any) -> str:
 
 
 def fingerprint(settings: Settings, graph: Graph, constants: Sequence[Any] = ()) -> list[Part]:
-    """Causes come before their effects, so the first part that differs is the one to report."""
+    """Returns the parts of a program.
+
+    Causes come before effects, so the first part that differs is the one to report.
+    """
     target, devices = settings.target, settings.devices
     options = {
         "halo": target.halo,
@@ -55,6 +68,8 @@ def fingerprint(settings: Settings, graph: Graph, constants: Sequence[Any] = ())
 
 
 def _steps(graph: Graph, numbers: dict[Tensor, int]) -> Iterator[Part]:
+    """Yields a part for each op. Tensors are identified by `numbers`, which counts them in order of appearance."""
+
     def named(tensors: Sequence[Tensor]) -> list[Any]:
         return [(numbers.setdefault(tensor, len(numbers)), str(tensor), tensor.layout) for tensor in tensors]
 
@@ -73,7 +88,10 @@ def _label(op: Op) -> str:
 
 
 def _plain(value: Any) -> Any:
-    """Built-in values with a stable `repr`. Of an object that is not understood only the type counts."""
+    """Converts a value to built-in types with a stable `repr`.
+
+    An object of an unknown class becomes its class name.
+    """
     if value is None or isinstance(value, str | bytes | int | float | complex | enum.Enum | np.dtype):
         return repr(value)
     if isinstance(value, jax.core.Tracer) or (isinstance(value, jax.Array) and not value.is_fully_addressable):

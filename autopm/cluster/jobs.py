@@ -1,4 +1,4 @@
-"""Joins the job that Slurm, `mpirun` or the command line describes, and arranges its devices."""
+"""Joins the job that Slurm, `mpirun` or the command line describes, and arranges its devices in a mesh."""
 
 from __future__ import annotations
 
@@ -22,7 +22,10 @@ CPU_DEVICES = 4
 
 
 def join(coordinator: str | None, processes: int | None, process_id: int | None) -> None:
-    """Joins the job that these describe, with what is missing taken from the launcher."""
+    """Joins the job that the command-line options describe.
+
+    Options that are `None` are taken from the launcher.
+    """
     given = [value is not None for value in (coordinator, processes, process_id)]
     task = None if all(given) else current_task()
     if any(given) and not all(given) and not task:
@@ -36,14 +39,17 @@ def join(coordinator: str | None, processes: int | None, process_id: int | None)
         )
     several = bool(task) or any(given)
     if jax.config.jax_num_cpu_devices < 0 and "device_count" not in os.environ.get("XLA_FLAGS", ""):
-        with contextlib.suppress(RuntimeError):  # a caller that has used JAX already keeps its devices
+        with contextlib.suppress(RuntimeError):  # If JAX has started already, its devices stay.
             jax.config.update("jax_num_cpu_devices", 1 if several else CPU_DEVICES)
     if several:
         _initialize(coordinator, processes, process_id, task)
 
 
 def _initialize(coordinator: str | None, processes: int | None, process_id: int | None, task: Task | None) -> None:
-    """JAX is told where to look for what is missing, since left to guess it also asks clouds' metadata servers."""
+    """Calls `jax.distributed.initialize` with an explicit detection method.
+
+    Left to detect the cluster by itself, JAX would also query the metadata servers of cloud providers.
+    """
     method, coordinator = "deactivate", coordinator or os.environ.get("JAX_COORDINATOR_ADDRESS")
     if task:
         if task.launcher == SLURM:
@@ -51,7 +57,7 @@ def _initialize(coordinator: str | None, processes: int | None, process_id: int 
         elif "OMPI_MCA_orte_hnp_uri" in os.environ:  # Open MPI 4 and earlier
             method = "ompi"
         elif not coordinator or (processes or task.size) is None or task.rank is None:
-            method, task = "mpi4py", _asked_of_mpi(task)
+            method, task = "mpi4py", _task_from_mpi4py(task)
         processes, process_id = processes or task.size, task.rank if process_id is None else process_id
     is_local = (coordinator or "").rpartition(":")[0] in ("localhost", "127.0.0.1", "[::1]")
     jax.distributed.initialize(
@@ -64,8 +70,8 @@ def _initialize(coordinator: str | None, processes: int | None, process_id: int 
     )
 
 
-def _asked_of_mpi(task: Task) -> Task:
-    """These launchers do not say where rank 0 runs, so the processes find each other through MPI itself."""
+def _task_from_mpi4py(task: Task) -> Task:
+    """Asks MPI itself for this process's rank, for launchers that do not say where rank 0 runs."""
     problem = f"{caller()}: {task.launcher} started this process as one of {task.size or 'several'}"
     otherwise = "or set JAX_COORDINATOR_ADDRESS to rank 0's host and a free port, as in node1:7000"
     if task.size is None or task.rank is None:
@@ -87,10 +93,14 @@ def _asked_of_mpi(task: Task) -> Task:
 
 
 def cluster_mesh(shape: Sequence[int] | None = None, *, devices: Sequence[Any] | None = None) -> Mesh:
-    """A mesh ("x", "y") of all the job's devices, in which "y" stays inside a host.
+    """Returns a mesh ("x", "y") of all the job's devices, in which the axis "y" stays inside a host.
 
-    Under Slurm or a launcher of MPI it joins the job, unless the process has already: call it before anything
-    else in JAX. `shape` sets the two lengths, and `devices` takes the place of `jax.devices()`.
+    Under Slurm or an MPI launcher it first joins the job, unless the process has joined already. So call it before
+    anything else uses JAX.
+
+    Args:
+        shape: The lengths of the two axes.
+        devices: The devices to use instead of `jax.devices()`.
     """
     if devices is None and (task := current_task()) and not jax.distributed.is_initialized():
         if compat.has_started():
@@ -100,7 +110,8 @@ def cluster_mesh(shape: Sequence[int] | None = None, *, devices: Sequence[Any] |
             )
         _initialize(None, None, None, task)
     devices = list(jax.devices() if devices is None else devices)
-    # JAX gives each host of GPUs a slice. Where it tells of one only, a process with several devices is a host.
+    # JAX gives each GPU host its own `slice_index`. If there is only one slice, each process that has several
+    # devices is treated as a host.
     hosts = Counter(getattr(each, "slice_index", 0) for each in devices)
     processes = Counter(each.process_index for each in devices)
     by_process = len(hosts) == 1 and len(processes) < len(devices) and devices[0].platform != "tpu"

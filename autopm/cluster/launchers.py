@@ -1,4 +1,4 @@
-"""What Slurm and the launchers of MPI tell a process of its job, by environment variables."""
+"""Reads the environment variables in which Slurm and MPI launchers describe a job to each of its processes."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ import re
 from typing import NamedTuple
 
 SLURM, CRAY = "Slurm", "Cray PALS"
-# For each launcher of MPI: the variables with the rank, the number of ranks, and the same two on this host.
+# For each MPI launcher, the variables that hold the rank, the number of ranks, and the same two within this host.
 MPI_LAUNCHERS = {
     "Open MPI": tuple(f"OMPI_COMM_WORLD_{name}" for name in ("RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE")),
     CRAY: ("PALS_RANKID", "PMI_SIZE", "PALS_LOCAL_RANKID", "PALS_LOCAL_SIZE"),
@@ -17,12 +17,20 @@ MPI_LAUNCHERS = {
     "MPICH or Intel MPI": ("PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS"),
     "PMIx": ("PMIX_RANK", "PMIX_SIZE", "PMIX_LOCAL_RANK", "PMIX_LOCAL_SIZE"),
 }
-# The step ids from here on are Slurm's own: the batch script, and the shell of `salloc`.
+# Step ids from this one up are reserved by Slurm, for the batch script and the shell of `salloc`.
 SPECIAL_STEPS = 0xFFFFFFF0
 
 
 class Task(NamedTuple):
-    """This process among those of its `launcher`. What the launcher does not say is `None`."""
+    """This process's place in the job. Anything that the launcher does not say is `None`.
+
+    Attributes:
+        launcher: The name of the launcher that started it.
+        rank: Its number in the job.
+        size: The number of processes in the job.
+        local_rank: Its number on this host.
+        local_size: The number of processes on this host.
+    """
 
     launcher: str
     rank: int | None
@@ -32,24 +40,28 @@ class Task(NamedTuple):
 
 
 def _number(*names: str) -> int | None:
-    """The value of the first of these variables that is a number."""
+    """Returns the value of the first of these environment variables that holds a number."""
     return next((int(text) for name in names if (text := os.environ.get(name, "")).isdecimal()), None)
 
 
 def current_task() -> Task | None:
-    """`None` unless a launcher has started this process among others."""
+    """Returns this process's task, or `None` unless a launcher has started it as one of several."""
     tasks = (Task(name, *map(_number, variables)) for name, variables in MPI_LAUNCHERS.items())
-    # PMI_SIZE alone does not mark Cray's launcher, which shares it with others.
+    # PMI_SIZE alone does not identify Cray's launcher, because other launchers set it too.
     marked = (x for x in tasks if x.rank is not None or x.local_size or (x.size and x.launcher != CRAY))
     mpi, slurm = next(marked, None), _slurm_task()
-    # `srun` sets some of MPI's variables too. And `mpirun` may use `srun` to start a helper on each host.
+    # Both may be present: `srun` sets some of MPI's variables, and `mpirun` may use `srun` to start a daemon on
+    # each host.
     is_alike = mpi and slurm and mpi.rank == slurm.rank and mpi.size in (None, slurm.size)
     task = slurm if not mpi or (is_alike and (mpi.local_rank is None or mpi.launcher == CRAY)) else mpi
     return task if task and task.size != 1 else None
 
 
 def _slurm_task() -> Task | None:
-    """A shell or a batch script sees the counts of its whole allocation, but is a step of one task."""
+    """Returns the task that `srun` started, if any.
+
+    An interactive shell or a batch script sees the counts of its whole allocation, although it is a single task.
+    """
     if "SLURM_STEP_NODELIST" not in os.environ or (_number("SLURM_STEP_ID", "SLURM_STEPID") or 0) >= SPECIAL_STEPS:
         return None
     count = _number("SLURM_STEP_NUM_TASKS", "SLURM_NTASKS") or 1
@@ -64,7 +76,10 @@ def _slurm_task() -> Task | None:
 
 
 def own_gpus(task: Task) -> list[int] | None:
-    """This task's even share of the GPUs that it sees. No numbers mean all, and `None` leaves it to JAX."""
+    """Returns this task's equal share of the visible GPUs.
+
+    An empty list means all of them, and `None` lets JAX choose.
+    """
     visible = _visible_gpus()
     if os.environ.get("JAX_LOCAL_DEVICE_IDS"):
         return None
@@ -91,7 +106,10 @@ def _visible_gpus() -> int:
 
 
 def _is_bound(task: Task, visible: int) -> bool:
-    """Whether Slurm shows each task only its own GPUs, as `--gpus-per-task` does unless `--gpu-bind=none`."""
+    """Returns whether Slurm shows each task only its own GPUs.
+
+    `--gpus-per-task` does that, unless `--gpu-bind=none` is given.
+    """
     requests = f"gpu:{os.environ.get('SLURM_GPUS_PER_TASK', '')},{os.environ.get('SLURM_TRES_PER_TASK', '')}"
     per_task = re.search(r"gpu(?::[^:=,]+)?[:=](\d+)(?:,|$)", requests)
     if task.launcher == SLURM and per_task:

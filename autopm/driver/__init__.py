@@ -1,1 +1,1 @@
-"""Traces, plans, checks, compiles and caches a function."""
+"""Traces, plans, checks, compiles and caches a function. Start reading at `program.py`."""

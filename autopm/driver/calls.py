@@ -1,4 +1,4 @@
-"""From a call with pytrees and static arguments to a jaxpr of flat ones."""
+"""Flattens a call with pytrees and static arguments, and traces the function for the flat arguments."""
 
 from __future__ import annotations
 
@@ -19,7 +19,12 @@ from autopm.pytrees import trees
 
 @dataclass(frozen=True)
 class Selection:
-    """Arguments named by position or by keyword; as with `jit`, either implies the other."""
+    """A set of arguments, such as the static ones. As with `jit`, a position implies its name, and vice versa.
+
+    Attributes:
+        numbers: Their positions. Negative ones count from the end.
+        names: Their keywords.
+    """
 
     numbers: frozenset[int]
     names: frozenset[str]
@@ -32,7 +37,9 @@ class Selection:
         numbers: int | Iterable[int] | None,
         names: str | Iterable[str] | None,
     ) -> Selection:
-        jax.jit(fn, **{f"{option}_argnums": numbers, f"{option}_argnames": names})  # type: ignore[call-overload]  # raises if they are bad
+        """Builds the selection from the options `{option}_argnums` and `{option}_argnames`."""
+        # `jit` raises the usual errors if the options do not fit the function.
+        jax.jit(fn, **{f"{option}_argnums": numbers, f"{option}_argnames": names})  # type: ignore[call-overload]
         at = {numbers} if isinstance(numbers, int) else set(numbers or ())
         called = {names} if isinstance(names, str) else set(names or ())
         either = {i: each.name for i, each in enumerate(parameters(fn)) if each.kind is each.POSITIONAL_OR_KEYWORD}
@@ -40,6 +47,7 @@ class Selection:
         return cls(frozenset({*at, *both}), frozenset({*called, *both.values()}))
 
     def has(self, key: int | str, count: int) -> bool:
+        """Returns whether a position or keyword is selected, in a call with `count` positional arguments."""
         return key in self.names if isinstance(key, str) else key in self.numbers or key - count in self.numbers
 
 
@@ -55,9 +63,15 @@ def positional_names(fn: Callable[..., Any]) -> list[str]:
 
 
 class Call(NamedTuple):
-    """`static` and the pytree of the other arguments are keyed by position or keyword.
+    """The signature of a call: everything that its trace depends on. Arguments are keyed by position or keyword.
 
-    `state` has a snapshot of each of its `static_values`.
+    Attributes:
+        static: The key, type and value of each static argument.
+        keys: The keys of the other arguments.
+        tree: The pytree structure of a list of those arguments.
+        types: The shape, dtype and weak type of each of their arrays.
+        context: JAX's settings that affect tracing, such as x64.
+        state: A snapshot of each entry of `static_values`.
     """
 
     static: tuple[tuple[int | str, type, Any], ...]
@@ -69,7 +83,7 @@ class Call(NamedTuple):
 
     @property
     def static_values(self) -> dict[int | str, tuple[Any, ...]]:
-        """By argument: the static ones, then what is static inside the others."""
+        """The static values of each argument: first the static arguments, then the static parts of the others."""
         inside = {key: trees.static_values(tree) for key, tree in zip(self.keys, self.tree.children())}
         return {key: (value,) for key, _, value in self.static} | inside
 
@@ -78,17 +92,20 @@ class Call(NamedTuple):
         return self._replace(state=snapshots.of_arguments(self.static_values, function))
 
     def arguments(self, leaves: Sequence[Any]) -> tuple[list[Any], dict[str, Any]]:
+        """Rebuilds the positional and keyword arguments from flat arrays."""
         given = dict(zip(self.keys, self.tree.unflatten(leaves))) | {key: value for key, _, value in self.static}
         positions = sorted(key for key in given if isinstance(key, int))
         return [given[key] for key in positions], {key: given[key] for key in given if isinstance(key, str)}
 
     def leaves_of(self, selection: Selection) -> list[int]:
+        """Returns the positions of the flat arrays that belong to the selected arguments."""
         count = sum(isinstance(key, int) for key in (*self.keys, *(key for key, *_ in self.static)))
         owners = (key for key, child in zip(self.keys, self.tree.children()) for _ in range(child.num_leaves))
         return [i for i, key in enumerate(owners) if selection.has(key, count)]
 
 
 def flatten(name: str, static: Selection, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Call, list[Any]]:
+    """Returns the signature of a call of the function `name`, and its flat arrays."""
     given: dict[int | str, Any] = {**dict(enumerate(args)), **dict(sorted(kwargs.items()))}  # type: ignore[dict-item]
     fixed = tuple((key, type(value), value) for key, value in given.items() if static.has(key, len(args)))
     for key, _, value in fixed:
@@ -116,7 +133,7 @@ def flatten(name: str, static: Selection, args: Sequence[Any], kwargs: dict[str,
 
 
 def flatten_like(call: Call, fn: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
-    """The arrays of a call to what was compiled for `call`. As in JAX, static arguments are left out of it."""
+    """Flattens a call of a program that was compiled for `call`. As in JAX, such a call omits static arguments."""
     names = positional_names(fn)
     places = {key: names.index(key) if key in names else key for key in call.keys}
     in_order = sorted((key for key in call.keys if isinstance(places[key], int)), key=places.__getitem__)
@@ -144,6 +161,7 @@ def _type(leaf: Any) -> tuple[tuple[int, ...], Any, bool]:
 
 
 def _not_an_array(name: str, given: dict[int | str, Any]) -> str:
+    """Returns the error message for the first leaf that can be neither an array nor static."""
     for key, value in given.items():
         for path, leaf in jax.tree.leaves_with_path(value):
             try:
@@ -157,7 +175,7 @@ def _not_an_array(name: str, given: dict[int | str, Any]) -> str:
 
 
 def trace(fn: Callable[..., Any], call: Call, mesh: AbstractMesh) -> tuple[compat.Trace, Any]:
-    """The one-device trace, and the results' pytree."""
+    """Traces `fn` for a single device. Returns the trace and the pytree structure of the results."""
     structures = []
 
     def flat(*leaves: Any) -> list[Any]:
@@ -180,6 +198,7 @@ def trace(fn: Callable[..., Any], call: Call, mesh: AbstractMesh) -> tuple[compa
     except RuntimeError as error:
         if "PartitionSpec" not in str(error):
             raise
-    # Only a sharding constraint with a bare PartitionSpec needs the mesh, which otherwise leaks into types.
+    # A sharding constraint with a bare PartitionSpec needs an ambient mesh. No other trace is given one, because
+    # the mesh would become part of the traced types.
     with compat.mesh_context(mesh):
         return compat.full_trace(flat, *types), structures[-1]

@@ -1,4 +1,4 @@
-"""Pauses Python's collector of cycles, which would take a sixth of the time to plan and emit a program."""
+"""Pauses Python's cyclic garbage collector, which would take a sixth of the time to plan and emit a program."""
 
 import contextlib
 import gc
@@ -7,7 +7,10 @@ from collections.abc import Iterator
 
 @contextlib.contextmanager
 def paused() -> Iterator[None]:
-    """Graphs are many small objects without cycles, which it would search again and again."""
+    """Disables the collector in a block.
+
+    Graphs are many small objects without cycles, which it would scan repeatedly.
+    """
     was_enabled = gc.isenabled()
     gc.disable()
     try:

@@ -1,4 +1,4 @@
-"""Reductions whose result depends on how often XLA uses their initial value, which it leaves open."""
+"""Finds reductions whose result depends on how many times XLA uses the initial value, which is unspecified."""
 
 from __future__ import annotations
 
@@ -15,6 +15,7 @@ from planner.ir.graph import Graph
 
 
 def initial_values(traced: Graph) -> Iterator[Finding]:
+    """Yields an error for each long `lax.reduce` whose constant initial value is not safe to use twice."""
     every = [op for op, _ in traced.walk()]
     values = {op.output: op.value for op in every if isinstance(op, ops.Constant)}
     for op in (op for op in every if isinstance(op, ops.CustomReduce)):

@@ -1,4 +1,4 @@
-"""What to do when the user's own trace outgrows 32-bit integers."""
+"""Handles numbers that overflow 32-bit integers while the user's function is being traced."""
 
 import contextlib
 import math
@@ -23,7 +23,7 @@ ADVICE = (
 
 @contextlib.contextmanager
 def tracing_at_full_size() -> Iterator[None]:
-    """Lets JAX differentiate very large real FFTs, and adds advice to an `OverflowError` that it raises."""
+    """Lets JAX differentiate very large real FFTs, and adds advice to errors about integer overflow."""
     try:
         with compat.wrapped_transpose(lax.fft_p, _transposed_fft):
             yield
@@ -36,11 +36,14 @@ def tracing_at_full_size() -> Iterator[None]:
 
 
 def _transposed_fft(original: Callable[..., Any], cotangent: Any, *operands: Any, **params: Any) -> Any:
-    """JAX multiplies by the number of points as an integer, and so fails from 2³¹ on. Only then is this used."""
+    """Transposes a real FFT of 2³¹ points or more, and leaves smaller ones to the `original` rule.
+
+    JAX's rule multiplies by the number of points as a 32-bit integer, which overflows.
+    """
     lengths = params["fft_lengths"]
     if params["fft_type"] != lax.FftType.RFFT or math.prod(lengths) < TOO_MANY or isinstance(cotangent, ad.Zero):
         return original(cotangent, *operands, **params)
-    # A mode with no mirror image among the others stands for itself alone; each other one stands for two.
-    shares = np.where(2 * np.arange(cotangent.shape[-1]) % lengths[-1], 0.5, 1).astype(cotangent.dtype)
-    modes = cotangent.conj() * lax.expand_dims(shares, range(cotangent.ndim - 1))
+    # The zero and Nyquist modes appear once in the full spectrum. The inverse FFT counts every other mode twice.
+    weights = np.where(2 * np.arange(cotangent.shape[-1]) % lengths[-1], 0.5, 1).astype(cotangent.dtype)
+    modes = cotangent.conj() * lax.expand_dims(weights, range(cotangent.ndim - 1))
     return [lax.fft(modes, lax.FftType.IRFFT, lengths) * float(math.prod(lengths))]

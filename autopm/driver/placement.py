@@ -1,4 +1,4 @@
-"""Arguments and constants reach their shardings without any device, or any other process, holding them whole."""
+"""Shards arguments and constants for the executable, without any device or other process holding them whole."""
 
 from __future__ import annotations
 
@@ -62,6 +62,8 @@ def process_local_values(arguments: Sequence[Any]) -> Iterator[tuple[int, Any]]:
 
 
 def padded(array: Array, shape: Shape) -> Array:
+    """Pads an array with zeros at the end of each dimension, up to `shape`."""
+
     def pad(data: Array) -> Array:
         widths = [(0, new - old) for old, new in zip(array.shape, shape)]
         return jnp.pad(data, [*widths, *[(0, 0)] * (data.ndim - len(shape))])
@@ -75,13 +77,13 @@ def _padder(shape: Shape, sharding: NamedSharding) -> Callable[[Array], Array]:
 
 
 def placed(value: Any, sharding: NamedSharding, shape: Shape) -> Array:
-    """A catalogue that the mesh does not divide is filled up to `shape`."""
-    is_short = np.shape(value) != shape
-    if reading.is_stored(value) or (is_short and not isinstance(value, Array)):
+    """Returns `value` with this sharding. An array that the mesh does not divide is first padded to `shape`."""
+    needs_padding = np.shape(value) != shape
+    if reading.is_stored(value) or (needs_padding and not isinstance(value, Array)):
         return reading.in_blocks(value, sharding, shape)
-    if is_short and value.sharding.device_set == sharding.device_set:
+    if needs_padding and value.sharding.device_set == sharding.device_set:
         return _padder(shape, sharding)(_on_mesh_of(value, sharding))
-    value = padded(value, shape) if is_short else value
+    value = padded(value, shape) if needs_padding else value
     if isinstance(value, Array) and value.sharding == sharding:
         return value
     if sharding.is_fully_addressable:
@@ -90,7 +92,8 @@ def placed(value: Any, sharding: NamedSharding, shape: Shape) -> Array:
         return _moved(value, sharding)
 
     def by_blocks(data: Any) -> Array:
-        host = np.asarray(data)  # a memory map stays one, so only this process's blocks are read
+        # This does not copy a memory map, so only this process's blocks are read.
+        host = np.asarray(data)
         dtype = jax.dtypes.canonicalize_dtype(host.dtype)
         return jax.make_array_from_callback(host.shape, sharding, lambda block: np.asarray(host[block], dtype))
 
@@ -99,7 +102,10 @@ def placed(value: Any, sharding: NamedSharding, shape: Shape) -> Array:
 
 
 def _on_mesh_of(array: Array, target: NamedSharding) -> Array:
-    """A jitted function wants its argument on its own devices, in their order. It stays split if it can."""
+    """Moves an array to the target's mesh, keeping it sharded where possible.
+
+    A jitted function needs its argument on its own devices, in the same order.
+    """
     given = array.sharding
     if isinstance(given, NamedSharding) and given.mesh == target.mesh:
         return array
@@ -109,7 +115,10 @@ def _on_mesh_of(array: Array, target: NamedSharding) -> Array:
 
 
 def _moved(array: Array, target: NamedSharding) -> Array:
-    """Between processes `device_put` leaves the move to XLA, which may gather the whole array on each device."""
+    """Reshards an array that spans processes with autopm's own collectives.
+
+    `device_put` would leave that to XLA, which may gather the whole array on each device.
+    """
     given = array.sharding
     if isinstance(given, NamedSharding) and not given.is_equivalent_to(target, array.ndim):
         source = NamedSharding(target.mesh, given.spec) if given.mesh.shape == target.mesh.shape else None

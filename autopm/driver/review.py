@@ -1,4 +1,4 @@
-"""What a program's findings lead to: an error, a warning, or nothing."""
+"""Collects the findings about a plan, and turns them into errors and warnings."""
 
 from __future__ import annotations
 
@@ -27,8 +27,8 @@ from planner.sharding.scale import Scale
 from planner.words import in_bytes
 
 MEMORY_LIMIT = "memory-limit"
-# So many of the lines that hold the memory are named.
-LINES = 4
+# How many source lines a memory-limit error names.
+LINES_NAMED = 4
 
 
 class PlanWarning(UserWarning):
@@ -36,10 +36,10 @@ class PlanWarning(UserWarning):
 
 
 class ReplicationWarning(PlanWarning):
-    """An op runs whole on every device, on gathered operands."""
+    """An op runs unsharded on every device, on gathered operands."""
 
 
-class _Refusal(ValueError):
+class _FindingsError(ValueError):
     def __init__(self, findings: Sequence[Finding]) -> None:
         super().__init__(findings)
         self.findings = list(findings)
@@ -48,24 +48,24 @@ class _Refusal(ValueError):
         return "\n".join(map(str, self.findings))
 
 
-class AnnotationError(_Refusal):
-    """The program or its annotations are at fault. `findings` has every error."""
+class AnnotationError(_FindingsError):
+    """The program or its annotations contain a mistake. `findings` lists every error."""
 
 
 class IntegerOverflowError(AnnotationError, OverflowError):
-    """A 32-bit index or count outgrows its type. `findings` has the lines."""
+    """A 32-bit index or count overflows. `findings` lists the source lines."""
 
 
-class ReplicationError(_Refusal):
-    """Under `strict=True`, an op would run on gathered operands. `findings` has every such op."""
+class ReplicationError(_FindingsError):
+    """Under `strict=True`, an op would run on gathered operands. `findings` lists every such op."""
 
 
-class MemoryLimitError(_Refusal):
-    """No plan fits the `memory_limit`. Its one finding says what would."""
+class MemoryLimitError(_FindingsError):
+    """No plan fits in the `memory_limit`. Its single finding says what would fit."""
 
 
 def check_memory_limit(limit: float | None, devices: Mesh | AbstractMesh) -> None:
-    """A plan can use only what JAX has taken of each device. CPUs report no such figure."""
+    """Raises if the limit is more than JAX has reserved on each device. CPUs report no such figure."""
     if limit is None or not isinstance(devices, Mesh):
         return
     stats = (device.memory_stats() or {} for device in devices.devices.flat if compat.is_local(device))
@@ -79,16 +79,19 @@ def check_memory_limit(limit: float | None, devices: Mesh | AbstractMesh) -> Non
         raise MemoryLimitError([Finding("error", MEMORY_LIMIT, caller(), message, remedy)])
 
 
-def over_memory_limit(peak: Peak, settings: Settings, least_on: Callable[[ProcessMesh], int]) -> list[Finding]:
-    """The finding of a plan that is past the limit, if it is."""
+def over_memory_limit(peak: Peak, settings: Settings, peak_on: Callable[[ProcessMesh], int]) -> list[Finding]:
+    """Returns a finding if the peak exceeds the memory limit.
+
+    `peak_on` plans for another mesh, to advise on one.
+    """
     limit, mesh = settings.memory_limit, settings.mesh
     if limit is None or peak.bytes <= limit:
         return []
     message = (
         f"On the mesh {mesh} the least that a device needs is {in_bytes(peak.bytes)}, past the limit of "
-        f"{in_bytes(limit)}: {', '.join(map(str, peak.alive[:LINES]))}."
+        f"{in_bytes(limit)}: {', '.join(map(str, peak.alive[:LINES_NAMED]))}."
     )
-    larger = _enough(mesh, peak.bytes, limit, least_on)
+    larger = _mesh_that_fits(mesh, peak.bytes, limit, peak_on)
     remedy = (
         f"The smallest mesh that would do, by doubling, is {larger}." if larger else "More devices would not do."
     )
@@ -97,30 +100,34 @@ def over_memory_limit(peak: Peak, settings: Settings, least_on: Callable[[Proces
     return [Finding(severity, MEMORY_LIMIT, source, message, f"{remedy} Or raise the limit, or donate arguments.")]
 
 
-def _enough(
-    mesh: ProcessMesh, least: float, limit: float, least_on: Callable[[ProcessMesh], int]
+def _mesh_that_fits(
+    mesh: ProcessMesh, peak: float, limit: float, peak_on: Callable[[ProcessMesh], int]
 ) -> ProcessMesh | None:
-    """Twice the devices need at least half as much. It gives up when they save next to nothing."""
-    before = least
+    """Doubles the mesh's shortest axis until the plan fits, or returns `None` once doubling saves almost nothing.
+
+    Twice the devices need at least half the memory each, so meshes that cannot fit by that bound are not planned.
+    """
+    before = peak
     while 2 * mesh.size <= MAX_DEVICES:
         shortest = mesh.shape.index(min(mesh.shape))
         shape = [size * (1 + (axis == shortest)) for axis, size in enumerate(mesh.shape)]
-        mesh, least = ProcessMesh(shape, mesh.axis_names, hardware=mesh.hardware), least / 2
-        if least <= limit:
-            if (least := least_on(mesh)) <= limit:
+        mesh, peak = ProcessMesh(shape, mesh.axis_names, hardware=mesh.hardware), peak / 2
+        if peak <= limit:
+            if (peak := peak_on(mesh)) <= limit:
                 return mesh
-            if least > 0.9 * before:
+            if peak > 0.9 * before:
                 break
-            before = least
+            before = peak
     return None
 
 
 def checks(graph: Graph) -> list[ops.Check]:
+    """Returns the ops that check a condition while the program runs."""
     return [op for op, _ in graph.walk() if isinstance(op, ops.Check)]
 
 
 def enforce_checks(status: Array, graph: Graph, settings: Settings) -> None:
-    """Waits for the status of a run, and raises the finding of the check that failed in it, if one did."""
+    """Waits for the status of a run, and raises the finding of the check that failed, if any did."""
     if text := host.text_of(np.asarray(status)):
         enforce([next(each.finding for each in checks(graph) if str(each.finding).startswith(text))], settings)
 
@@ -128,6 +135,10 @@ def enforce_checks(status: Array, graph: Graph, settings: Settings) -> None:
 def review(
     traced: Graph, planned: Graph, scale: Scale, settings: Settings, replan: Callable[[Graph], Graph]
 ) -> list[Finding]:
+    """Returns the findings about a graph before (`traced`) and after (`planned`) its layouts were chosen.
+
+    `replan` plans a changed graph, to find out what an annotation costs.
+    """
     found = [
         *(check.finding for check in checks(traced) if check.is_certain),
         *initial_values(traced),
@@ -146,9 +157,10 @@ def review(
 
 
 def enforce(findings: Sequence[Finding], settings: Settings) -> None:
+    """Raises the most serious kind of error among the findings. If there is none, issues the warnings."""
     errors = [finding for finding in findings if finding.severity == "error"]
-    if faulty := [error for error in errors if error.code not in (REPLICATED_OP, MEMORY_LIMIT)]:
-        raise (IntegerOverflowError if faulty[0].code == INTEGER_OVERFLOW else AnnotationError)(faulty)
+    if mistakes := [error for error in errors if error.code not in (REPLICATED_OP, MEMORY_LIMIT)]:
+        raise (IntegerOverflowError if mistakes[0].code == INTEGER_OVERFLOW else AnnotationError)(mistakes)
     if gathers := [error for error in errors if error.code == REPLICATED_OP]:
         raise ReplicationError(gathers)
     if errors:

@@ -1,7 +1,7 @@
-"""The state of a static value, so that a call sees when it has changed since it was traced.
+"""Records the state of static values, so that a call can tell whether they have been mutated since the trace.
 
-`jit` compares static arguments by `==`, for which most objects equal themselves whatever was done to them. A
-snapshot holds what is inside: attributes, elements and the contents of arrays, all the way down.
+`jit` compares static arguments with `==`, under which most objects equal themselves however they were changed. A
+snapshot instead holds an object's contents, recursively: its attributes, its elements and the data of its arrays.
 """
 
 from __future__ import annotations
@@ -19,11 +19,11 @@ from typing import Any
 
 import numpy as np
 
-from autopm.frontend.sources import USER, standing
+from autopm.frontend.sources import USER, owner_of
 from autopm.frontend.specs import caller
 
 _VALUES = (types.NoneType, bool, int, str, bytes, range, enum.Enum, np.dtype)
-# These have no state that a trace could depend on, or none that a program changes.
+# These types have no state that a trace could depend on, or none that a program would change.
 _STATELESS = (
     *(io.IOBase, threading.Thread, threading.local, type(threading.Lock()), type(threading.RLock())),
     *(np.ufunc, property, weakref.ref, types.CodeType, types.GetSetDescriptorType, types.MemberDescriptorType),
@@ -32,11 +32,11 @@ _IMMUTABLE_PACKAGES = ("jax", "jaxlib", "autopm", "planner", "logging")
 
 
 class OpaqueError(Exception):
-    """Its argument is an object whose state cannot be seen."""
+    """The state of an object cannot be inspected. The exception's argument is that object."""
 
 
 class _Identity:
-    """Equal only for the same object, which it keeps alive so that no other gets its address."""
+    """Compares an object by identity. It keeps the object alive, so that no other object can get its address."""
 
     def __init__(self, value: Any) -> None:
         self.value = value
@@ -49,7 +49,10 @@ class _Identity:
 
 
 def is_plain_value(value: Any) -> bool:
-    """Whether `==` alone tells all that there is to know. A list counts, since a dict's keys come as one."""
+    """Returns whether `==` is enough to compare the value.
+
+    Lists count, because JAX holds a dict's keys in a list.
+    """
     return (
         all(map(is_plain_value, value))
         if type(value) in (tuple, list)
@@ -58,7 +61,10 @@ def is_plain_value(value: Any) -> bool:
 
 
 def of_arguments(values: Mapping[int | str, Any], function: str) -> tuple[Hashable, ...]:
-    """A snapshot of each argument's static values. Two are equal only if the values are in the same state."""
+    """Returns a snapshot of each argument's static values.
+
+    Snapshots are equal only for values in the same state.
+    """
     state = []
     for key, value in values.items():
         try:
@@ -74,16 +80,23 @@ def of_arguments(values: Mapping[int | str, Any], function: str) -> tuple[Hashab
 
 
 class _Snapshots:
+    """Takes the snapshot of one argument. It numbers the objects that it has seen, so that cycles end."""
+
     def __init__(self) -> None:
         self._seen: dict[_Identity, int] = {}
 
     def of(self, value: Any, in_code: bool) -> Any:
-        """What is opaque counts by its identity if it is `in_code`: part of a closure, a class or a module."""
+        """Returns a hashable snapshot of `value`.
+
+        An object that cannot be inspected is an error, unless it is `in_code`: part of a closure, a class or a
+        module. There it is compared by identity.
+        """
         kind = type(value)
         if isinstance(value, _VALUES):
             return kind, value
         if kind in (float, complex):
-            return repr(value)  # 0.0 equals -0.0, and NaN does not equal itself
+            # As numbers, 0.0 would equal -0.0, and NaN would not equal itself.
+            return repr(value)
         if kind in (tuple, frozenset):
             return kind, kind(self.of(each, in_code) for each in value)
         if (key := _Identity(value)) in self._seen:
@@ -108,7 +121,7 @@ def _by_value_if_possible(value: Any) -> Hashable:
 
 
 def _contents(value: Any) -> Any:
-    """Built-in containers of all that an object holds."""
+    """Returns everything that an object holds, in built-in containers."""
     own = object.__getstate__(value) if _is_users(type(value)) else None
     if isinstance(value, np.ndarray | np.generic) and not isinstance(value, np.ma.MaskedArray):
         data = np.ascontiguousarray(value).reshape(-1)
@@ -121,7 +134,7 @@ def _contents(value: Any) -> Any:
     if isinstance(value, list | tuple | set):
         return (frozenset if isinstance(value, set) else tuple)(value), own
     try:
-        reduced = value.__reduce_ex__(4)  # what pickle would save
+        reduced = value.__reduce_ex__(4)  # This is what pickle would save.
     except Exception:
         if own is None:
             raise OpaqueError(value) from None
@@ -132,9 +145,12 @@ def _contents(value: Any) -> Any:
 
 
 def _variables_of_code(code: type | types.ModuleType | types.FunctionType) -> tuple[Any, ...]:
-    """What the user's own function closes over, or the variables of their class or module; none of a library."""
+    """Returns the defaults and closure of a function, or the variables of a class or module.
+
+    Only the user's own code is inspected. A library's code is assumed not to change.
+    """
     if isinstance(code, types.FunctionType):
-        if standing(code.__code__.co_filename) != USER:
+        if owner_of(code.__code__.co_filename) != USER:
             return ()
         return code.__defaults__, code.__kwdefaults__, vars(code), *map(_cell_value, code.__closure__ or ())
     owners = filter(_is_users, code.__mro__ if isinstance(code, type) else [code])
@@ -151,8 +167,9 @@ def _cell_value(cell: types.CellType) -> Any:
 
 
 def _is_users(owner: type | types.ModuleType) -> bool:
+    """Returns whether a class or module belongs to the user's own code."""
     module = owner if isinstance(owner, types.ModuleType) else sys.modules.get(owner.__module__)
     if (file := getattr(module, "__file__", None)) is not None:
-        return standing(file) == USER
-    # A notebook has no file, and nor has what is built into Python.
+        return owner_of(file) == USER
+    # Neither a notebook nor a built-in module has a file, but only the built-in module has a spec.
     return getattr(module, "__spec__", None) is None

@@ -1,1 +1,1 @@
-"""From a jaxpr to a graph. It only translates; `planner.passes` optimises."""
+"""Translates a jaxpr into the planner's graph. It does not optimise, which is the job of `planner.passes`."""

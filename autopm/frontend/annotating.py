@@ -1,4 +1,4 @@
-"""The primitive that carries an annotation through a trace: an identity, under every transformation."""
+"""The primitive that carries an annotation through a trace. It is an identity under every transformation."""
 
 from __future__ import annotations
 
@@ -17,7 +17,16 @@ from planner.ir.tensor import Source
 
 @dataclass(frozen=True, eq=False)
 class Request:
-    """What the user wrote, unchecked. `name` is the annotation's, and `label` says which tensor it is for."""
+    """An annotation as the user wrote it. It is not checked until the mesh is known.
+
+    Attributes:
+        name: The function or option that made it, such as "shard_tensor".
+        source: The user's line.
+        mesh: The mesh that it was written for, if the user gave one.
+        spec: The layout that it asks for.
+        label: What to call the annotated tensor in messages.
+        fault: What is wrong, if the specs did not match their pytree.
+    """
 
     name: str
     source: Source
@@ -30,7 +39,7 @@ class Request:
         return f"{self.name}({self.spec})"
 
 
-# `batched` lists the dimensions that `vmap` has added since, of which the spec knows nothing.
+# The parameter `batched` lists the dimensions that `vmap` has added, which the spec does not describe.
 annotate_p = Primitive("autopm_annotate")
 annotate_p.def_impl(lambda x, **_: x)
 annotate_p.def_abstract_eval(lambda x, **_: x)

@@ -1,4 +1,4 @@
-"""The builder that rules add their ops to."""
+"""The builder to which rules add their ops."""
 
 from __future__ import annotations
 
@@ -28,7 +28,18 @@ class LayoutCandidates(Protocol):
 
 
 class Builder(builder.Builder):
-    """It simplifies nothing. It also knows where the program is to run, and collects findings."""
+    """Builds the graph of a jaxpr without simplifying it, and holds the state that rules share.
+
+    Attributes:
+        settings: The mesh and options that the program is translated for.
+        candidates: The layouts that a tensor of a given shape may get.
+        findings: The errors and warnings so far.
+        decomposing: Whether the current equation is part of autopm's own decomposition of a user's equation.
+        is_backward: Whether the current equation belongs to a backward pass.
+        offloads: Whether any array has been moved to host memory so far.
+        lone_axes: The axis names of the user's own single-device `shard_map`s around the current equation.
+        repeats: A jaxpr that this program runs again and whose effects have happened already, or `None`.
+    """
 
     def __init__(
         self, settings: Settings, scale: Scale, candidates: LayoutCandidates, repeats: Any = None
@@ -38,9 +49,9 @@ class Builder(builder.Builder):
         self.candidates = candidates
         self.findings: list[Finding] = []
         self.decomposing = False
-        self.is_backward = False  # whether the current equation belongs to a backward pass
-        self.offloads = False  # whether anything has gone to the host's memory yet
-        self.lone_axes: tuple[Hashable, ...] = ()  # of the user's own `shard_map`s around the current equation
+        self.is_backward = False
+        self.offloads = False
+        self.lone_axes: tuple[Hashable, ...] = ()
         self.repeats = repeats
 
     @property
@@ -48,7 +59,10 @@ class Builder(builder.Builder):
         return self.place.source
 
     def closed_over(self, value: Any, kind: Type) -> Tensor:
-        """Small constants are part of the program; the others become its arguments, placed block by block."""
+        """Returns the tensor for a constant.
+
+        A small one is embedded in the program, and any other becomes a sharded input.
+        """
         on_host = not isinstance(value, jax.Array) or (value.is_fully_addressable and not is_key(value.dtype))
         if on_host and self.scale.is_small(np.size(value)):
             return self.constant(np.asarray(value, kind.dtype))
@@ -56,7 +70,10 @@ class Builder(builder.Builder):
 
 
 def hashable(value: Any) -> Hashable:
-    """A stand-in that is equal for equal values; what cannot be hashed is equal only to itself."""
+    """Returns a hashable key that is equal for equal values.
+
+    An object that cannot be hashed is compared by identity.
+    """
     if isinstance(value, dict):
         return tuple((name, hashable(item)) for name, item in value.items())
     try:

@@ -1,4 +1,7 @@
-"""A chunk id travels in JAX's name stack, which derivatives and batched copies of an equation inherit."""
+"""Passes the `chunk_id` of `shard_op` through JAX's name stack.
+
+Derivatives and batched equations inherit that stack.
+"""
 
 from __future__ import annotations
 
@@ -18,7 +21,7 @@ def in_chunk(chunk: int) -> contextlib.AbstractContextManager[object]:
 
 
 def chunk_of(equation: compat.Equation, enclosing: int) -> int:
-    """The innermost chunk that an equation was traced in."""
+    """Returns the id of the innermost chunk that an equation was traced in, or `enclosing` if it has none."""
     names = equation.source_info.name_stack
     marks = _MARK.findall(str(names)) if names.stack else ()
     return int(marks[-1]) if marks else enclosing

@@ -1,4 +1,4 @@
-"""Walks a jaxpr and hands each equation to its rule."""
+"""Walks a jaxpr and passes each equation to the rule for its primitive."""
 
 from __future__ import annotations
 
@@ -27,32 +27,39 @@ from planner.ir.tensor import Tensor, Type
 
 
 class Survey(NamedTuple):
-    """The size of a jaxpr's largest tensor, and whether anything in it needs a rule however small it is."""
+    """What has to be known about a jaxpr, including the jaxprs nested in it, before it is translated.
+
+    Attributes:
+        largest: The number of elements in its largest tensor.
+        needs_rules: Whether something in it must be translated by a rule, however small its tensors are.
+    """
 
     largest: int
-    delicate: bool
+    needs_rules: bool
 
 
-# Primitives that must not be passed on unseen inside a small loop or branch.
+# A loop or branch on small tensors is normally bound again as a whole, without being translated. These primitives
+# always need their rule, so they prevent that.
 DELICATE = {"shard_map"}
 _surveys: weakref.WeakKeyDictionary[Any, Survey] = weakref.WeakKeyDictionary()
 
 
 def survey(jaxpr: compat.Jaxpr) -> Survey:
+    """Surveys a jaxpr. The result is cached, since a nested jaxpr is asked about at every level above it."""
     jaxpr, _ = compat.opened(compat.expanded(jaxpr))
     if jaxpr not in _surveys:
         inner = [survey(body) for equation in jaxpr.eqns for body in core.jaxprs_in_params(equation.params)]
         variables = (*jaxpr.constvars, *jaxpr.invars, *(var for eqn in jaxpr.eqns for var in eqn.outvars))
         sizes = [math.prod(getattr(var.aval, "shape", ())) for var in variables]
-        delicate = any(equation.primitive.name in DELICATE for equation in jaxpr.eqns)
-        delicate |= any(_is_on_a_lone_device(var.aval) for var in variables)
+        needs_rules = any(equation.primitive.name in DELICATE for equation in jaxpr.eqns)
+        needs_rules |= any(_is_on_a_lone_device(var.aval) for var in variables)
         largest = max([1, *sizes, *(each.largest for each in inner)])
-        _surveys[jaxpr] = Survey(largest, delicate or any(each.delicate for each in inner))
+        _surveys[jaxpr] = Survey(largest, needs_rules or any(each.needs_rules for each in inner))
     return _surveys[jaxpr]
 
 
 def _is_on_a_lone_device(aval: Any) -> bool:
-    """What a user's `shard_map` made names its mesh, which JAX would hold against ours."""
+    """Returns whether the type names a user's single-device mesh, which JAX would reject inside autopm's mesh."""
     return isinstance(aval, jax.core.ShapedArray) and not (mesh := aval.sharding.mesh).empty and mesh.size == 1
 
 
@@ -72,7 +79,10 @@ def inline(
     consts: Sequence[Any] | None = None,
     own: bool = False,
 ) -> list[Tensor]:
-    """Adds a jaxpr's ops. Those of autopm's `own` decompositions keep the current equation's name and line."""
+    """Adds the ops of a jaxpr to the graph, and returns its results.
+
+    If it is one of autopm's `own` decompositions, its ops keep the name and source line of the current equation.
+    """
     jaxpr, closed_over = compat.opened(compat.expanded(jaxpr))
     env: dict[Any, Tensor] = dict(zip(jaxpr.invars, inputs, strict=True))
     for var, value in zip(jaxpr.constvars, closed_over if consts is None else consts, strict=True):
@@ -102,23 +112,27 @@ def inline(
 
 
 def translate(builder: Builder, equation: Equation) -> Sequence[Tensor]:
+    """Adds the ops for one equation.
+
+    If it is small or no rule applies, its primitive is bound again, unsharded.
+    """
     name, results = equation.primitive.name, equation.results
     rule = RULES.get(name)
-    delicate = equation.effectful or name in DELICATE
-    if results and not delicate and all(0 in shape and not is_key(dtype) for shape, dtype in results):
+    must_keep = equation.effectful or name in DELICATE
+    if results and not must_keep and all(0 in shape and not is_key(dtype) for shape, dtype in results):
         return [builder.constant(np.zeros(*result)) for result in results]
     if rule and (rule.always or name in DELICATE or not _is_trivial(builder, equation)):
         with jax.threefry_partitionable(equation.is_partitionable):
-            made = rule.translate(builder, equation)
-        if made is not None:
-            return [made] if isinstance(made, Tensor) else made
+            outputs = rule.translate(builder, equation)
+        if outputs is not None:
+            return [outputs] if isinstance(outputs, Tensor) else outputs
     elif not rule and (function := compat.written_in_jax(equation.primitive)):
         return as_written_in(function, builder, equation)
     return bound(builder, equation, None)
 
 
 def as_written_in(function: Callable[..., Any], builder: Builder, equation: Equation) -> Sequence[Tensor]:
-    """Adds the ops of `function(*operands, **params)`, which a primitive stands for."""
+    """Translates a primitive by tracing `function(*operands, **params)`, its implementation in JAX."""
     types = [jax.ShapeDtypeStruct(*tensor.type) for tensor in equation.inputs]
     dtypes = (each.dtype for each in (*equation.inputs, *equation.results))  # type: ignore[attr-defined]
     with jax.threefry_partitionable(equation.is_partitionable), compat.keeping(dtypes):
@@ -129,15 +143,17 @@ def as_written_in(function: Callable[..., Any], builder: Builder, equation: Equa
 
 
 def _is_trivial(builder: Builder, equation: Equation) -> bool:
+    """Returns whether the equation is so small that every device can simply run all of it."""
     inner = [survey(body) for body in core.jaxprs_in_params(equation.params)]
-    if inner and builder.lone_axes:  # its types name a mesh that is gone
+    if inner and builder.lone_axes:  # The types in its bodies name a mesh that has been removed.
         return False
     sizes = [math.prod(each.shape) for each in (*equation.inputs, *equation.results)]  # type: ignore[attr-defined]
     largest = max([0, *sizes, *(each.largest for each in inner)])
-    return builder.scale.is_small(largest) and not any(each.delicate for each in inner)
+    return builder.scale.is_small(largest) and not any(each.needs_rules for each in inner)
 
 
 def primitive_of(equation: Equation) -> Primitive:
+    """Describes an equation's primitive for the planner, which cannot import JAX."""
     primitive, params = equation.primitive, equation.params
     keyed = [each.dtype for each in (*equation.inputs, *equation.results) if is_key(each.dtype)]  # type: ignore[attr-defined]
     can_vmap = _can_vmap(primitive, params, keyed)
@@ -148,7 +164,10 @@ def primitive_of(equation: Equation) -> Primitive:
 
 
 def _can_vmap(primitive: core.Primitive, params: dict[str, Any], keys: Sequence[Any]) -> bool:
-    """Under `vmap` a loop turns for rows that would not have entered it, and only threefry draws as in a loop."""
+    """Returns whether `vmap` of the primitive gives exactly what a loop over its rows gives.
+
+    A vmapped `while` runs iterations for rows that have finished, and only threefry draws the same random bits.
+    """
     if primitive.name in ("while", "custom_vmap_call", "rng_bit_generator") or not compat.has_batching_rule(
         primitive
     ):
@@ -169,19 +188,19 @@ def is_threefry(dtype: object) -> bool:
 
 
 def emit(builder: Builder, equation: Equation, op: Op) -> Sequence[Tensor]:
-    """The op, on the equation's operands and with its results."""
+    """Adds `op` to the graph, with the equation's operands and result types."""
     return builder.add(op.but(effectful=True) if equation.effectful else op, equation.inputs, equation.results)
 
 
 def bound(
     builder: Builder, equation: Equation, labels: Einsum | None, op: type[ops.Bind] = ops.Bind
 ) -> Sequence[Tensor]:
-    """An op that binds the primitive again, on local blocks."""
+    """Adds an op that binds the primitive again on each device's blocks. `labels` says how it may be sharded."""
     return emit(builder, equation, op(primitive_of(equation), labels))
 
 
 def expand(builder: Builder, fn: Callable[..., Any], *inputs: Tensor, **static: Hashable) -> list[Tensor]:
-    """Adds the ops of `fn(*inputs, **static)`, a decomposition written in JAX."""
+    """Adds the ops of `fn(*inputs, **static)`, a decomposition that is written in JAX."""
     types = tuple(Type(tensor.shape, tensor.dtype) for tensor in inputs)
     wide = [each for each in static.values() if isinstance(each, np.dtype)]
     with compat.keeping([*wide, *(each.dtype for each in types)]):

@@ -1,6 +1,7 @@
-"""Gathers and scatters, whatever their windows and modes, as `take` and `put` at in-bounds points.
+"""Rewrites any gather or scatter as a `take` or `put` of single elements at indices that are in bounds.
 
-These are JAX functions: rules trace them, and the two primitives here become ops.
+Windows and out-of-bounds modes become elementwise arithmetic on the indices. The functions here are ordinary JAX
+code, which the rules trace. The two primitives then become ops of the graph.
 """
 
 from __future__ import annotations
@@ -24,8 +25,15 @@ put_p.def_abstract_eval(lambda grid, *_, passed, combine: jax.core.ShapedArray(g
 
 
 class Access(NamedTuple):
-    """A window of `sizes` at each start. For each grid dimension, `row_dims` has the dimension of the rows
-    that runs along it, if any; index vectors run along the `point_dims` of the rows and address `addressed`.
+    """The dimension numbers of a gather or scatter, which accesses a window of the *grid* at each start index.
+
+    Attributes:
+        rows: The shape of the gathered result, or of the scattered values.
+        sizes: The size of the window along each dimension of the grid.
+        row_dims: For each dimension of the grid, the dimension of `rows` that runs along it, or `None`.
+        point_dims: The dimensions of `rows` that enumerate the start indices.
+        addressed: The dimension of the grid that each component of a start index applies to.
+        clamps: Whether a start that is out of bounds is clamped. If not, its row is dropped or filled.
     """
 
     rows: Shape
@@ -39,7 +47,12 @@ class Access(NamedTuple):
 def points(
     grid: Shape, starts: Sequence[Array], access: Access
 ) -> tuple[list[Array], tuple[int | None, ...], Array]:
-    """An index for each indexed dimension, what the others pass along, and which rows are in bounds."""
+    """Turns windows into single points, and returns three things.
+
+    The first is an index array for each indexed dimension of the grid. The second has, for each dimension that is
+    taken whole, the dimension of the rows that it passes to, and `None` for the indexed ones. The third is a mask
+    of the rows that are in bounds.
+    """
     rank = len(access.rows)
     given = dict(zip(access.addressed, starts))
     indices, passed, inside = [], [], [jnp.ones((1,) * rank, bool)]
@@ -62,7 +75,11 @@ def points(
 
 
 def components(starts: Sequence[Array], access: Access, stacked: bool) -> list[Array]:
-    """Each component of the starts, with the rank of the rows. They are scalars, or `stacked` in one array."""
+    """Returns each component of the start indices, reshaped to the rank of the rows.
+
+    `starts` holds either a scalar for each component, or one array in which they are `stacked` along the last
+    axis.
+    """
     shape = [size if dim in access.point_dims else 1 for dim, size in enumerate(access.rows)]
     return [start.reshape(shape) for start in (jnp.unstack(starts[0], axis=-1) if stacked else starts)]
 
@@ -70,6 +87,7 @@ def components(starts: Sequence[Array], access: Access, stacked: bool) -> list[A
 def _with_an_index(
     grid: Array, indices: list[Array], passed: tuple[int | None, ...], rank: int
 ) -> tuple[Any, ...]:
+    """Gives the grid a leading dimension of length one to index, if none of its dimensions is indexed."""
     return (
         (grid, indices, passed) if indices else (grid[None], [jnp.zeros((1,) * rank, np.int32)], (None, *passed))
     )
@@ -99,7 +117,8 @@ def put(
 
 def gather(grid: Array, *starts: Array, access: Access, stacked: bool, fill: Any = None) -> Array:
     if not access.clamps and starts[0].dtype == np.int64 and max(grid.shape) < 2**31:
-        starts = (starts[0].astype(np.int32),)  # JAX checks bounds after narrowing, so 2³² + 1 reads element 1
+        # JAX narrows an index before it checks the bounds, so index 2³² + 1 reads element 1.
+        starts = (starts[0].astype(np.int32),)
     indices, passed, valid = points(grid.shape, components(starts, access, stacked), access)
     found = take(grid, indices, passed, access.rows)
     if access.clamps:

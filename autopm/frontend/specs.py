@@ -1,4 +1,7 @@
-"""From what a user wrote, a dims-mapping, axis names or a `PartitionSpec`, to a layout or to findings."""
+"""Parses a user's spec into a layout, or into findings that say what is wrong with it.
+
+A spec is a dims-mapping, a list of axis names, or a `PartitionSpec`.
+"""
 
 from __future__ import annotations
 
@@ -18,7 +21,7 @@ from planner.ir.tensor import Source
 from planner.sharding.layout import Layout
 from planner.sharding.mesh import ProcessMesh
 
-# A code, what is wrong, and the remedy.
+# The code of a finding, what is wrong, and the remedy.
 Fault = tuple[str, str, str]
 _FORMS = "Write a dims-mapping such as [0, 1, -1], axis names such as ['x', 'y', None], or a PartitionSpec."
 _BRIEF = reprlib.Repr()
@@ -27,7 +30,7 @@ _BRIEF.maxother = 80
 
 
 def caller() -> Source:
-    """The user's line from which autopm has been called."""
+    """Returns the line of the user's code that called autopm."""
     frames = traceback.walk_stack(inspect.currentframe())
     return best_source(((f.f_code.co_filename, line.__int__) for f, line in frames if line), Source())
 
@@ -35,9 +38,9 @@ def caller() -> Source:
 def parse_spec(
     spec: Any, shape: Sequence[int], mesh: ProcessMesh, what: str, source: Source
 ) -> tuple[Layout | None, list[Finding]]:
-    """The layout, or `None` and every error; a spec of `None` gives neither.
+    """Returns the layout and no findings, or `None` and every error. A spec of `None` gives neither.
 
-    `what` names the annotation, as the subject of a sentence. A `PartitionSpec` may be short, as in JAX.
+    `what` names the annotation in messages. As in JAX, a `PartitionSpec` may have fewer entries than dimensions.
     """
     if spec is None:
         return None, []
@@ -52,20 +55,20 @@ def parse_spec(
         if isinstance(spec, PartitionSpec):
             entries += [None] * (len(shape) - len(entries))
         axes = [[_axis(item, mesh) for item in _items(entry)] for entry in entries]
-        sound = [tuple(axis for axis in own if isinstance(axis, int)) for own in axes]
+        valid = [tuple(axis for axis in own if isinstance(axis, int)) for own in axes]
         faults = [
             *_rank_faults(len(entries), shape),
             *(fault for own in axes for fault in own if not isinstance(fault, int)),
-            *_repeats(entries, sound, mesh),
+            *_repeats(entries, valid, mesh),
         ]
         if not faults:
-            return Layout.blocks(mesh, shape, sound), []
+            return Layout.blocks(mesh, shape, valid), []
     subject = f"The spec {shown(spec)} of {what}"
     return None, [Finding("error", code, source, f"{subject} {text}", remedy) for code, text, remedy in faults]
 
 
 def mesh_errors(given: Any, mesh: ProcessMesh, what: str, source: Source) -> list[Finding]:
-    """Meshes are told apart by their axis names and sizes."""
+    """Returns an error if the `given` mesh differs from the program's mesh in its axis names or sizes."""
     if given is None:
         return []
     if isinstance(given, Mesh | AbstractMesh | ProcessMesh):
@@ -80,12 +83,13 @@ def mesh_errors(given: Any, mesh: ProcessMesh, what: str, source: Source) -> lis
 
 
 def unconstrained(spec: Any) -> list[int]:
-    """The dimensions that a spec leaves to the planner."""
+    """Returns the dimensions that a spec leaves to the planner."""
     entries = _entries(spec.spec if isinstance(spec, NamedSharding) else spec) or []
     return [dim for dim, entry in enumerate(entries) if entry is PartitionSpec.UNCONSTRAINED]
 
 
 def shown(spec: Any) -> str:
+    """Formats a spec for a message, and abbreviates it if it is long."""
     spec = spec.spec if isinstance(spec, NamedSharding) else spec
     return f"P({', '.join(map(_BRIEF.repr, spec))})" if isinstance(spec, PartitionSpec) else _BRIEF.repr(spec)
 
@@ -101,13 +105,14 @@ def _is_number(item: Any) -> bool:
 
 
 def _items(entry: Any) -> Sequence[Any]:
-    """The mesh axes that an entry names, the most significant first."""
+    """Returns the mesh axes that one entry of a spec names, the most significant first."""
     if entry is None or entry is PartitionSpec.UNCONSTRAINED or (_is_number(entry) and entry == -1):
         return ()
     return entry if isinstance(entry, list | tuple) else (entry,)
 
 
 def _axis(item: Any, mesh: ProcessMesh) -> int | Fault:
+    """Returns the number of the mesh axis that `item` names, or what is wrong with it."""
     if isinstance(item, str):
         if item in mesh.axis_names:
             return mesh.axis_names.index(item)
@@ -141,21 +146,21 @@ def _repeats(entries: Sequence[Any], axes: Sequence[Sequence[int]], mesh: Proces
             yield (
                 "axis-twice",
                 f"uses mesh axis {axis} ({name!r}) {where}.",
-                f"{remedy}{_mended(entries, axes, mesh)}?",
+                f"{remedy}{_corrected(entries, axes, mesh)}?",
             )
 
 
-def _mended(entries: Sequence[Any], axes: Sequence[Sequence[int]], mesh: ProcessMesh) -> list[Any]:
-    """The spec with each repeated axis replaced by an unused one, while there are any."""
+def _corrected(entries: Sequence[Any], axes: Sequence[Sequence[int]], mesh: ProcessMesh) -> list[Any]:
+    """Returns a spec to suggest, in which each repeated axis is replaced by an unused one or else dropped."""
     spare = [axis for axis in range(mesh.ndim) if not any(axis in own for own in axes)]
     named = any(isinstance(item, str) for entry in entries for item in _items(entry))
     used: list[int] = []
-    mended = []
+    corrected = []
     for own in axes:
         first = len(used)
         for axis in own:
             if axis not in used or spare:
                 used.append(spare.pop(0) if axis in used else axis)
         entry = mesh.names(used[first:]) if named else tuple(used[first:])
-        mended.append(entry if len(entry) > 1 else entry[0] if entry else None if named else -1)
-    return mended
+        corrected.append(entry if len(entry) > 1 else entry[0] if entry else None if named else -1)
+    return corrected

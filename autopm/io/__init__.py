@@ -1,1 +1,1 @@
-"""Reads arguments from files and writes results to files, block by block."""
+"""Reads arguments from files and writes results to files, one block at a time."""

@@ -1,4 +1,7 @@
-"""Arguments that lie in files: anything with `shape`, `dtype` and slicing. Their own libraries do the reading."""
+"""Reads *stored* arguments: objects with `shape`, `dtype` and slicing whose data is in a file.
+
+Memory maps, h5py datasets and Zarr arrays are examples. Their own libraries do the reading.
+"""
 
 from __future__ import annotations
 
@@ -17,7 +20,10 @@ from planner.sharding.layout import Shape
 
 
 def is_stored(leaf: Any) -> bool:
-    """A plain NumPy array counts only if JAX would refuse its byte order."""
+    """Returns whether a leaf must be read by slicing.
+
+    A plain NumPy array must only if JAX refuses its byte order.
+    """
     if isinstance(leaf, jax.Array | jax.Ref | np.generic) or not isinstance(
         getattr(leaf, "dtype", None), np.dtype
     ):
@@ -32,13 +38,14 @@ def _is_for_jax(leaf: Any) -> bool:
 
 
 def struct_of(stored: Any) -> jax.ShapeDtypeStruct:
+    """Returns the shape and dtype that a stored array has in JAX."""
     if stored.dtype.kind not in "biufc" and not jax.dtypes.issubdtype(stored.dtype, np.floating):
         raise TypeError(f"{stored.dtype} is no type of number")
     return jax.ShapeDtypeStruct(tuple(stored.shape), jax.dtypes.canonicalize_dtype(stored.dtype.newbyteorder("=")))
 
 
 def _read(stored: Any, index: Any) -> np.ndarray:
-    """The elements as their library gives them, once it is known that JAX's type for them changes none."""
+    """Reads a slice, and checks that converting it to JAX's dtype will not change any value."""
     dtype = struct_of(stored).dtype
     name = f"{caller()}: the {type(stored).__name__} of {stored.dtype.name}{list(stored.shape)} that is passed in"
     casting.check_fits(values := casting.unmasked(stored[index], name), dtype, name)
@@ -46,11 +53,12 @@ def _read(stored: Any, index: Any) -> np.ndarray:
 
 
 def whole(stored: Any) -> np.ndarray:
+    """Reads all of a stored array into memory."""
     return _read(stored, ...).astype(struct_of(stored).dtype, copy=False)
 
 
 def check_in_memory(function: str, leaves: Sequence[Any]) -> None:
-    """JAX narrows NumPy's 64-bit arrays without a word, unless x64 is on."""
+    """Raises if a 64-bit NumPy argument does not fit in 32 bits. Without x64, JAX would narrow it silently."""
     in_memory = (leaf for leaf in leaves if isinstance(leaf, np.ndarray | np.generic) and not is_stored(leaf))
     for leaf in in_memory:
         if leaf.dtype.kind in "iufc" and (dtype := jax.dtypes.canonicalize_dtype(leaf.dtype)) != leaf.dtype:
@@ -59,7 +67,10 @@ def check_in_memory(function: str, leaves: Sequence[Any]) -> None:
 
 
 def in_blocks(stored: Any, sharding: NamedSharding, shape: Shape) -> Array:
-    """Reads each of this process's blocks once, one at a time. Past the end, up to `shape`, are zeros."""
+    """Reads this process's blocks into a sharded array, padded with zeros up to `shape`.
+
+    Each block is read once, and only one is in host memory at a time.
+    """
     dtype, extents = struct_of(stored).dtype, sharding.shard_shape(shape)
 
     @functools.lru_cache(1)

@@ -1,4 +1,4 @@
-"""`store`: from sharded arrays into files, block by block."""
+"""`store`, which writes sharded arrays to files one block at a time."""
 
 from __future__ import annotations
 
@@ -30,13 +30,17 @@ from autopm.io.targets import (
 
 
 def store(arrays: Any, targets: Any) -> None:
-    """Writes each block of each array once, from a process that holds it: `store(density, "density.npy")`.
+    """Writes sharded arrays to files, as in `store(density, "density.npy")`.
 
-    `targets` is a pytree like `arrays`. A target is a path that ends in `.npy`, a dataset or memory map of the
-    array's shape, or a function that gives a context manager for one. Each process opens that in its turn, which
-    is the way to share an HDF5 file. All processes that hold blocks must call this.
+    Each block is written once, by a process that holds it. Every process that holds blocks must make the call. A
+    file appears at its path only when all the arrays are completely written, and an error in one process is raised
+    in all of them.
 
-    A path gets its file only when all the arrays are whole. Whatever fails in one process raises in all.
+    Args:
+        arrays: A pytree of arrays.
+        targets: A pytree of the same structure. Each target is a path that ends in `.npy`, a dataset or memory map
+            of the array's shape, or a function that returns a context manager for a dataset. The processes call
+            such a function one after another, which is the way to share an HDF5 file.
     """
     leaves, tree = jax.tree.flatten_with_path(arrays)
     try:
@@ -88,6 +92,8 @@ def _label(target: Any) -> str:
 
 
 class _Job:
+    """The writing of one array to one target. Creating it checks the target, unless that has yet to be opened."""
+
     def __init__(
         self, name: str, array: Array | np.ndarray, target: Any, group: tuple[int, ...], writer: str
     ) -> None:
@@ -131,10 +137,12 @@ class _Job:
 
     @functools.cached_property
     def takes_turns(self) -> bool:
+        """Whether the processes must write one after another."""
         is_shared = isinstance(self.target, NpyFile) or is_parallel_hdf5(self.target)
         return not is_shared and not shares_no_chunk(self.target, self.array)
 
     def _blocks(self) -> Iterator[tuple[tuple[slice, ...], Any]]:
+        """Yields the index and data of each block that this process is to write."""
         array = self.array
         if not isinstance(array, Array) or array.is_fully_addressable:
             if jax.process_index() != self.group[0]:
@@ -157,5 +165,6 @@ class _Job:
             for index, block in self._blocks():
                 if block.size:
                     target[index] = np.asarray(block)
-            if not is_parallel_hdf5(target):  # which refuses to flush one dataset; closing the file does it
+            # Parallel HDF5 refuses to flush a single dataset. Closing the file flushes it.
+            if not is_parallel_hdf5(target):
                 getattr(target, "flush", lambda: None)()

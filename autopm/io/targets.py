@@ -1,4 +1,4 @@
-"""What `store` must know of a target that is no path: whether writes reach storage, and who may write when."""
+"""Inspects the datasets that `store` writes to: whether writes reach storage, and who may write at once."""
 
 from __future__ import annotations
 
@@ -9,9 +9,10 @@ from typing import Any
 import numpy as np
 from jax import Array
 
-# Libraries that keep a picture of their file in each process, which another's writes make wrong.
+# These libraries cache the state of a file in each process, and writes by another process invalidate that cache.
 ONE_WRITER = ("h5py", "h5netcdf", "netCDF4", "tables")
-# An array that computes, in memory or lazily, has one of these. An array in a file has none.
+# An array that supports computation, in memory or lazily, has one of these attributes. An array in a file has
+# none.
 COMPUTING = ("__array_ufunc__", "__array_function__", "__array_namespace__", "__dlpack__", "__dask_graph__")
 
 
@@ -24,13 +25,14 @@ def is_parallel_hdf5(target: Any) -> bool:
 
 
 def is_memory_map(target: Any) -> bool:
-    """Whether it is a view of a mapped file that gets its writes, as a copy of one or a private map does not."""
+    """Returns whether writes to the target reach a mapped file. Writes to a copy or to a private map do not."""
     while isinstance(target, np.ndarray) and getattr(target, "mode", "") != "c":
         target = target.base
     return isinstance(target, mmap.mmap)
 
 
 def check_target(name: str, array: Array | np.ndarray, target: Any) -> None:
+    """Raises unless `target` can store an array of this shape and dtype."""
     kind = type(target).__name__
     if isinstance(target, Array | Mapping | Sequence) or not hasattr(target, "__setitem__"):
         raise TypeError(
@@ -39,7 +41,9 @@ def check_target(name: str, array: Array | np.ndarray, target: Any) -> None:
     if (shape := tuple(getattr(target, "shape", array.shape))) != array.shape:
         raise ValueError(f"{name} has the shape {array.shape}, but its target has {shape}.")
     dtype = dtype_of(target)
-    are_integers = dtype is not None and dtype.kind in "iu" and array.dtype.kind in "iu"  # their values decide
+    are_integers = (
+        dtype is not None and dtype.kind in "iu" and array.dtype.kind in "iu"
+    )  # Their values are checked.
     if dtype is not None and not are_integers and not np.can_cast(array.dtype, dtype, "same_kind"):
         raise TypeError(f"{name} is {array.dtype}, which its target of {dtype} cannot hold. Convert it first.")
     if (
@@ -60,17 +64,17 @@ def check_target(name: str, array: Array | np.ndarray, target: Any) -> None:
 
 def dtype_of(target: Any) -> np.dtype | None:
     dtype = getattr(target, "dtype", None)
-    dtype = getattr(dtype, "numpy_dtype", dtype)  # TensorStore's
+    dtype = getattr(dtype, "numpy_dtype", dtype)  # TensorStore has its own dtype class.
     return dtype if isinstance(dtype, np.dtype) else None
 
 
 def shares_no_chunk(target: Any, array: Array | np.ndarray) -> bool:
-    """Whether it is a Zarr array of which each block of the array covers whole chunks."""
+    """Returns whether the target is a Zarr array in which no chunk is shared between two blocks of `array`."""
     if library_of(target) != "zarr" or not isinstance(array, Array):
         return False
     try:
         chunks = getattr(target, "shards", None) or target.chunks
-    except (NotImplementedError, AttributeError):  # its chunks are irregular
+    except (NotImplementedError, AttributeError):  # Its chunks are irregular.
         return False
     block = array.sharding.shard_shape(array.shape)
     return all(own % chunk == 0 or own == size for own, chunk, size in zip(block, chunks, array.shape))

@@ -1,7 +1,7 @@
-"""Deals a tree of specs to the arrays of a pytree.
+"""Matches a tree of specs with the arrays of a pytree.
 
-A spec is itself a list, so the values decide how to read one: beside an array it is that array's
-spec; beside a container it has a spec for each child, unless it names a mesh axis outright.
+A spec can itself be a list, so the value decides how a list is read. For an array, the list is that array's spec.
+For a container, it holds a spec for each child, unless one of its entries directly names a mesh axis.
 """
 
 from __future__ import annotations
@@ -18,8 +18,14 @@ from autopm.frontend.specs import Fault
 from planner.words import counted
 
 
-class Share(NamedTuple):
-    """What a leaf gets, and what to call it. With a `fault` the specs did not fit."""
+class LeafSpec(NamedTuple):
+    """The spec for one leaf.
+
+    Attributes:
+        spec: What the user wrote, or `None`.
+        label: What to call the leaf in messages.
+        fault: What is wrong, if the specs do not match the pytree.
+    """
 
     spec: Any
     label: str
@@ -30,15 +36,15 @@ def is_array(leaf: Any) -> bool:
     return isinstance(leaf, jax.Array | np.ndarray | np.generic | int | float | complex)
 
 
-def deal(specs: Any, value: Any, label: str) -> Iterator[Share]:
-    """A share for each leaf of `value`, or just a fault if it has none."""
+def match(specs: Any, value: Any, label: str) -> Iterator[LeafSpec]:
+    """Yields the spec for each leaf of `value`. If it has no leaves, only a fault is yielded, if there is one."""
     if specs is None or not (leaves := jax.tree.leaves(value)):
-        yield from _to_all(value, Share(None, label))
+        yield from _to_all(value, LeafSpec(None, label))
     elif leaves[0] is value:
         fault = ("not-an-array", f"has a spec for {label}, a {type(value).__name__}.", "Give it None.")
-        yield Share(specs, label, None if is_array(value) else fault)
+        yield LeafSpec(specs, label, None if is_array(value) else fault)
     elif _is_one_spec(specs):
-        yield from _spread(specs, value, label)
+        yield from _broadcast(specs, value, label)
     else:
         children, given = _children(value), _children(specs)
         names, keys = ([_name(key) for key in side] for side in (children, given))
@@ -46,34 +52,37 @@ def deal(specs: Any, value: Any, label: str) -> Iterator[Share]:
         if len(given) != len(children) or (by_name and set(keys) != set(names)):
             has = f"specs for {keys}" if by_name else counted(len(given), "spec")
             wants = f"the parts {names}" if by_name else counted(len(children), "part")
-            yield from _to_all(value, _miscount(f"has {has}, but {label} has {wants}.", "part"))
+            yield from _to_all(value, _count_fault(f"has {has}, but {label} has {wants}.", "part"))
             return
         parts = dict(zip(keys if by_name else names, given.values()))
         for name, (key, child) in zip(names, children.items()):
-            yield from deal(parts[name], child, f"{label}{key}")
+            yield from match(parts[name], child, f"{label}{key}")
 
 
-def deal_results(specs: Any, results: Any) -> Iterator[Share]:
-    """A lone result may also have its spec in a list of one."""
+def match_results(specs: Any, results: Any) -> Iterator[LeafSpec]:
+    """Matches specs with a function's results. The spec of a single result may be wrapped in a list of one."""
     if is_array(results) and isinstance(specs, list | tuple) and not _is_one_spec(specs):
         nested = any(isinstance(entry, list | PartitionSpec | Sharding) for entry in specs)
         if len(specs) == 1 and (nested or np.ndim(results) != 1):
             (specs,) = specs
         elif nested:
-            return iter([_miscount(f"has {len(specs)} specs for 1 result.", "result")])
-    return deal(specs, results, "the result")
+            return iter([_count_fault(f"has {len(specs)} specs for 1 result.", "result")])
+    return match(specs, results, "the result")
 
 
-def deal_arguments(specs: Any, arguments: Mapping[int | str, Any], fn: Callable[..., Any]) -> Iterator[Share]:
-    """`arguments` are keyed by position or keyword. Specs go by the order of `fn`'s parameters, or by name."""
+def match_arguments(specs: Any, arguments: Mapping[int | str, Any], fn: Callable[..., Any]) -> Iterator[LeafSpec]:
+    """Matches specs with `arguments`, which are keyed by position or keyword.
+
+    A list of specs is in the order of `fn`'s parameters, and a dict of specs is by parameter name.
+    """
     positional, named = _parameters(fn)
     names = {key: positional[key] if isinstance(key, int) and key < len(positional) else key for key in arguments}
     given = dict.fromkeys(arguments, specs)
-    misfit = None
+    mismatch = None
     if isinstance(specs, Mapping):
         given = {key: specs.get(name) for key, name in names.items()}
         if unknown := [name for name in specs if name not in (*named, *names.values())]:
-            misfit = f"has a spec for {unknown[0]!r}, but the arguments are {list(names.values())}."
+            mismatch = f"has a spec for {unknown[0]!r}, but the arguments are {list(names.values())}."
     elif specs is not None and not _is_one_spec(specs):
         keywords = sorted(key for key in arguments if isinstance(key, str))
         order: list[int | str] = [key for key in arguments if isinstance(key, int)]
@@ -81,18 +90,20 @@ def deal_arguments(specs: Any, arguments: Mapping[int | str, Any], fn: Callable[
         given = dict(zip(order, _children(specs).values()))
         if (count := len(_children(specs))) != len(order):
             listed = ", ".join(str(names[key]) for key in order)
-            misfit = f"has {counted(count, 'spec')} for {counted(len(order), 'argument')} ({listed})."
-    if misfit:
-        yield from _to_all(list(arguments.values()), _miscount(misfit, "argument, keyword arguments included"))
+            mismatch = f"has {counted(count, 'spec')} for {counted(len(order), 'argument')} ({listed})."
+    if mismatch:
+        yield from _to_all(
+            list(arguments.values()), _count_fault(mismatch, "argument, keyword arguments included")
+        )
         return
     for key, value in arguments.items():
-        yield from (_spread if given[key] is specs else deal)(given[key], value, f"argument {names[key]}")
+        yield from (_broadcast if given[key] is specs else match)(given[key], value, f"argument {names[key]}")
 
 
-def _spread(spec: Any, value: Any, label: str) -> Iterator[Share]:
-    """One spec for many arrays passes over scalars."""
+def _broadcast(spec: Any, value: Any, label: str) -> Iterator[LeafSpec]:
+    """Gives one spec to every array in `value`, except for scalars."""
     for path, leaf in jax.tree.leaves_with_path(value):
-        yield Share(spec if is_array(leaf) and np.ndim(leaf) else None, label + jax.tree_util.keystr(path))
+        yield LeafSpec(spec if is_array(leaf) and np.ndim(leaf) else None, label + jax.tree_util.keystr(path))
 
 
 def _is_one_spec(specs: Any) -> bool:
@@ -110,7 +121,7 @@ def _name(key: Any) -> Any:
 
 
 def _parameters(fn: Callable[..., Any]) -> tuple[Sequence[str], Sequence[str]]:
-    """The names that go by position, and all names."""
+    """Returns the names of the positional parameters, and the names of all parameters."""
     try:
         parameters = inspect.signature(fn).parameters.values()
     except (TypeError, ValueError):
@@ -119,9 +130,9 @@ def _parameters(fn: Callable[..., Any]) -> tuple[Sequence[str], Sequence[str]]:
     return positional, [*positional, *(each.name for each in parameters if each.kind is each.KEYWORD_ONLY)]
 
 
-def _to_all(value: Any, share: Share) -> list[Share]:
-    return [share] * max(len(jax.tree.leaves(value)), bool(share.fault))
+def _to_all(value: Any, leaf_spec: LeafSpec) -> list[LeafSpec]:
+    return [leaf_spec] * max(len(jax.tree.leaves(value)), bool(leaf_spec.fault))
 
 
-def _miscount(text: str, each: str) -> Share:
-    return Share(None, "", ("spec-count", text, f"Give one spec, or None, for each {each}."))
+def _count_fault(text: str, each: str) -> LeafSpec:
+    return LeafSpec(None, "", ("spec-count", text, f"Give one spec, or None, for each {each}."))

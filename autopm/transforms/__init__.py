@@ -1,1 +1,1 @@
-"""Parallel functions under JAX's transformations, and their pytrees."""
+"""How parallel functions, users' operators and annotations take part in JAX's traces and transformations."""

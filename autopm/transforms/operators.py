@@ -28,7 +28,11 @@ def _types(*_: Any, jaxpr: compat.Jaxpr, call: Call) -> tuple[list[Any], Any]:
     return [var.aval for var in compat.opened(jaxpr)[0].outvars], jaxpr.effects
 
 
-def _of_some(args: Sequence[Any], positions: Sequence[int], params: dict[str, Any]) -> Callable[..., list[Array]]:
+def _as_function_of(
+    args: Sequence[Any], positions: Sequence[int], params: dict[str, Any]
+) -> Callable[..., list[Array]]:
+    """Returns the single-device function of the arguments at `positions`, with the other arguments held fixed."""
+
     def restricted(*values: Array) -> list[Array]:
         given = dict(zip(positions, values))
         return compat.evaluate(params["call"].as_written, *(given.get(i, arg) for i, arg in enumerate(args)))
@@ -37,9 +41,9 @@ def _of_some(args: Sequence[Any], positions: Sequence[int], params: dict[str, An
 
 
 def _jvp(primals: Sequence[Any], tangents: Sequence[Any], **params: Any) -> tuple[list[Array], list[Any]]:
-    moving = [i for i, tangent in enumerate(tangents) if not isinstance(tangent, ad.Zero)]
+    active = [i for i, tangent in enumerate(tangents) if not isinstance(tangent, ad.Zero)]
     _, found = jax.jvp(
-        _of_some(primals, moving, params), [primals[i] for i in moving], [tangents[i] for i in moving]
+        _as_function_of(primals, active, params), [primals[i] for i in active], [tangents[i] for i in active]
     )
     zeros_marked = [ad.Zero(jax.typeof(x)) if x.dtype == jax.dtypes.float0 else x for x in found]
     return operator_p.bind(*primals, **params), zeros_marked
@@ -48,7 +52,7 @@ def _jvp(primals: Sequence[Any], tangents: Sequence[Any], **params: Any) -> tupl
 def _transpose(cotangents: Sequence[Any], *args: Any, **params: Any) -> list[Any]:
     linear = [i for i, arg in enumerate(args) if ad.is_undefined_primal(arg)]
     zeros = (jnp.zeros(args[i].aval.shape, args[i].aval.dtype) for i in linear)
-    found = jax.vjp(_of_some(args, linear, params), *zeros)[1](list(map(ad.instantiate_zeros, cotangents)))
+    found = jax.vjp(_as_function_of(args, linear, params), *zeros)[1](list(map(ad.instantiate_zeros, cotangents)))
     return list(map(dict(zip(linear, found)).get, range(len(args))))
 
 

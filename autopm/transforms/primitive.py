@@ -1,8 +1,9 @@
 """`jit`, `grad`, `jvp` and `vmap` of a parallel function.
 
-Emitted code is never differentiated. Under a transformation a program is one primitive, whose rules
-transform the user's function and partition the result as another program. The backward program
-starts again from the arguments, so the only residuals are those, sharded as they were.
+The code that autopm emits is never differentiated. Instead, a transformation sees a parallel function as one
+primitive. Each rule of that primitive transforms the user's single-device function, and partitions the result as a
+new program. The backward program starts again from the arguments, so they are the only residuals, and they stay
+sharded as they were.
 """
 
 from __future__ import annotations
@@ -36,7 +37,8 @@ from autopm.meshes import outside_spec
 from autopm.transforms import staging
 from planner.ir.tensor import Tensor
 
-# Its first operand is a replicated scalar, through which an outer `jit` learns of the devices.
+# The primitive's first operand, the *anchor*, is a replicated scalar that tells an outer `jit` which devices to
+# use.
 parallel_p = Primitive("autopm_parallel")
 parallel_p.multiple_results = True
 MAX_VARIANTS = 32
@@ -44,16 +46,24 @@ MAX_VARIANTS = 32
 
 @dataclass(eq=False)
 class Variant:
-    """`fn` is a transformation of the `root` program's function. It is traced only if it is to run."""
+    """A parallel function, or a transformation of one. It is traced and planned only if it has to run.
+
+    Attributes:
+        root: The program of the user's own function.
+        fn: The transformed single-device function, or `None` if this variant is the root itself.
+        in_types: The abstract value of each argument.
+        out_types: The abstract value of each result.
+        tangent_of: For a tangent program, the variant that it differentiates, and with respect to which arguments.
+        is_derivative: Whether the root has run already, so that its effects must not be repeated.
+        bound: The axis names that this variant's own `vmap`s bind.
+    """
 
     root: Program
     fn: Callable[..., list[Array]] | None
     in_types: Sequence[Any]
     out_types: Sequence[Any]
-    # For a tangent program: what it is the derivative of, and along which arguments.
     tangent_of: tuple[Variant, tuple[int, ...]] | None = None
     is_derivative: bool = False
-    # The names of the axes that its own `vmap`s bind.
     bound: frozenset[Hashable] = frozenset()
 
     def __post_init__(self) -> None:
@@ -80,6 +90,10 @@ class Variant:
         return (self.fn or self.root.traced.on_one_device)(*args)
 
     def derive(self, key: Hashable, make: Callable[[], Variant]) -> Variant:
+        """Returns the transformation of this variant that `key` names.
+
+        It calls `make` only if that is not cached.
+        """
         with _lock:
             if key not in self.derived:
                 if len(self.derived) >= MAX_VARIANTS:
@@ -95,12 +109,12 @@ def _struct(aval: Any) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(aval.shape, aval.dtype, weak_type=aval.weak_type)
 
 
-def _bare(aval: Any) -> Any:
+def _unsharded(aval: Any) -> Any:
     return jax.core.ShapedArray(aval.shape, aval.dtype, weak_type=aval.weak_type)
 
 
 def call(program: Program, args: Sequence[Any]) -> list[Array]:
-    """Runs the program, or stages it if any transformation is under way."""
+    """Runs the program, or binds it as a primitive if a transformation is under way."""
     if not compat.is_tracing() and not any(isinstance(arg, jax.core.Tracer) for arg in args):
         return _on_ambient_mesh(program(*args), program)
     with _lock:
@@ -116,23 +130,23 @@ def call(program: Program, args: Sequence[Any]) -> list[Array]:
             f"{program.name} is called inside shard_map, where arrays are blocks already. Call it outside."
         )
 
-    typed = [mesh for mesh in (ambient, *(jax.typeof(arg).sharding.mesh for arg in args)) if mesh.explicit_axes]
+    explicit = [mesh for mesh in (ambient, *(jax.typeof(arg).sharding.mesh for arg in args)) if mesh.explicit_axes]
 
     def staged(*arrays: Array) -> list[Array]:
         anchor = jnp.zeros((), np.int32)
-        if isinstance(devices, Mesh) and not typed:  # an Explicit mesh has told of the devices already
+        if isinstance(devices, Mesh) and not explicit:  # An Explicit mesh has named the devices already.
             anchor = lax.with_sharding_constraint(anchor, NamedSharding(devices, PartitionSpec()))
         return parallel_p.bind(anchor, *arrays, variant=variant)
 
-    if not typed:
+    if not explicit:
         return staged(*args)
     specs = [sharding.spec for sharding in program.compiled.out_shardings]
-    with jax.sharding.use_abstract_mesh(typed[0]):
+    with jax.sharding.use_abstract_mesh(explicit[0]):
         return jax.sharding.auto_axes(staged, out_sharding=specs)(*map(jnp.asarray, args))
 
 
 def _read(program: Program, at: int, stored: Any) -> Any:
-    """A transformation needs a `jax.Array`, which is in blocks over the mesh axes that divide it."""
+    """Reads a file argument into a `jax.Array` for a transformation, sharded over the mesh axes that divide it."""
     layout, devices = program.graph.inputs[at].layout, program.settings.devices
     if not isinstance(devices, Mesh):
         return reading.whole(stored)
@@ -141,7 +155,7 @@ def _read(program: Program, at: int, stored: Any) -> Any:
 
 
 def _on_ambient_mesh(results: list[Array], program: Program) -> list[Array]:
-    """Under `jax.set_mesh` JAX refuses arrays whose mesh has other axis types."""
+    """Moves results to the mesh of `jax.set_mesh`, under which JAX refuses arrays that have other axis types."""
     ambient, own = compat.ambient_mesh(), program.settings.devices
     if ambient is None or AxisType.Explicit not in ambient.axis_types or ambient.axis_names != own.axis_names:
         return results
@@ -158,7 +172,7 @@ def _run(_: Array, *args: Array, variant: Variant) -> list[Array]:
 @parallel_p.def_effectful_abstract_eval
 def _types(*_: Any, variant: Variant) -> tuple[list[Any], set[Any]]:
     effects = set() if variant.tangent_of else compat.unordered_effects(variant.root.traced.jaxpr.effects)
-    return [_bare(aval) for aval in variant.out_types], effects
+    return [_unsharded(aval) for aval in variant.out_types], effects
 
 
 def _lower(context: Any, *operands: Any, variant: Variant) -> Any:
@@ -170,7 +184,7 @@ def _lower(context: Any, *operands: Any, variant: Variant) -> Any:
 
 
 def _exported(program: Program, platforms: Sequence[str]) -> Program:
-    """Generated kernels live in this process, so an export has XLA's path."""
+    """Plans the program again with XLA's kernels, because generated kernels exist only in this process."""
     settings = program.settings
     if settings.kernels == "native":
         raise ValueError(f'{program.name} has kernels="native", which cannot be exported. Pass kernels="auto".')
@@ -200,21 +214,23 @@ DELICATE.add(parallel_p.name)
 
 @rule(parallel_p.name, how="")
 def nested(builder: Builder, equation: Equation) -> list[Tensor]:
+    """Inlines a parallel function that is called inside another one."""
     traced = equation.params["variant"].program.traced
     return inline(builder, traced.jaxpr, equation.inputs[1:], traced.consts)
 
 
-def _smooth(types: Sequence[Any]) -> list[int]:
+def _inexact(types: Sequence[Any]) -> list[int]:
+    """Returns the positions of the types that can be differentiated."""
     return [i for i, aval in enumerate(types) if jnp.issubdtype(aval.dtype, jnp.inexact)]
 
 
-def _along(
-    variant: Variant, args: Sequence[Any], moving: Sequence[int], results: Sequence[int]
+def _restricted(
+    variant: Variant, args: Sequence[Any], active: Sequence[int], results: Sequence[int]
 ) -> Callable[..., list[Array]]:
-    """The function of the `moving` arguments alone, with only these results."""
+    """Returns the variant as a function of its `active` arguments alone, with only the given `results`."""
 
     def restricted(*values: Array) -> list[Array]:
-        given = dict(zip(moving, values))
+        given = dict(zip(active, values))
         outputs = variant(*(given.get(i, arg) for i, arg in enumerate(args)))
         return [outputs[i] for i in results]
 
@@ -222,36 +238,37 @@ def _along(
 
 
 def _jvp(primals: Sequence[Any], tangents: Sequence[Any], variant: Variant) -> tuple[list[Array], list[Any]]:
+    """Binds the primal program and a separate tangent program, so that JAX can transpose the second alone."""
     anchor, *args = primals
-    moving = tuple(i for i in _smooth(variant.in_types) if not isinstance(tangents[1 + i], ad.Zero))
-    smooth, count = _smooth(variant.out_types), len(args)
+    active = tuple(i for i in _inexact(variant.in_types) if not isinstance(tangents[1 + i], ad.Zero))
+    inexact, count = _inexact(variant.out_types), len(args)
 
     def tangent(*values: Array) -> list[Array]:
-        at = [values[i] for i in moving]
-        return jax.jvp(_along(variant, values[:count], moving, smooth), at, list(values[count:]))[1]
+        at = [values[i] for i in active]
+        return jax.jvp(_restricted(variant, values[:count], active, inexact), at, list(values[count:]))[1]
 
     def make() -> Variant:
-        in_types = [*variant.in_types, *(variant.in_types[i] for i in moving)]
+        in_types = [*variant.in_types, *(variant.in_types[i] for i in active)]
         return Variant(
             variant.root,
             tangent,
             in_types,
-            [variant.out_types[i] for i in smooth],
-            (variant, moving),
+            [variant.out_types[i] for i in inexact],
+            (variant, active),
             True,
             variant.bound,
         )
 
     results = parallel_p.bind(*primals, variant=variant)
-    derived = variant.derive(("jvp", moving), make)
-    found = dict(zip(smooth, parallel_p.bind(anchor, *args, *(tangents[1 + i] for i in moving), variant=derived)))
+    derived = variant.derive(("jvp", active), make)
+    found = dict(zip(inexact, parallel_p.bind(anchor, *args, *(tangents[1 + i] for i in active), variant=derived)))
     return results, [
         found.get(i, ad.Zero(jax.typeof(result).to_tangent_aval())) for i, result in enumerate(results)
     ]
 
 
 def _transpose(cotangents: Sequence[Any], anchor: Array, *args: Any, variant: Variant) -> list[Any]:
-    """The pullback at zero of a program that is linear in its unknown arguments."""
+    """Transposes a program that is linear in its unknown arguments, by taking its pullback at zero."""
     unknown = tuple(i for i, arg in enumerate(args) if ad.is_undefined_primal(arg))
     known = [i for i in range(len(args)) if i not in unknown]
     used = tuple(i for i, cotangent in enumerate(cotangents) if not isinstance(cotangent, ad.Zero))
@@ -261,15 +278,15 @@ def _transpose(cotangents: Sequence[Any], anchor: Array, *args: Any, variant: Va
         if variant.tangent_of and min(unknown) >= len((base := variant.tangent_of[0]).in_types):
             # JAX can pull back through a custom_vjp, but not through the jvp of one.
             point = [given[i] for i in range(len(base.in_types))]
-            moving = [variant.tangent_of[1][i - len(point)] for i in unknown]
-            fn = _along(base, point, moving, [_smooth(base.out_types)[i] for i in used])
+            active = [variant.tangent_of[1][i - len(point)] for i in unknown]
+            fn = _restricted(base, point, active, [_inexact(base.out_types)[i] for i in used])
         else:
             point = [
                 given[i] if i in given else jnp.zeros(t.shape, t.dtype) for i, t in enumerate(variant.in_types)
             ]
-            moving = list(unknown)
-            fn = _along(variant, point, moving, used)
-        return list(jax.vjp(fn, *(point[i] for i in moving))[1](list(values[len(known) :])))
+            active = list(unknown)
+            fn = _restricted(variant, point, active, used)
+        return list(jax.vjp(fn, *(point[i] for i in active))[1](list(values[len(known) :])))
 
     def make() -> Variant:
         in_types = [*(variant.in_types[i] for i in known), *(variant.out_types[i] for i in used)]
@@ -282,7 +299,8 @@ def _transpose(cotangents: Sequence[Any], anchor: Array, *args: Any, variant: Va
     return [None, *map(dict(zip(unknown, found)).get, range(len(args)))]
 
 
-def _uses(name: Hashable, variant: Variant) -> bool:
+def _uses_axis(name: Hashable, variant: Variant) -> bool:
+    """Returns whether the function refers to this named axis of an enclosing `vmap`."""
     return name in compat.named_axes(variant.root.traced.jaxpr.effects) - variant.bound
 
 
@@ -290,11 +308,11 @@ def _batch(
     operands: Sequence[Array], dims: Sequence[int | None], variant: Variant, axis: Any
 ) -> tuple[list[Array], list[int]]:
     anchor, *args = operands
-    axes, name = tuple(dims[1:]), axis.name if _uses(axis.name, variant) else None
+    axes, name = tuple(dims[1:]), axis.name if _uses_axis(axis.name, variant) else None
 
     def make() -> Variant:
-        in_types = [_bare(jax.typeof(arg)) for arg in args]
-        out_types = [_bare(aval).update(shape=(axis.size, *aval.shape)) for aval in variant.out_types]
+        in_types = [_unsharded(jax.typeof(arg)) for arg in args]
+        out_types = [_unsharded(aval).update(shape=(axis.size, *aval.shape)) for aval in variant.out_types]
         fn = jax.vmap(variant, axes, axis_name=name, axis_size=axis.size)
         return Variant(variant.root, fn, in_types, out_types, None, variant.is_derivative, variant.bound | {name})
 
@@ -304,7 +322,10 @@ def _batch(
 
 
 def _check(categories: Any, anchor: Array, *args: Array, variant: Variant) -> tuple[Any, list[Array]]:
-    """It is traced here and once only, since each trace numbers its errors anew."""
+    """The rule for `checkify`.
+
+    It traces at once and keeps the jaxpr, because each trace numbers its errors anew.
+    """
     with compat.mesh_context():
         trace = jax.make_jaxpr(checkify.checkify(variant, categories), return_shape=True)
         jaxpr, shapes = trace(*map(_struct, variant.in_types))
@@ -317,5 +338,5 @@ def _check(categories: Any, anchor: Array, *args: Array, variant: Variant) -> tu
 
 ad.primitive_jvps[parallel_p] = _jvp
 ad.primitive_transposes[parallel_p] = _transpose
-compat.register_batching(parallel_p, _batch, _uses)
+compat.register_batching(parallel_p, _batch, _uses_axis)
 compat.register_checking(parallel_p, _check)

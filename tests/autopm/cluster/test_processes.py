@@ -115,7 +115,7 @@ def test_links_that_leave_a_process_are_dearer(job):
     assert job.links == [[dear, 1 if job.count == 2 else dear]] * job.count
 
 
-def test_links_that_leave_a_host_are_dearest():
+def test_links_that_leave_a_host_cost_most():
     devices = [SimpleNamespace(process_index=i // 2, slice_index=i // 4) for i in range(8)]
     costs = meshes.link_costs(np.array(devices).reshape(2, 2, 2))
     assert costs[0] > costs[1] > costs[2] == 1
@@ -134,7 +134,7 @@ def test_the_heavier_transposes_stay_on_fast_links(slow):
 def test_a_bad_wait_is_refused(text, monkeypatch):
     monkeypatch.setenv(agreement.WAIT_VARIABLE, text)
     with pytest.raises(ValueError, match=agreement.WAIT_VARIABLE):
-        agreement._patience()
+        agreement._wait_seconds()
 
 
 def assert_demo_ran(said, folder, devices):
