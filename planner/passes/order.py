@@ -32,7 +32,8 @@ from planner.passes.simplify.merging import (
     transform_in_place,
 )
 from planner.passes.simplify.prune import prune
-from planner.passes.vectorize.counted import loop_to_scan
+from planner.passes.vectorize.corners import unflatten_corners
+from planner.passes.vectorize.counters import loop_to_scan
 from planner.passes.vectorize.maps import split_maps
 from planner.passes.vectorize.padding import trim_padding
 from planner.passes.vectorize.pieces import join_pieces
@@ -48,6 +49,7 @@ BEFORE_LAYOUTS = (
     transform_in_place,
     static_indexing,
     simplify_scans,
+    unflatten_corners,
     unroll_stencils,
     loop_to_scan,
     unchunk,
@@ -57,8 +59,8 @@ BEFORE_LAYOUTS = (
     recompute_segments,
     recompute_turns,
     recompute_within_turns,
-    merge_gradient_sums,
     join_pieces,
+    merge_gradient_sums,
     trim_padding,
     split_concatenations,
     check_overflow,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -54,7 +55,6 @@ class Context:
     """What a pass may know beside the graph. The `canonicalizers` rules see every op that it adds or changes.
 
     `kernel_support` says what generated kernels can compute; it is `None` if XLA runs all regions.
-    `embeds` says whether `jit` would fold a constant of so many elements and bytes.
     """
 
     scale: Scale
@@ -63,7 +63,6 @@ class Context:
     kernel_support: KernelSupport | None = None
     max_tile: int = 4096
     merges_constants: bool = False
-    embeds: Callable[[int, int], bool] = lambda size, nbytes: False
     memory_policy: MemoryPolicy = field(default_factory=MemoryPolicy)
     canonicalizers: tuple[Rule, ...] = ()
 
@@ -109,6 +108,16 @@ def rewrites(
         return Pass(own.__name__, own.__doc__ or "", run, required, rule if canonicalizes else None)
 
     return decorate
+
+
+def use_counts(graph: Graph) -> Counter[Tensor]:
+    """How often each tensor is an operand or a graph's output. A use in a body counts for its op too."""
+    uses = Counter(graph.outputs)
+    for op, _ in graph.walk():
+        uses.update(op.reads)
+        for body in op.bodies:
+            uses.update(body.outputs)
+    return uses
 
 
 def rewritten(graph: Graph, context: Context, rule: Rule, kind: type[Op] = Op) -> Graph:

@@ -11,6 +11,7 @@ import numpy as np
 
 from planner.comm.movement import Segment, tidy
 from planner.ir import make, ops
+from planner.ir.affine import AffineIndex, AffineIndices, Counter, Unknown, flattened
 from planner.ir.builder import Builder
 from planner.ir.tensor import Tensor, Type
 from planner.passes.rewriting import rewrites
@@ -132,12 +133,12 @@ def _start_of_run(builder: Builder, index: Tensor) -> int | None:
     """The first of the indices, if they are known to count up by one."""
     if (value := builder.values.get(index)) is not None:
         return int(value.flat[0]) if value.size and (np.diff(value.ravel()) == 1).all() else None
-    if reshape := builder.produced_by(index, ops.Reshape):
-        return _start_of_run(builder, reshape.inputs[0])
-    if (shifted := builder.applied(index, "add")) and shifted.inputs[1].size == index.size:
-        by, start = builder.uniform_value(shifted.inputs[0]), _start_of_run(builder, shifted.inputs[1])
-        return None if by is None or start is None else int(by) + start
-    return 0 if builder.produced_by(index, ops.Iota) else None
+    at = [AffineIndex.of(Counter(dim, size)) for dim, size in enumerate(index.shape)]
+    try:
+        offset = AffineIndices(builder).at(index, at) + flattened(at, index.shape) * -1
+    except Unknown:
+        return None
+    return None if offset.terms else offset.constant
 
 
 def _places(picks: _Picks) -> set[int] | range:
@@ -169,6 +170,12 @@ def _updated(builder: Builder, grid: Tensor, values: Tensor, picks: Sequence[_Pi
 
 def _placed(builder: Builder, grid: Tensor, values: Tensor, picks: Sequence[_Picks], how: str) -> Tensor:
     """Pads the window out to the grid, so that it travels only one way."""
+    if how == "set" and len(picks) == 1 and len(picks[0].segments) == 1:
+        # This is a concatenation, in which `join_pieces` can recognise an array that is filled slice by slice.
+        dim, (window,) = picks[0].dim, picks[0].inverted
+        size, stop = grid.shape[dim], window.to + window.length
+        kept = [Segment(0, 0, 0, window.to), Segment(0, stop, stop, size - stop)]
+        return make.move(builder, [grid, values], dim, size, [*kept, window._replace(source=1)])
     inside = make.full(builder, True, Type((1,) * grid.ndim, np.dtype(bool)))
     for each in picks:
         size = grid.shape[each.dim]

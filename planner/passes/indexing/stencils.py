@@ -11,9 +11,9 @@ import numpy as np
 
 from planner.comm.movement import Segment
 from planner.ir import make, ops
+from planner.ir.affine import AffineIndex, AffineIndices, Counter, Unknown, flattened
 from planner.ir.builder import Builder
 from planner.ir.tensor import Tensor, category
-from planner.passes.indexing.forms import AffineIndex, AffineIndices, Counter, Unknown, flattened
 from planner.passes.rewriting import rewrites
 
 # So many neighbours are worth a copy each, and a line may break off so often: at the edges, it wraps or repeats.

@@ -11,6 +11,7 @@ import numpy as np
 
 from planner.ir import ops
 from planner.ir.builder import Builder, Place
+from planner.ir.free import free_tensors
 from planner.ir.graph import Graph
 from planner.ir.tensor import Tensor
 from planner.passes.remat import revolve
@@ -64,12 +65,11 @@ class _Segments:
 
     def __init__(self, graph: Graph, context: Context) -> None:
         self.graph, self.scale, self.slots = graph, context.scale, context.memory_policy.slots
-        free: set[Tensor] = set()  # the solver makes them again anyway
+        free = free_tensors(graph.ops, self.scale)  # these are never stored
         self.made: dict[Tensor, int] = {}
         for at, op in enumerate(graph.ops):
-            if op.is_fusible and all(t in free or self.scale.is_small(t.size) for t in op.inputs):
-                free.update(op.outputs)
-            elif silenced(op) and not (isinstance(op, ops.Scan) and len(op.outputs) > op.carries):
+            is_stacking = isinstance(op, ops.Scan) and len(op.outputs) > op.carries
+            if free.keys().isdisjoint(op.outputs) and silenced(op) and not is_stacking:
                 self.made |= {tensor: at for tensor in op.outputs if not self.scale.is_small(tensor.size)}
         self.kept = {op for op in graph.ops if self.made.keys().isdisjoint(op.outputs)}
         self.peak = int(np.argmax(self._alive(len(graph.ops))))

@@ -8,11 +8,10 @@ from collections.abc import Sequence
 
 from planner.ir import make, ops
 from planner.ir.builder import Builder
-from planner.ir.rows import RowOp
+from planner.ir.rowwise import is_unrollable, origins
 from planner.ir.tensor import Tensor
 from planner.passes.rewriting import rewrites
-from planner.passes.vectorize.counted import counters_of
-from planner.passes.vectorize.widening import MAX_DEPTH, NotByRows, row_dims
+from planner.passes.vectorize.counters import counters_of
 from planner.sharding.scale import MAX_CORNERS, SHORT
 
 # A binary search of a table with 2**16 entries takes so many turns.
@@ -94,7 +93,7 @@ def _is_over_corners(builder: Builder, op: ops.Scan) -> bool:
     visits = [each for each in body.ops if isinstance(each, ops.Indexing) and scale.is_large(each.inputs[0].size)]
     if not visits or op.effectful or op.length * len(visits) > MAX_CORNERS:
         return False
-    if not all(isinstance(each, RowOp) and each.can_unroll for each in body.ops):
+    if not all(map(is_unrollable, body.ops)):
         return False
     # Within another loop a turn may have few rows, and yet all of them together be many.
     is_wide = [math.prod(size for size in each.rows.shape if size <= SHORT) >= 8 for each in visits]
@@ -115,16 +114,9 @@ def _is_over_chunks(builder: Builder, op: ops.Scan, visits: Sequence[ops.Indexin
     if any(isinstance(each, ops.Take) and [index.size for index in each.indices] == [rows] for each in visits):
         return True
     # Stacked corners lead back to a stack or to a few offsets, and chunks to a reshape or an argument.
-    pending = [(x, 0) for x in op.inputs[op.carries :] if rows > SHORT and rows in x.shape[1:]]
-    for tensor, dim in pending:
-        producer = builder.producers.get(tensor)
-        if builder.scale.is_small(tensor.size) or (isinstance(producer, ops.Move) and producer.axis == dim):
-            continue
-        if producer is None or len(pending) > MAX_DEPTH:
-            return True
-        try:
-            dims, _ = row_dims(producer, producer.outputs.index(tensor), dim)
-        except NotByRows:
-            return True
-        pending += [pair for pair in zip(producer.inputs, dims) if pair[1] is not None and pair not in pending]  # type: ignore[misc]
-    return False
+    stacks = [x for x in op.inputs[op.carries :] if rows > SHORT and rows in x.shape[1:]]
+    return any(
+        not builder.scale.is_small(origin.tensor.size) and not isinstance(origin.producer, ops.Move)
+        for x in stacks
+        for origin in origins(builder.producers, x, 0)
+    )

@@ -48,6 +48,9 @@ def merge_moves(builder: Builder, op: ops.Move) -> Tensor | None:
 
     Always exact: no element changes. Long concatenations are left for `join_pieces` to see first.
     """
+    spread = builder.produced_by(op.inputs[0], ops.Broadcast)
+    if spread and len(op.inputs) == 1 and op.axis not in spread.axes:
+        return make.broadcast(builder, spread.inputs[0], op.output.shape, spread.axes)
     return _seen_through(builder, op, concatenations=False) or _swapped(builder, op)
 
 
@@ -69,7 +72,10 @@ def _seen_through(builder: Builder, op: ops.Move, concatenations: bool) -> Tenso
         if earlier and earlier.axis == op.axis and all(each.to_step == 1 for each in earlier.segments):
             is_long = len(earlier.sources) > 1 and not builder.scale.is_small(earlier.output.shape[op.axis])
             through = [piece for piece in compose(segment, earlier.segments) if piece.length]
-            if (concatenations or not is_long) and sum(piece.length for piece in through) == segment.length:
+            # After `x.at[a:b].set(y)`, the rest of `x` can always be read from `x` itself.
+            is_untouched = len(through) == 1 and earlier.inputs[through[0].source].shape == earlier.output.shape
+            is_covered = sum(piece.length for piece in through) == segment.length
+            if is_covered and (concatenations or not is_long or is_untouched):
                 pieces, origins, has_changed = through, earlier.sources, True
         direct += [
             piece._replace(source=numbers.setdefault(origins[piece.source], len(numbers))) for piece in pieces

@@ -4,16 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 
 from planner.ir import make, ops
 from planner.ir.builder import Builder, Place
 from planner.ir.graph import Graph, Op
-from planner.ir.rows import RowOp
+from planner.ir.rowwise import NotRowWise, is_unrollable
 from planner.ir.tensor import Tensor, Type
-from planner.passes.rewriting import rewrites
-from planner.passes.vectorize.widening import NotByRows
+from planner.passes.rewriting import rewrites, use_counts
 from planner.sharding.layout import ceil_div
 from planner.sharding.scale import MAX_WIDTH, SHORT
 
@@ -41,7 +39,7 @@ def all_turns_at_once(builder: Builder, op: ops.Scan) -> Sequence[Tensor] | None
     turn = max((tensor.size for tensor in body.tensors()), default=0)
     if not scale.is_small(turn) or not scale.is_large(op.length * turn):
         return None
-    is_region = turn <= MAX_WIDTH and all(isinstance(each, RowOp) and each.can_unroll for each in body.ops)
+    is_region = turn <= MAX_WIDTH and all(map(is_unrollable, body.ops))
     is_region &= bool(chains) or any(isinstance(e, ops.Take) and not isinstance(e, ops.Lookup) for e in body.ops)
     batches = 1 if is_region else ceil_div(op.length * turn, max(scale.largest, op.length * SHORT))
     try:
@@ -50,14 +48,14 @@ def all_turns_at_once(builder: Builder, op: ops.Scan) -> Sequence[Tensor] | None
         batcher = _Batcher(builder, op.length)
         stacks = batcher.all_of(body, op.inputs[op.carries :])
         return [*(functools.reduce(batcher.painted, *each) for each in zip(chains, op.inputs)), *stacks]
-    except NotByRows:
+    except NotRowWise:
         return None
 
 
 def _paints(builder: Builder, op: ops.Scan) -> list[list[ops.Put]] | None:
     """For each carry the puts that follow each other into it, if that is all that happens to any."""
     (body,), chains = op.bodies, []
-    uses = Counter([*(tensor for each in body.ops for tensor in each.reads), *body.outputs])
+    uses = use_counts(body)
     for port, end in zip(body.inputs[: op.carries], body.outputs):
         chain: list[ops.Put] = []
         while uses[end] == 1 and (put := builder.produced_by(end, ops.Put)):
@@ -121,7 +119,7 @@ class _Batcher:
         if tensor in self.batched:
             return self.batched[tensor]
         if not self.builder.scale.is_small(tensor.size):
-            raise NotByRows
+            raise NotRowWise
         return make.broadcast(self.builder, self.given(tensor), self.kind(tensor).shape, range(1, tensor.ndim + 1))
 
     def thin(self, tensor: Tensor, rank: int) -> Tensor:
@@ -158,7 +156,7 @@ class _Batcher:
                     wider, [*map(self.full, op.sources), *([self.given(fill)] if fill else [])], results
                 )
             case ops.Callback() | ops.FromHost() | ops.UsersOperator() | ops.Annotation() | ops.DelegatedFft():
-                raise NotByRows
+                raise NotRowWise
         if wider and not isinstance(op, ops.Move):
             return builder.add(wider, list(map(self.full, op.inputs)), results)
         mask = [self.active] if self.active and _may_hang(op) else []

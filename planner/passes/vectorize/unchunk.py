@@ -10,22 +10,13 @@ import numpy as np
 from planner.ir import make, ops
 from planner.ir.builder import Builder
 from planner.ir.graph import Graph, Op
+from planner.ir.rowwise import MAX_DEPTH, NotRowWise, before_barriers, dims_of, put_dims
 from planner.ir.tensor import Tensor, Type, category, is_inexact
 from planner.passes.rewriting import rewrites
-from planner.passes.vectorize.widening import (
-    MAX_DEPTH,
-    NotByRows,
-    Widening,
-    before_barriers,
-    dims_of,
-    put_dims,
-    repeated,
-)
+from planner.passes.vectorize.widening import CROWDED, Widening, repeated
 
 # The reduction that repeating an elementwise primitive amounts to.
 REDUCTIONS = {"add": "sum", "add_any": "sum", "sub": "sum", "max": "max", "min": "min", "and": "and", "or": "or"}
-# With more terms than this for each cell, a gradient's sum into a grid needs the accuracy that chunks gave it.
-CROWDED = 64
 
 
 @rewrites(ops.Scan)
@@ -47,7 +38,7 @@ def all_chunks_at_once(builder: Builder, op: ops.Scan) -> Sequence[Tensor] | Non
     try:
         totals = list(map(loop.accumulated, body.outputs, body.inputs, carries))
         ys = list(map(loop.stacked, body.outputs[len(carries) :]))
-    except NotByRows:
+    except NotRowWise:
         return None
     if loop.widen.is_affordable:
         return [*totals, *ys]
@@ -75,7 +66,7 @@ def _dealt(builder: Builder, op: ops.Scan, size: int) -> Sequence[Tensor]:
 
 
 class _Loop:
-    """Says what a tensor of the body comes to over all turns, or raises `NotByRows`."""
+    """Says what a tensor of the body comes to over all turns, or raises `NotRowWise`."""
 
     def __init__(self, builder: Builder, body: Graph, carries: Sequence[Tensor], xs: Sequence[Tensor]) -> None:
         self.builder = builder
@@ -85,7 +76,7 @@ class _Loop:
         self.steady = {
             port: start
             for port, end, start in zip(body.inputs, body.outputs, carries)
-            if before_barriers(builder, end) is port
+            if before_barriers(builder.producers, end) is port
         }
         self.widen = Widening(builder, self.length * self.size, self._leaf)
         self._patience = MAX_DEPTH
@@ -95,15 +86,15 @@ class _Loop:
         if tensor not in self.elements:
             return None if dim is not None else self.steady.get(tensor) if tensor in self.inside else tensor
         if dim != 0 or tensor.shape[0] != self.size:
-            raise NotByRows
+            raise NotRowWise
         return make.reshape(self.builder, self.elements[tensor], (self.length * self.size, *tensor.shape[1:]))
 
     def _maker(self, tensor: Tensor) -> Op:
         """Only a few ops lie between the rows and a result, so a long search has failed."""
         self._patience -= 1
-        op = self.builder.producers.get(before_barriers(self.builder, tensor))
+        op = self.builder.producers.get(before_barriers(self.builder.producers, tensor))
         if op is None or self._patience < 0:
-            raise NotByRows
+            raise NotRowWise
         return op
 
     def _rows_in(self, tensor: Tensor) -> list[int]:
@@ -111,21 +102,21 @@ class _Loop:
 
     def accumulated(self, total: Tensor, carry: Tensor, start: Tensor, how: str = "") -> Tensor:
         """Turns may change places only if all that they add to a carry is combined in one way."""
-        if before_barriers(self.builder, total) is carry:
+        if before_barriers(self.builder.producers, total) is carry:
             return start
         op = self._maker(total)
         own = op.how if isinstance(op, ops.Put) else REDUCTIONS.get(_function(op))
         if not own or how not in ("", own):
-            raise NotByRows
+            raise NotRowWise
         if isinstance(op, ops.Put):
             return self._put(op, self.accumulated(op.inputs[0], carry, start, own))
         for earlier in (0,) if _function(op) == "sub" else (0, 1):
-            with contextlib.suppress(NotByRows):
+            with contextlib.suppress(NotRowWise):
                 before, term = self.accumulated(op.inputs[earlier], carry, start, own), op.inputs[1 - earlier]
                 combined = self._combined(term, own, self._accumulator(op, term))
                 terms = [before, make.convert(self.builder, combined, term.dtype)]
                 return repeated(self.builder, op, terms[::-1] if earlier else terms, [total.shape])[0]
-        raise NotByRows
+        raise NotRowWise
 
     def _accumulator(self, op: Op, term: Tensor) -> np.dtype:
         """The type in which a term keeps, over all rows, the range and accuracy that it had over a chunk."""
@@ -138,12 +129,12 @@ class _Loop:
 
     def _put(self, op: ops.Put, grid: Tensor) -> Tensor:
         for dim in self._rows_in(op.rows):
-            with contextlib.suppress(NotByRows):
+            with contextlib.suppress(NotRowWise):
                 *where, values = self.widen.operands(op, put_dims(op, dim))
                 return self.builder.add(
                     op, [grid, *where, make.convert(self.builder, values, grid.dtype)], [grid.type]
                 )[0]
-        raise NotByRows
+        raise NotRowWise
 
     def _combined(self, term: Tensor, how: str, dtype: np.dtype) -> Tensor:
         """The sum, maximum or the like of a term, in `dtype`."""
@@ -162,7 +153,7 @@ class _Loop:
         if isinstance(op, ops.Reduce | ops.Dot) and is_plain and op.how == how and (einsum := op.einsum):
             (first, *_), (kept,) = einsum.inputs, einsum.outputs
             for label in (first[dim] for dim in self._rows_in(op.inputs[0]) if first[dim] not in kept):
-                with contextlib.suppress(NotByRows):
+                with contextlib.suppress(NotRowWise):
                     return again(self.widen.operands(op, dims_of(label, einsum.inputs)))
         name = _function(op)
         passes = isinstance(op, ops.Reshape | ops.Transpose) or (isinstance(op, ops.Reduce) and op.how == how)
@@ -174,23 +165,23 @@ class _Loop:
                 if factor is not None and factor != 0 and np.isfinite(factor) and factor.dtype == term.dtype:
                     terms = [self._combined(op.inputs[1 - at], how, dtype), self.widen(op.inputs[at], None)]
                     return again(terms if at else terms[::-1])
-        raise NotByRows
+        raise NotRowWise
 
     def stacked(self, y: Tensor) -> Tensor:
         builder, shape = self.builder, (self.length, *y.shape)
         for dim in self._rows_in(y):
-            with contextlib.suppress(NotByRows):
+            with contextlib.suppress(NotRowWise):
                 apart = make.reshape(builder, self.widen(y, dim), (*y.shape[:dim], self.length, *y.shape[dim:]))
                 self.stacks_rows &= dim == 0
                 return make.transpose(builder, apart, [dim, *(d for d in range(apart.ndim) if d != dim)])
         self.stacks_rows = False
         if not y.ndim:
-            with contextlib.suppress(NotByRows):
+            with contextlib.suppress(NotRowWise):
                 return make.broadcast(builder, self.widen(y, None), shape, ())
         op = self._maker(y)
         if isinstance(op, ops.Reduce) or (isinstance(op, ops.Elementwise) and not y.ndim):
             return repeated(builder, op.batched(), list(map(self.stacked, op.inputs)), [shape])[0]
-        raise NotByRows
+        raise NotRowWise
 
 
 def _function(op: Op) -> str:

@@ -9,10 +9,10 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from planner.ir import make, ops
+from planner.ir.affine import AffineIndex, AffineIndices, Counter, Unknown
 from planner.ir.builder import Builder, Place
 from planner.ir.graph import Graph, Op, needed
 from planner.ir.tensor import Tensor, category
-from planner.passes.indexing.forms import AffineIndex, AffineIndices, Counter, Unknown
 from planner.passes.rewriting import rewrites
 from planner.passes.vectorize.maps import all_turns_at_once
 from planner.passes.vectorize.unchunk import all_chunks_at_once

@@ -12,8 +12,8 @@ from planner.ir import ops
 from planner.ir.builder import Builder
 from planner.ir.exact import EXACT
 from planner.ir.graph import Op
+from planner.ir.rowwise import MAX_DEPTH
 from planner.ir.tensor import Tensor, category
-from planner.passes.vectorize.widening import MAX_DEPTH
 from planner.sharding.layout import Shape
 
 # XLA's integer division rounds towards zero.
@@ -148,7 +148,7 @@ class AffineIndices:
                 self._depth -= 1
         form = self._known[key]
         least, most = (0, 1) if tensor.dtype == bool else (np.iinfo(tensor.dtype).min, np.iinfo(tensor.dtype).max)
-        if form is None or form.range[0] < least or form.range[1] > min(most, 2**31 - 1):
+        if form is None or form.range[0] < least or form.range[1] > min(most, 2**62):
             raise Unknown
         return form
 
@@ -178,6 +178,9 @@ class AffineIndices:
     def _tabulated(self, function: Callable[..., Any], operands: Sequence[AffineIndex]) -> AffineIndex:
         counters = {counter for each in operands for counter in each.counters}
         if len(counters) > 1 or not all(self._builder.scale.is_small(each.size) for each in counters):
+            raise Unknown
+        # The tables are computed in 64 bits, where the product of two such numbers still fits.
+        if any(abs(end) > 2**31 for each in operands for end in each.range):
             raise Unknown
         with np.errstate(all="ignore"):
             return AffineIndex.tabled(next(iter(counters), None), function(*(each.values for each in operands)))
