@@ -63,7 +63,7 @@ def test_the_pass_at_fault_is_named(monkeypatch):
 
     graph = Graph((X,), (negated(X, Y), negated(Y, Z)), (Z,))
     monkeypatch.setenv("AUTOPM_VERIFY", "0")
-    assert order.run([prune, reverse], graph, CONTEXT).captures == (Y,)
+    assert order.run([prune, reverse], graph, CONTEXT).ops == graph.ops[::-1]
     monkeypatch.setenv("AUTOPM_VERIFY", "1")
     with pytest.raises(InvalidGraph, match="The pass reverse made an invalid graph"):
         order.run([prune, reverse, prune], graph, CONTEXT)
