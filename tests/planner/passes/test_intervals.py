@@ -11,11 +11,10 @@ from planner.ir.ranges import UNBOUNDED, interval_of
 FUNCTIONS = EXACT | {"abs": np.abs, "rem": np.fmod, "div": lambda x, y: np.trunc(x / y)}
 ARITY = {"neg": 1, "abs": 1, "clamp": 3, "select_n": 3}
 INTERVALS = [(-7, -2), (-3, 4), (0, 0), (0, 1), (1, 1), (2, 9), (4, 4)]
+ARITHMETIC = ["add", "sub", "neg", "abs", "mul", "div", "rem", "and", "min", "max", "clamp", "select_n"]
 
 
-@pytest.mark.parametrize(
-    "name", ["add", "sub", "neg", "abs", "mul", "div", "rem", "and", "min", "max", "clamp", "select_n", "lt", "le", "gt", "ge", "eq", "ne"]
-)
+@pytest.mark.parametrize("name", [*ARITHMETIC, "lt", "le", "gt", "ge", "eq", "ne"])
 def test_an_interval_holds_every_result(name):
     bounded = 0
     for operands in itertools.product(INTERVALS, repeat=ARITY.get(name, 2)):
