@@ -15,7 +15,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from autopm import compat
 from autopm.backend.emitter import Emitter, Env, calls_host, can_fail
-from autopm.backend.targets import native
+from autopm.backend.targets import cpu
 from autopm.backend.targets.llvm import huge_pages
 from autopm.meshes import padded_shape, partition_spec
 from autopm.runtime import host
@@ -36,7 +36,7 @@ def launch(
         results = launcher.run(graph, arrays, {})
     else:
         results = launcher.on_each_device(graph, arrays)
-    return native.when_compiled(results), launcher.status
+    return cpu.when_compiled(results), launcher.status
 
 
 def raise_from_devices(status: Array, results: Sequence[Array], graph: Graph, settings: Settings) -> None:

@@ -9,9 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from autopm.runtime.blocks import along, on_bits, position
+from autopm.runtime.blocks import along, position
 from autopm.runtime.combine import BINARY, identity
-from planner.comm.halo import Halo
 from planner.comm.movement import Relay, Round, Schedule, Segment
 from planner.sharding.mesh import Axes, ProcessMesh
 
@@ -46,23 +45,6 @@ def fold(wide: Array, how: str, dim: int, schedule: Schedule, mesh: ProcessMesh,
         else:
             result = link.land(jnp.full(shape, start) if result is None else result, strip, each, BINARY[how])
     return jnp.full(shape, start) if result is None else result
-
-
-def fill_halo(block: Array, halo: Halo) -> Array:
-    def widened(data: Array) -> Array:
-        for dim, schedule in halo.schedules:
-            zero = jnp.zeros((), data.dtype)
-            data = move([data], zero, dim, schedule, halo.layout.mesh, halo.layout.axes_of(dim))
-        return data
-
-    return on_bits(widened, [block])
-
-
-def fold_halo(wide: Array, halo: Halo, how: str) -> Array:
-    layout = halo.layout
-    for dim, schedule in reversed(halo.schedules):
-        wide = fold(wide, how, dim, schedule, layout.mesh, layout.axes_of(dim))
-    return wide
 
 
 def _assemble(

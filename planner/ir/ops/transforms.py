@@ -1,11 +1,12 @@
-"""Fourier transforms."""
+"""Fast Fourier transforms."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from planner.comm.costs import WORK, Costs
+from planner.comm.costs import WORK, Costs, Work
 from planner.comm.exchanges import PencilTransposes
 from planner.ir.dims import Pinned
 from planner.ir.graph import Op
@@ -14,9 +15,13 @@ from planner.sharding.layout import Layout
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Fft(Op):
-    """`Fft("rfft", (0, 1, 2))` is `rfftn`. `transform` is fft, ifft, rfft or irfft; real ones halve the last axis.
+    """An FFT over one or more dimensions. For example, `Fft("rfft", (0, 1, 2))` is `rfftn`.
 
-    The solver cuts it into passes, each an `Fft` over dimensions that are whole.
+    The solver splits it into passes. Each pass is an `Fft` over dimensions that are not sharded.
+
+    Attributes:
+        transform: One of "fft", "ifft", "rfft" and "irfft".
+        axes: The dimensions to transform. A real FFT stores half of the modes along the last of them.
     """
 
     transform: str
@@ -27,13 +32,32 @@ class Fft(Op):
     def batched(self) -> Op:
         return self.but(axes=tuple(axis + 1 for axis in self.axes))
 
+    @property
+    def grid_dims(self) -> tuple[int, ...]:
+        return self.axes
+
+    def flops(self, inputs: Sequence[Layout], outputs: Sequence[Layout]) -> float:
+        points = math.prod(max(inputs[0].shape[axis], outputs[0].shape[axis]) for axis in self.axes)
+        size = max(inputs[0].local_size, outputs[0].local_size)
+        return (2.5 if "r" in self.transform else 5) * size * math.log2(max(points, 1))
+
+    def work(self, inputs: Sequence[Layout | None], outputs: Sequence[Layout]) -> Work:
+        """Between one dimension and the next, the spectrum is written and read again."""
+        work, between = super().work(inputs, outputs), (len(self.axes) - 1) * self._spectrum_bytes(outputs[0])
+        return work._replace(read=work.read + between, written=work.written + between)
+
     def cost(self, costs: Costs, inputs: Sequence[Layout | None], outputs: Sequence[Layout]) -> float:
-        """By the dimension, with only a little for each pass: a transform of several is hardly cheaper."""
-        (layout,), itemsize = outputs, max(tensor.dtype.itemsize for tensor in (*self.inputs, *self.outputs))
-        size = layout.local_size * (0.5 if self.transform == "irfft" else 1)
-        return costs.holding(layout, self.output.dtype.itemsize) + WORK * size * itemsize * (len(self.axes) - 0.95)
+        """A pass over several dimensions is hardly cheaper than a pass for each, so it only wins a tie."""
+        overhead = 0.05 * self._spectrum_bytes(outputs[0])
+        written = self.work(inputs, outputs).written + overhead
+        return WORK * written + costs.wasting(outputs[0], self.output.dtype.itemsize)
+
+    def _spectrum_bytes(self, result: Layout) -> float:
+        itemsize = max(tensor.dtype.itemsize for tensor in (*self.inputs, *self.outputs))
+        return result.local_size * (0.5 if self.transform == "irfft" else 1) * itemsize
 
     def scratch_bytes(self) -> int:
+        """XLA transforms only trailing dimensions, so any others need a transposed copy."""
         trailing = self.axes == tuple(range(self.output.ndim - len(self.axes), self.output.ndim))
         return 0 if trailing else self.inputs[0].local_bytes
 
@@ -43,7 +67,13 @@ class Fft(Op):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class DelegatedFft(Op):
-    """jaxDecomp's complex transform, unscaled, between pencils and a spectrum in the order (1, 2, 0)."""
+    """jaxDecomp's unnormalised complex FFT, between pencils and a spectrum with dimensions in the order (1, 2, 0).
+
+    Attributes:
+        inverse: Whether it goes from the spectrum to the grid.
+        backend: The name of jaxDecomp's back end.
+        layouts: The layouts of the input and of the output.
+    """
 
     inverse: bool
     backend: str

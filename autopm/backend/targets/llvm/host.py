@@ -21,7 +21,7 @@ from autopm.backend.targets.llvm.code import Code, Vec
 from autopm.backend.targets.llvm.handlers import features, handlers
 from autopm.backend.targets.llvm.painting import paint_rows
 from autopm.backend.targets.llvm.threads import PARALLEL_LOOP
-from autopm.backend.targets.llvm.vectors import lane_numbers, splat
+from autopm.backend.targets.llvm.vectors import splat
 from planner.kernel.program import KernelProgram, Paint
 from planner.sharding.layout import ceil_div
 
@@ -113,7 +113,7 @@ class Writer:
     def _serial(self) -> dict[str, int]:
         """Defines the only phase for one thread. Returns its name, with its number of tasks."""
         with self._phase("all") as (pointers, _), self._rows(pointers, 0, self.vectors) as (body, is_new):
-            body.store_all()
+            body.store_all(is_new)
             for grid, paint in zip(body.grids, self.program.paints):
                 paint_rows(body, grid, paint, is_new, None)
         return {"all": 1}
@@ -124,8 +124,8 @@ class Writer:
         with self._phase("survey") as (pointers, bands):
             touched = Vec(code.stack(f"<{self.lanes} x i32>"), "i32", self.lanes)
             code.do(f"store {touched.constant(0)}, ptr {touched.name}")
-            with self._rows(pointers, *self._vectors_of("%task")) as (body, _):
-                body.store_all()
+            with self._rows(pointers, *self._vectors_of("%task")) as (body, is_new):
+                body.store_all(is_new)
                 bits = touched._replace(name=code.emit(f"load {touched.type}, ptr {touched.name}"))
                 for paint in self.program.paints:
                     for offsets in map(body.value, dict.fromkeys(paint.offsets)):
@@ -170,17 +170,17 @@ class Writer:
     def _rows(
         self, pointers: Sequence[str], first: int | str, stop: int | str
     ) -> Iterator[tuple[Body, Vec | None]]:
-        """A loop over vectors of rows. Yields the body, and which of its lanes are new (`None` if all always are).
+        """A loop over vectors of rows. Yields the body, and which of its lanes are new (`None` for all).
 
-        The last vector overlaps the one before it, so as not to run past the end. Storing a row twice does no
-        harm, but only the new lanes may paint.
+        The last vector overlaps the one before it, so as not to run past the end. Only its new lanes may
+        paint, or update a buffer in place.
         """
         code = self.code
         with code.count(first, stop) as vector:
             start, is_new = code.emit(f"mul i64 {vector}, {self.lanes}"), None
             if self.program.rows % self.lanes:
                 inside = code.call("i64", "llvm.smin.i64", f"i64 {start}", f"i64 {self.program.rows - self.lanes}")
-                lanes, overlap = lane_numbers("i32", self.lanes), code.emit(f"sub i64 {start}, {inside}")
+                lanes, overlap = Vec.counting("i32", self.lanes), code.emit(f"sub i64 {start}, {inside}")
                 start, is_new = inside, code.op("icmp uge", lanes, splat(code, overlap, lanes))
             body, guard = Body(code, self.program, pointers, start, self.lanes), self.program.guard
             with (

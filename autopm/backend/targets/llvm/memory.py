@@ -12,7 +12,7 @@ from typing import Any
 from autopm.backend.targets.llvm import adjacency, numbers
 from autopm.backend.targets.llvm.code import Code, Vec
 from autopm.backend.targets.llvm.numbers import Number
-from autopm.backend.targets.llvm.vectors import concatenated, each_set_lane, interleaved, lane_numbers, splat
+from autopm.backend.targets.llvm.vectors import concatenated, each_set_lane, interleaved, splat
 from planner.kernel.program import Buffer, Column, Coordinate, KernelProgram, Load, Value
 from planner.sharding.layout import ceil_div
 
@@ -35,8 +35,11 @@ class RowMemory(ABC):
         self, code: Code, program: KernelProgram, pointers: Sequence[str], first: str, lanes: int
     ) -> None:
         self.code, self.program, self.first, self.lanes = code, program, first, lanes
-        self.operands, results = pointers[: len(program.operands)], pointers[len(program.operands) :]
+        self.operands, results = list(pointers[: len(program.operands)]), pointers[len(program.operands) :]
         self.stored, self.grids = results[: len(program.stores)], results[len(program.stores) :]
+        # All pointers are `noalias`, so a buffer that is updated in place is reached through only one of them.
+        for operand, store in program.aliases:
+            self.operands[operand] = self.stored[store]
         # The values that have been computed. One that is the same for all these rows has one lane.
         self._values: dict[Value, Number] = {}
         self._loaded: dict[Load, Number] = {}
@@ -56,7 +59,7 @@ class RowMemory(ABC):
         """The numbers of the rows, or as many consecutive numbers from another `start`."""
         code = self.code
         first = code.cast("trunc", code.vector("i64", start or self.first), element)
-        return code.op("add", code.spread(first, self.lanes), lane_numbers(element, self.lanes))
+        return code.op("add", code.spread(first, self.lanes), Vec.counting(element, self.lanes))
 
     def _own(self, pointer: str, buffer: Buffer, before: int) -> tuple[str, Vec]:
         """The address of these rows' components in a buffer, and the type of all of them as one vector."""
@@ -71,13 +74,18 @@ class RowMemory(ABC):
         return self._starts[pointer, before], Vec("poison", element, self.lanes * count)
 
     def _column(self, step: Column) -> Number:
-        code, dtype = self.code, step.dtype
-        start, wide = self._own(self.operands[step.operand], self.program.operands[step.operand], step.before)
+        buffer = self.program.operands[step.operand]
+        return self._component(self.operands[step.operand], buffer, step.before, step.after)
+
+    def _component(self, pointer: str, buffer: Buffer, before: int, after: int) -> Number:
+        """Loads `buffer[before, row, after]` for each of the rows."""
+        code, dtype = self.code, buffer.dtype
+        start, wide = self._own(pointer, buffer, before)
         components = wide.lanes // self.lanes // numbers.parts(dtype)
         if wide.lanes > MAX_INTERLEAVED * self.lanes or self.lanes == 1:
-            offsets = code.op("add", code.op("mul", self.rows("i32", "0"), components), step.after)
+            offsets = code.op("add", code.op("mul", self.rows("i32", "0"), components), after)
             return self._gather([(start, dtype)], self._extract_lanes(offsets))[0]
-        return self._strided_load(start, dtype, components, step.after)
+        return self._strided_load(start, dtype, components, after)
 
     def _strided_load(self, start: str, dtype: Any, components: int, component: int) -> Number:
         """Loads `components` elements for each row as one vector, and picks one of them."""
@@ -88,7 +96,7 @@ class RowMemory(ABC):
         return tuple(numbers.from_memory(code, code.shuffle(wide, None, each), dtype) for each in picks)
 
     def _load(self, step: Load) -> Number:
-        """Grids of one size that are read at one offset are read together, so that its lanes are extracted once."""
+        """Reads all grids of this size that are read at this offset, so that its lanes are extracted once."""
         if step not in self._loaded:
             (at,), size = self._values[step.offset], self.program.operands[step.operand].size
             loads = [each for each in self._loads[step.offset] if self.program.operands[each.operand].size == size]
@@ -146,7 +154,7 @@ class RowMemory(ABC):
         )
         is_wrong = code.op("and", is_apart, code.op("icmp ult", code.intrinsic("umin", first, second), size))
         with each_set_lane(code, is_wrong, halves) as (lane, halves, corrected):
-            lanes = lane_numbers("i32", self.lanes)
+            lanes = Vec.counting("i32", self.lanes)
             is_this_lane = code.op("icmp eq", lanes, splat(code, lane, lanes))
             offsets = [
                 code.vector(x.element, code.emit(f"extractelement {x}, i64 {lane}")) for x in (first, second)
@@ -160,7 +168,7 @@ class RowMemory(ABC):
         self._loaded |= {step: (numbers.from_memory(code, half, step.dtype),) for step, half in zip(steps, halves)}
 
     def _gather(self, grids: Sequence[tuple[str, Any]], offsets: Iterable[str]) -> list[Number]:
-        """Reads each `(pointer, dtype)` at the offsets. Loading lane by lane is faster than a gather instruction."""
+        """Reads each `(pointer, dtype)` at the offsets. Scalar loads are faster than a gather instruction."""
         code = self.code
         found: list[list[list[str]]] = [[[] for _ in range(numbers.parts(dtype))] for _, dtype in grids]
         for offset in offsets:
@@ -191,7 +199,7 @@ class RowMemory(ABC):
         return offset if element == "i64" else self.code.emit(f"zext {element} {offset} to i64")
 
     def _prefetching(self, loads: Sequence[Load], offsets: Vec, cells: int) -> Iterator[str]:
-        """The lanes of these offsets, at each of which the loads read so many `cells`. It prefetches on the way."""
+        """Yields the lanes of these offsets, at each of which the loads read `cells` cells, and prefetches."""
         operands = [load.operand for load in loads] if offsets.lanes > 1 else []
         read_at = [offset for offset, steps in self._loads.items() if any(x.operand in operands for x in steps)]
         distances = [self.prefetch_distance(self.program.operands[operand], read_at) for operand in operands]
@@ -213,7 +221,7 @@ class RowMemory(ABC):
         return ceil_div(PREFETCH_BYTES, line) * line
 
     def prefetch(self, buffer: Buffer, place: str, distance: int) -> None:
-        """Prefetches `distance` bytes ahead of an address in a buffer. It is only a hint, so any address is safe."""
+        """Prefetches `distance` bytes ahead of an address in a buffer. Any address is safe for a hint."""
         if self.lanes > 1 and buffer.size > CACHED_CELLS:
             ahead = self.code.at("i8", place, distance)
             self.code.call("void", "llvm.prefetch.p0", f"ptr {ahead}", "i32 0", "i32 3", "i32 1")
@@ -227,14 +235,25 @@ class RowMemory(ABC):
         start = self.code.at(f"[{numbers.parts(dtype)} x {element}]", base, offset)
         return self.code.at(element, start, part) if part else start
 
-    def store_all(self) -> None:
-        """Computes the values of the program's stores, and writes them to these rows of its results."""
-        code = self.code
+    def store_all(self, is_new: Vec | None = None) -> None:
+        """Computes the values of the program's stores, and writes them to these rows of its results.
+
+        If `is_new` is given, the lanes in which it is false were already stored with the previous vector.
+        """
+        code, overwritten = self.code, dict(self.program.aliases)
+        # The old values are loaded before anything is written over them.
+        for number, step in enumerate(self.program.steps):
+            if isinstance(step, Column) and step.operand in overwritten:
+                self.value(number)
         for pointer, (buffer, values) in zip(self.stored, self.program.stores):
             before, _, after = buffer.shape
             align = numbers.alignment(buffer.dtype)
             for i in range(before):
                 own = (part for value in values[i * after : (i + 1) * after] for part in self.value(value))
+                if overwritten and is_new is not None:
+                    # A repeated row has just read its new values as if they were old, so it keeps what it has.
+                    old = (part for j in range(after) for part in self._component(pointer, buffer, i, j))
+                    own = (code.select(is_new, *parts) for parts in zip(own, old, strict=True))
                 vectors = [numbers.to_memory(code, part, buffer.dtype) for part in own]
                 start, wide = self._own(pointer, buffer, i)
                 if len(vectors) <= MAX_INTERLEAVED and self.lanes > 1:

@@ -8,11 +8,6 @@ from collections.abc import Iterator, Sequence
 from autopm.backend.targets.llvm.code import Code, Vec
 
 
-def lane_numbers(element: str, lanes: int) -> Vec:
-    """The constant `[0, 1, ..., lanes - 1]`."""
-    return Vec(f"<{', '.join(f'{element} {lane}' for lane in range(lanes))}>", element, lanes)
-
-
 def lane_bits(code: Code, mask: Vec) -> str:
     """An i64 whose bit `i` is lane `i` of the mask."""
     return code.emit(f"zext i{mask.lanes} {code.emit(f'bitcast {mask} to i{mask.lanes}')} to i64")
