@@ -15,7 +15,7 @@ from autopm.api import plans
 from autopm.api.profiling import Profile, profile_of
 from autopm.api.stages import Stage
 from autopm.driver import calls, review, snapshots
-from autopm.driver.cache import MAX_SIGNATURES, Prepared, ProgramCache
+from autopm.driver.cache import MAX_SIGNATURES, Prepared, ProgramCache, with_current_state
 from autopm.driver.calls import Selection
 from autopm.io import reading
 from autopm.pytrees import trees
@@ -167,7 +167,7 @@ class Parallel:
         if all(map(snapshots.is_plain_value, (*static, *trees.static_values(tree)))):
             return self._plain(())
         call, _ = calls.flatten(self._name, self._static, args, kwargs)
-        return self._plain(call.with_current_state(self._name).state)
+        return self._plain(with_current_state(call, self._name).state)
 
     def _prepare(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Prepared:
         """Returns the program for these arguments. It traces the function if need be, but plans nothing."""

@@ -8,7 +8,7 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 from autopm import compat
-from autopm.driver import calls
+from autopm.driver import calls, snapshots
 from autopm.driver.calls import Call, Selection
 from autopm.driver.program import Program
 from autopm.driver.traced import Traced
@@ -34,6 +34,11 @@ class Prepared(NamedTuple):
     results: Any
 
 
+def with_current_state(call: Call, function: str) -> Call:
+    """Returns the signature with a fresh snapshot of its static values. `function` is named in errors."""
+    return call._replace(state=snapshots.of_arguments(call.static_values, function))
+
+
 class ProgramCache:
     """The programs of one function. When it is full, the least recently used is dropped."""
 
@@ -46,7 +51,7 @@ class ProgramCache:
     def prepare(self, settings: Settings, args: Sequence[Any], kwargs: dict[str, Any]) -> Prepared:
         """Returns the program for these arguments, and traces the function if their signature is new."""
         call, leaves = calls.flatten(self._name, self._static, args, kwargs)
-        call = call.with_current_state(self._name)
+        call = with_current_state(call, self._name)
         with self._lock:
             if (key := (call, settings)) in self.entries:
                 self.entries.move_to_end(key)
@@ -57,7 +62,7 @@ class ProgramCache:
             program = Program(Traced.of(self._name, trace, donated), settings)
             # Tracing may fill a cache inside a static value. The next call will see the value in that state, so
             # the program is stored under the new state too.
-            call = call.with_current_state(self._name)
+            call = with_current_state(call, self._name)
             if not trace.tracers:  # Closed-over tracers are valid only in the transformation under way.
                 self.entries[key] = self.entries[call, settings] = program, results
                 while len(self.entries) > MAX_SIGNATURES:

@@ -87,10 +87,6 @@ class Call(NamedTuple):
         inside = {key: trees.static_values(tree) for key, tree in zip(self.keys, self.tree.children())}
         return {key: (value,) for key, _, value in self.static} | inside
 
-    def with_current_state(self, function: str) -> Call:
-        """Returns the signature with a fresh snapshot of its static values. `function` is named in errors."""
-        return self._replace(state=snapshots.of_arguments(self.static_values, function))
-
     def arguments(self, leaves: Sequence[Any]) -> tuple[list[Any], dict[str, Any]]:
         """Rebuilds the positional and keyword arguments from flat arrays."""
         given = dict(zip(self.keys, self.tree.unflatten(leaves))) | {key: value for key, _, value in self.static}

@@ -313,15 +313,7 @@ class Program:
             review.enforce_checks(status, compiled.graph, self.settings)
         return results
 
-    # Shorthands for the profiler, the benchmarks and the fuzzer.
-
-    @property
-    def donated(self) -> tuple[int, ...]:
-        return self.traced.donated
-
-    @property
-    def executable(self) -> Jitted:
-        return self.compiled.jitted
+    # Shorthands for the profiler.
 
     @property
     def sparing(self) -> Jitted:
