@@ -1,8 +1,12 @@
-"""Measures autopm beside one-device jit, sharded jit, a hand-distributed version and JaxPM's own sharding.
+"""Measures autopm beside C, JaxPM's own sharding, a version sharded by hand, sharded jit and one-device jit.
 
-All is in float32 with a halo of 8. The figures are kept in DOCS/performance.json, where a subset replaces
-only its own; from that file come DOCS/img/*.png and the tables in DOCS/performance.md, each of which
-stands between <!-- bench:NAME --> and <!-- /bench -->. NAME is a subset, or "targets".
+    python -m bench                  measure everything
+    python -m bench native fluid     measure these subsets, and keep the other figures
+    python -m bench --redraw         only rewrite the tables and pictures
+
+Everything is in float32, with a halo of 8 unless a row says "default halo". The figures are kept in
+DOCS/performance.json. From that file come DOCS/img/*.png and the tables in DOCS/performance.md. Each table stands
+between <!-- bench:NAME --> and <!-- /bench -->, where NAME is a subset or "targets".
 """
 
 from __future__ import annotations
@@ -16,22 +20,22 @@ import tempfile
 import time
 from pathlib import Path
 
-from bench import cases, h100, plots, tables
+from bench import cases, h100, native, plots, tables
 from bench.targets import Results, Row
 
 ROOT = Path(__file__).parent.parent
-# A test's or a user's settings that would change what is measured.
-UNSET = ("AUTOPM_POISON", "JAX_ENABLE_X64", "JAX_COMPILATION_CACHE_DIR")
+# These variables, which tests or users may have set, would change what is measured.
+UNSET = ("AUTOPM_POISON", "AUTOPM_VERIFY", "JAX_ENABLE_X64", "JAX_COMPILATION_CACHE_DIR")
 
 
 def accelerators() -> int:
-    """Counted in another process, since this one would keep their memory."""
+    """The number of accelerators. Another process counts them, since this one would hold on to their memory."""
     code = "import jax; print(sum(device.platform != 'cpu' for device in jax.devices()))"
     return int(subprocess.run([sys.executable, "-c", code], check=True, capture_output=True, text=True).stdout)
 
 
 def measured(case: cases.Case, accelerators: int) -> list[Row]:
-    """On the accelerators if there are enough of them, and else on CPU devices."""
+    """Runs a case in a new process: on the accelerators if there are enough, and otherwise on CPU devices."""
     on_cpu = not case.runs or case.devices > accelerators
     env = {name: value for name, value in os.environ.items() if name not in UNSET}
     env |= {"JAX_NUM_CPU_DEVICES": str(case.devices)} | ({"JAX_PLATFORMS": "cpu"} if on_cpu else {})
@@ -43,15 +47,18 @@ def measured(case: cases.Case, accelerators: int) -> list[Row]:
 
 
 def obstacle(name: str, accelerators: int) -> str:
-    """Why a subset cannot be measured here, if it cannot."""
+    """The reason why a subset cannot be measured on this machine, or "" if it can."""
     if name == "h100" and not h100.is_installed():
         return "it needs the h100 extra"
+    if name == "native" and not native.is_available():
+        return "it needs gcc and single-precision FFTW (libfftw3-dev)"
     if name == "gpu" and not accelerators:
         return "it needs a GPU"
     return ""
 
 
 def publish(results: Results, docs: Path) -> None:
+    """Merges `results` into the stored figures, rewrites all tables, and redraws the pictures of `results`."""
     record, page, pictures = docs / "performance.json", docs / "performance.md", docs / "img"
     pictures.mkdir(parents=True, exist_ok=True)
     kept = stored(docs) | results
@@ -65,6 +72,7 @@ def publish(results: Results, docs: Path) -> None:
 
 
 def stored(docs: Path) -> Results:
+    """The figures of earlier runs."""
     record = docs / "performance.json"
     try:
         return dict(json.loads(record.read_text(encoding="utf-8-sig"))) if record.exists() else {}
@@ -80,12 +88,18 @@ def main(arguments: list[str] | None = None) -> int:
     parser.add_argument("subsets", nargs="*", metavar="SUBSET", help=f"of {', '.join(names)} (all)")
     parser.add_argument("--quick", action="store_true", help="tiny sizes, which only show that it works")
     parser.add_argument("--docs", type=Path, help="where to write (docs/, but nowhere with --quick)")
+    parser.add_argument("--redraw", action="store_true", help="measure nothing; rewrite tables and pictures")
     options = parser.parse_args(arguments)
+    if options.redraw and (options.subsets or options.quick):
+        parser.error("--redraw measures nothing, so it takes no subsets and no --quick")
     if unknown := [name for name in options.subsets if name not in names]:
         parser.error(f"no subset {unknown[0]!r}; choose from {', '.join(names)}")
     docs = options.docs or (None if options.quick else ROOT / "docs")
     if docs:
-        stored(docs)  # a damaged record is refused before the work
+        recorded = stored(docs)  # a damaged record is refused before any time is spent
+        if options.redraw:
+            publish(recorded, docs)
+            return 0
     subsets, results, failed = cases.subsets(cases.QUICK if options.quick else cases.FULL), {}, False
     present = accelerators()
     for name in options.subsets or names:

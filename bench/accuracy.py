@@ -36,6 +36,15 @@ COLLECTIVE = re.compile(
 
 
 class Accuracy(NamedTuple):
+    """What a plan predicts for one device, beside what the compiled program has. All are in bytes.
+
+    Attributes:
+        planned_moved: The traffic that the plan states.
+        compiled_moved: The traffic of the compiled collectives.
+        planned_peak: The memory that the plan states.
+        compiled_peak: The memory that XLA needs.
+    """
+
     planned_moved: int
     compiled_moved: int
     planned_peak: int
@@ -55,9 +64,9 @@ class Accuracy(NamedTuple):
 
 
 def collective_bytes(hlo: str) -> int:
-    """The results of a compiled program's collectives, times their trip counts, strays aside.
+    """The sizes of the results of a compiled program's collectives, times their trip counts, without strays.
 
-    As in a plan, a branch that calls the host is taken for one that raises an error, as diffrax's do.
+    As in a plan, a branch that calls the host is assumed to raise an error, as diffrax's do, and is not counted.
     """
     bodies: dict[str, list[str]] = defaultdict(list)
     name = entry = ""
@@ -103,7 +112,7 @@ def accuracy(run: Any, *args: Any) -> Accuracy:
     plan, compiled = run.plan(*args), run.lower(*args).compile()
     peak = peak_bytes(compiled)
     planned = plan.peak_bytes
-    if (program := run._prepare(args, {}).program).settings.has_cufft:  # XLA leaves cuFFT's room out
+    if (program := run._prepare(args, {}).program).settings.has_cufft:  # XLA does not count cuFFT's workspace
         planned = peak_of(program.graph, program.traced.donated).bytes
     return Accuracy(plan.moved_bytes, collective_bytes(compiled.as_text()), planned, peak)
 

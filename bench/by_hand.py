@@ -1,4 +1,4 @@
-"""`corpus.force` distributed by hand: the fastest and leanest version known, and the one to beat.
+"""`corpus.force` sharded by hand with `shard_map`: the fastest and leanest version known in plain JAX.
 
 It needs even blocks, and is silently wrong once a particle moves further than `halo`.
 """
@@ -14,13 +14,13 @@ from bench.corpus import _pm
 
 
 def force(n, mesh, halo=8, tile=16384):
-    """`mesh` has two axes; `tile=None` handles all of a device's particles at once."""
+    """`mesh` has two axes. Particles are handled `tile` at a time, or all at once if that is None."""
     shape, names, parts = (n, n, n), mesh.axis_names, mesh.devices.shape
     block = (n // parts[0], n // parts[1], n)
     split = [axis for axis in (0, 1) if parts[axis] > 1]
     wide = [size + 2 * halo * (axis in split) for axis, size in enumerate(block)]
     half = n // 2 + 1
-    spare = [(0, 0), (0, 0), (0, -half % parts[1])]
+    padding = [(0, 0), (0, 0), (0, -half % parts[1])]
 
     def from_neighbours(x, axis):
         def send(start, step):
@@ -29,13 +29,13 @@ def force(n, mesh, halo=8, tile=16384):
 
         return send(x.shape[axis] - halo, 1), send(0, -1)
 
-    def widen(x):
+    def with_halo(x):
         for axis in split:
             low, high = from_neighbours(x, axis)
             x = jnp.concatenate([low, x, high], axis)
         return x
 
-    def fold(x):
+    def add_halo_to_owners(x):
         for axis in reversed(split):
             low, high = from_neighbours(x, axis)
             rest = block[axis] - halo
@@ -44,16 +44,16 @@ def force(n, mesh, halo=8, tile=16384):
                 x += jnp.pad(edge, [width if i == axis else (0, 0) for i in range(3)])
         return x
 
-    def turn(x, axis, cut, join):
+    def transpose(x, axis, cut, join):
         return lax.all_to_all(x, names[axis], cut, join, tiled=True) if axis in split else x
 
     def rfft(x):
-        x = turn(jnp.pad(jnp.fft.rfft(x), spare), 1, 2, 1)
-        return jnp.fft.fft(turn(jnp.fft.fft(x, axis=1), 0, 1, 0), axis=0)
+        x = transpose(jnp.pad(jnp.fft.rfft(x), padding), 1, 2, 1)
+        return jnp.fft.fft(transpose(jnp.fft.fft(x, axis=1), 0, 1, 0), axis=0)
 
     def irfft(x):
-        x = jnp.fft.ifft(turn(jnp.fft.ifft(x, axis=0), 0, 0, 1), axis=1)
-        return jnp.fft.irfft(turn(x, 1, 1, 2)[..., :half], n)
+        x = jnp.fft.ifft(transpose(jnp.fft.ifft(x, axis=0), 0, 0, 1), axis=1)
+        return jnp.fft.irfft(transpose(x, 1, 1, 2)[..., :half], n)
 
     def local(displacement):
         i, j = (lax.axis_index(name) for name in names)
@@ -76,13 +76,13 @@ def force(n, mesh, halo=8, tile=16384):
             return jnp.stack([(v * weight).sum(-1) for v in values], -1)
 
         density = lax.scan(deposit, jnp.zeros(math.prod(wide)), pos)[0]
-        density_k = rfft(fold(density.reshape(wide)))
+        density_k = rfft(add_halo_to_owners(density.reshape(wide)))
         kx, ky, kz = _pm.wavevectors(shape)
         _, rows, columns = density_k.shape
         ky = lax.dynamic_slice_in_dim(ky, i * rows, rows, 1)
-        kz = lax.dynamic_slice_in_dim(jnp.pad(kz, spare), j * columns, columns, 2)
+        kz = lax.dynamic_slice_in_dim(jnp.pad(kz, padding), j * columns, columns, 2)
         potential = density_k * _pm.inverse_k2((kx, ky, kz))
-        fields = [widen(irfft(1j * k * potential)).ravel() for k in (kx, ky, kz)]
+        fields = [with_halo(irfft(1j * k * potential)).ravel() for k in (kx, ky, kz)]
         return lax.map(read, pos).reshape(displacement.shape)
 
     spec = P(*names)

@@ -1,15 +1,29 @@
-"""What is measured, at which sizes, in subsets that can be run alone."""
+"""Says what is measured and at which sizes. The cases form subsets, each of which can be run alone."""
 
 from __future__ import annotations
 
 import math
 from typing import Any, NamedTuple
 
+# The ways to run a program are defined in contenders.py.
 ALL_WAYS = ("autopm", "by hand", "one device", "sharded jit")
 
 
 class Sizes(NamedTuple):
-    """`medium` and `large` grids are run; `huge` and `vast` ones are only compiled, for the wide meshes."""
+    """The sizes of the benchmark. A grid of size n has n³ cells and as many particles.
+
+    Attributes:
+        small: A grid on which compile time outweighs run time.
+        medium: The grid on which most programs run.
+        large: The largest grid that runs.
+        huge: A grid that is only compiled.
+        vast: The largest grid that is compiled.
+        wide: The mesh for the huge grid.
+        widest: The mesh for the vast grid.
+        sides: The sides of the square meshes in the scaling study.
+        equations: The lengths of the short and the long program whose planning is timed.
+        rounds: How often the slowest cases are timed. Others are timed more often.
+    """
 
     small: int = 32
     medium: int = 128
@@ -28,7 +42,15 @@ QUICK = Sizes(8, 16, 32, 32, 64, (2, 2), (4, 4), (2, 4), (24, 240), 1)
 
 
 class Case(NamedTuple):
-    """A function of measure.py. Unless it `runs`, it gets CPU devices, of which there can be any number."""
+    """One measurement, which gets a process of its own.
+
+    Attributes:
+        function: The name of a function in measure.py.
+        devices: The number of devices that it needs.
+        options: The function's keyword arguments.
+        runs: Whether it runs its programs. If it only compiles them, it gets CPU devices, which come in any
+            number.
+    """
 
     function: str
     devices: int
@@ -37,10 +59,11 @@ class Case(NamedTuple):
 
 
 def subsets(sizes: Sizes) -> dict[str, list[Case]]:
+    """The cases of each subset. An entry is `(program, grid size, way to run it)`, and may add its own mesh."""
     small, medium, large, huge, vast, wide, widest, sides, equations, rounds = sizes
     slab, pencil, many = (2, 1), (2, 2), 2 * rounds + 1
 
-    def race(mesh: tuple[int, int], rounds: int, *entries: tuple[str, int, str]) -> Case:
+    def race(mesh: tuple[int, int], rounds: int, *entries: tuple[Any, ...]) -> Case:
         return Case("race", math.prod(mesh), {"mesh": mesh, "entries": entries, "rounds": rounds})
 
     def compiled(*entries: tuple[str, int, str, tuple[int, int]]) -> Case:
@@ -54,10 +77,14 @@ def subsets(sizes: Sizes) -> dict[str, list[Case]]:
     on_a_gpu = ("autopm", "plain kernels", "one device")
     back_ends = ("autopm", "autopm, jaxDecomp's FFT")
     return {
+        "native": [
+            race(slab, many + 1, (name, large, default, (1, 1)), (name, large, default), (name, large, "C"))
+            for name in ("force", "multigrid")
+        ],
         "force": [
             race(slab, many, *forces(medium), ("runaway", medium, "autopm")),
             race(pencil, many, *forces(medium)),
-            race(slab, rounds, *forces(large)),
+            race(slab, rounds, ("force", large, "C"), *forces(large)),
         ],
         "late": [
             race((4, 2), many + 2, *((name, medium, default) for name in ("force", "evolved", "shuffled"))),
@@ -68,9 +95,10 @@ def subsets(sizes: Sizes) -> dict[str, list[Case]]:
             for mesh in ((1, 1), slab)
         ],
         "programs": [
-            race(slab, many, *((name, medium, way) for way in ("autopm", "one device")))
+            race(slab, many + 1, (name, medium, default), (name, medium, "one device"))
             for name in ("nbody", "inference")
         ],
+        "fluid": [race(slab, many + 1, ("fluid", medium, default), ("fluid", medium, "one device"))],
         "catalogue": [race(slab, rounds, ("catalogue", medium // 2, "autopm"), ("catalogue", medium, "autopm"))],
         "fft": [
             race(pencil, many, *((name, medium, way) for name in ("force", "pm_forces") for way in back_ends))

@@ -1,4 +1,4 @@
-"""The ways to run a program that the benchmark compares. Each is a function with `lower`, and its arguments."""
+"""The ways to run a JAX program that the benchmark compares. The C programs are in `bench.native`."""
 
 from __future__ import annotations
 
@@ -17,6 +17,7 @@ from bench import by_hand, plain_kernels
 from bench.corpus import _pm
 
 HALO = 8
+# The options of `parallelize` for each way that uses autopm.
 OPTIONS: dict[str, dict[str, Any]] = {
     "autopm": {},
     "autopm, default halo": {"halo": "auto"},
@@ -27,6 +28,14 @@ Program = tuple[Callable[..., Any], tuple[Any, ...]]
 
 
 class Contender(NamedTuple):
+    """A program that is ready to be compiled in one particular way.
+
+    Attributes:
+        run: A function that has `lower`, as a jitted one does.
+        args: Its arguments.
+        devices: The number of devices that it uses.
+    """
+
     run: Any
     args: tuple[Any, ...]
     devices: int
@@ -37,6 +46,7 @@ def mesh_of(shape: list[int]) -> Mesh:
 
 
 def program(name: str, n: int) -> Program:
+    """The function and arguments of a module of `corpus` or `peers`, of JaxPM's "pm_forces", or of one "step"."""
     if name == "pm_forces":
         return _pm_forces(n), program("force", n)[1]
     if name == "step":
@@ -50,7 +60,7 @@ def program(name: str, n: int) -> Program:
 
 
 def shapes_only(name: str, n: int) -> Program:
-    """The program without making its arguments, which may be far too large."""
+    """Like `program`, but gives only the shapes of the arguments, which may be far too large to make."""
     functions = []
 
     def arguments() -> tuple[Any, ...]:
@@ -80,7 +90,7 @@ def contender(way: str, name: str, n: int, mesh: Mesh, built: Program) -> Conten
 
 
 def _spread(arg: Any, mesh: Mesh) -> Any:
-    """Grids as pencils, and lists by rows."""
+    """Shards a grid in pencils, and a list of particles by rows."""
     spec = [("x", "y")] if np.ndim(arg) in (1, 2) else ["x", "y"][: np.ndim(arg)]
     sharding = NamedSharding(mesh, PartitionSpec(*spec))
     if isinstance(arg, jax.ShapeDtypeStruct):
@@ -95,7 +105,11 @@ def _pm_forces(n: int, **options: Any) -> Callable[..., Any]:
 
 
 def _distributed_pm_forces(n: int, mesh: Mesh) -> Callable[..., Any]:
-    """JaxPM 0.1.6 passes `shard_map` arguments that JAX has dropped, and exchanges half of its `halo_size`."""
+    """JaxPM's force, sharded by JaxPM itself.
+
+    Version 0.1.6 passes `shard_map` arguments that JAX has dropped, so that call is adapted. It exchanges only
+    half of its `halo_size`, so that is doubled.
+    """
     import jaxpm.distributed
 
     def shard_map(f: Any, mesh: Mesh, in_specs: Any, out_specs: Any, *_: Any, **__: Any) -> Any:

@@ -42,14 +42,14 @@ def is_installed() -> bool:
 
 
 def mesh_of(shape: Sequence[int]) -> Mesh:
-    """The last axis lies inside a host."""
+    """A mesh of H100s that can be compiled for, but not run on. Its last axis is inside one host."""
     topology = f"{math.prod(shape[:-1])}x1x{shape[-1]}"
     devices = topologies.get_topology_desc(platform="cuda", target_config=H100, topology=topology).devices
     return Mesh(np.array(devices).reshape(shape), ("x", "y")[: len(shape)])
 
 
 def kernels(lowered: Any) -> set[str]:
-    """The PTX in a lowered program, which has it in a string inside a string."""
+    """The PTX of each kernel in a lowered program, where it is a string inside another string."""
 
     def unescaped(text: str) -> str:
         return re.sub(r"\\(\\|[0-9A-F]{2})", lambda m: "\\" if m[1] == "\\" else chr(int(m[1], 16)), text)
@@ -59,7 +59,7 @@ def kernels(lowered: Any) -> set[str]:
 
 
 def assemble(ptx: str) -> None:
-    """XLA passes a custom call's PTX on unread, so only this shows that it is valid."""
+    """Runs `ptxas`. XLA passes a custom call's PTX on without reading it, so only this shows that it is valid."""
     with tempfile.TemporaryDirectory() as folder:
         source = Path(folder, "kernel.ptx")
         source.write_text(ptx)

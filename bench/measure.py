@@ -20,7 +20,7 @@ import llvmlite.binding
 import numpy as np
 
 import autopm
-from bench import h100, hlo
+from bench import h100, hlo, native
 from bench.contenders import HALO, Contender, contender, mesh_of, program, shapes_only
 from bench.corpus import _pm
 
@@ -29,7 +29,7 @@ Figures = dict[str, Any]
 
 @contextlib.contextmanager
 def _timed(figures: Figures, name: str, clock: Callable[[], float] = time.perf_counter) -> Iterator[None]:
-    """Keeps the best time."""
+    """Times its block, and stores the result in `figures[name]` unless a better time is there already."""
     start = clock()
     yield
     figures[name] = min(figures.get(name, math.inf), clock() - start)
@@ -42,18 +42,17 @@ def _planned(run: Any, args: tuple[Any, ...], figures: Figures) -> Any:
 
 
 def _compiled(entry: Contender, particles: int) -> tuple[Any, Figures]:
+    """Compiles a contender, and returns the executable with its compile time, memory and traffic."""
     figures: Figures = {}
     with _timed(figures, "compiling"):
         if hasattr(entry.run, "plan"):
-            _planned(entry.run, entry.args, figures)
-        lowered = entry.run.lower(*entry.args)
-        compiled = lowered.compile()
+            figures["planned_peak"] = _planned(entry.run, entry.args, figures).peak_bytes
+        compiled = entry.run.lower(*entry.args).compile()
     peak = hlo.peak_bytes(compiled)
     return compiled, figures | {
         "peak": peak,
         "bytes": peak * entry.devices / particles,
         "moved": hlo.moved_bytes(compiled),
-        "lines": lowered.as_text().count("\n"),
     }
 
 
@@ -63,29 +62,36 @@ def _error(got: Any, want: Any) -> float:
     return float(np.max([np.linalg.norm(a - b) / (np.linalg.norm(b) or 1) for a, b in pairs]))
 
 
-def race(mesh: list[int], entries: list[tuple[str, int, str]], rounds: int) -> list[Figures]:
-    """Runs each (program, size, way) once for its error, then all in turn `rounds` times for their best times."""
-    devices, built, runners, rows = mesh_of(mesh), functools.cache(program), [], []
-    for name, n, way in entries:
-        entry = contender(way, name, n, devices, built(name, n))
-        compiled, figures = _compiled(entry, n**3 // 2 if name == "catalogue" else n**3)
-        if way.startswith("autopm"):  # so that no time goes on moving the arguments
-            places = jax.tree.leaves(compiled.input_shardings)
-            leaves, tree = jax.tree.flatten(entry.args)
-            entry = entry._replace(args=tree.unflatten(map(_placed, leaves, places)))
-        runners.append(functools.partial(compiled, *entry.args))
-        rows.append({"program": name, "n": n, "mesh": mesh, "way": way, **figures})
+def race(mesh: list[int], entries: list[list[Any]], rounds: int) -> list[Figures]:
+    """Times several programs side by side, and checks their answers.
+
+    An entry is `[program, size, way]`, optionally followed by a mesh of its own. Each runs once to find its error.
+    Then all take turns for `rounds` rounds, so that a drift in the machine's speed affects them alike, and each
+    keeps its best time. The C programs are left out where they cannot be built.
+    """
+    built, runners, rows = functools.cache(program), [], []
+    for name, n, way, *own_mesh in entries:
+        shape = own_mesh[0] if own_mesh else mesh
+        if way != "C":
+            run, figures = _runner(contender(way, name, n, mesh_of(shape), built(name, n)), name, n)
+        elif native.is_available():
+            run, figures = functools.partial(getattr(native, name)(n), *map(np.asarray, built(name, n)[1])), {}
+        else:
+            continue
+        runners.append(run)
+        rows.append({"program": name, "n": n, "mesh": shape, "way": way, **figures})
 
     @functools.lru_cache(1)
-    def expected(name: str, n: int) -> Any:
-        if [name, n, "one device"] in entries:
-            return jax.device_get(runners[entries.index([name, n, "one device"])]())
+    def expected(name: str, n: int) -> tuple[str, Any]:
+        """The reference and its answer. C stands in for jit, which takes many minutes over multigrid."""
+        ways = {row["way"]: run for row, run in zip(rows, runners) if (row["program"], row["n"]) == (name, n)}
         fn, args = built(name, n)
-        return jax.device_get(jax.jit(fn)(*args))
+        way = "C" if "C" in ways and "one device" not in ways else "one device"
+        return way, jax.device_get(ways[way]() if way in ways else jax.jit(fn)(*args))
 
     for row, run in zip(rows, runners):
-        want = expected(row["program"], row["n"])
-        row["error"] = 0.0 if row["way"] == "one device" else _error(jax.device_get(run()), want)
+        reference, want = expected(row["program"], row["n"])
+        row["error"] = 0.0 if row["way"] == reference else _error(jax.device_get(run()), want)
     for _ in range(rounds):
         for row, run in zip(rows, runners):
             with _timed(row, "seconds"), _timed(row, "cpu", time.process_time):
@@ -93,11 +99,22 @@ def race(mesh: list[int], entries: list[tuple[str, int, str]], rounds: int) -> l
     return rows
 
 
+def _runner(entry: Contender, name: str, n: int) -> tuple[Callable[[], Any], Figures]:
+    """Compiles a contender. Returns a function that runs it, and the figures that compiling gave."""
+    compiled, figures = _compiled(entry, n**3 // 2 if name == "catalogue" else n**3)
+    args = entry.args
+    if hasattr(entry.run, "plan"):  # the arguments are sharded beforehand, so that moving them is not timed
+        leaves, tree = jax.tree.flatten(args)
+        args = tree.unflatten(map(_placed, leaves, jax.tree.leaves(compiled.input_shardings)))
+    return functools.partial(compiled, *args), figures
+
+
 def _placed(value: Any, sharding: Any) -> Any:
     return jax.device_put(value, sharding) if np.ndim(value) and sharding else value
 
 
 def compile_only(entries: list[tuple[str, int, str, list[int]]]) -> list[Figures]:
+    """Compiles each `(program, size, way, mesh)` without making its arguments or running it."""
     rows = []
     for name, n, way, mesh in entries:
         _, figures = _compiled(contender(way, name, n, mesh_of(mesh), shapes_only(name, n)), n**3)
@@ -106,6 +123,7 @@ def compile_only(entries: list[tuple[str, int, str, list[int]]]) -> list[Figures
 
 
 def cuda(n: int, mesh: list[int]) -> list[Figures]:
+    """Times the lowering of one N-body step for a mesh of GPUs that are not present."""
     fn, args = shapes_only("step", n)
     figures: Figures = {"program": "step", "n": n, "mesh": mesh}
     with _timed(figures, "seconds"):
@@ -114,6 +132,7 @@ def cuda(n: int, mesh: list[int]) -> list[Figures]:
 
 
 def for_h100(n: int, mesh: list[int]) -> list[Figures]:
+    """Compiles one force evaluation for H100s, and counts its loops and memory."""
     fn, args = shapes_only("force", n)
     run = autopm.parallelize(fn, h100.mesh_of(mesh), halo=HALO)
     compiled, figures = _compiled(Contender(run, args, math.prod(mesh)), n**3)
@@ -121,7 +140,7 @@ def for_h100(n: int, mesh: list[int]) -> list[Figures]:
 
 
 def unrolled(n: int, mesh: list[int], lengths: list[int]) -> list[Figures]:
-    """Steps of three reads each. The first length only warms JAX up."""
+    """Times the compilation of a Python loop with three reads in each step. The first length is a warm-up."""
 
     def advect(fields: list[jax.Array], displacement: jax.Array, steps: int) -> jax.Array:
         pos = _pm.lattice((n, n, n)) + displacement
@@ -138,6 +157,7 @@ def unrolled(n: int, mesh: list[int], lengths: list[int]) -> list[Figures]:
 
 
 def default_halo(n: int, mesh: list[int]) -> list[Figures]:
+    """Counts the strays at the default halo, and the collectives that handle a whole grid."""
     fn, args = program("force", n)
     run = autopm.parallelize(fn, mesh_of(mesh))
     found = hlo.collectives(run.lower(*args).compile().as_text())
@@ -152,6 +172,7 @@ def default_halo(n: int, mesh: list[int]) -> list[Figures]:
 
 
 def first_call(n: int, mesh: list[int], way: str) -> list[Figures]:
+    """Times the first call of a JaxPM simulation, which includes tracing, planning and compiling."""
     name = "peers.jaxpm_scan_rel"
     entry = contender(way, name, n, mesh_of(mesh), program(name, n))
     figures: Figures = {"program": name, "n": n, "mesh": mesh, "way": way}
@@ -161,7 +182,7 @@ def first_call(n: int, mesh: list[int], way: str) -> list[Figures]:
 
 
 def planning(n: int, mesh: list[int], lengths: list[int]) -> list[Figures]:
-    """Each is planned once, as a user would: a second time would find the planner's caches warm."""
+    """Times the planner. Each program is planned only once, as a second run would find the caches warm."""
     grid = jax.ShapeDtypeStruct((256, 256, 256), np.float32)
     programs = [
         ("nbody", n, *shapes_only("nbody", n)),
@@ -176,7 +197,7 @@ def planning(n: int, mesh: list[int], lengths: list[int]) -> list[Figures]:
 
 
 def _chain(equations: int) -> Callable[..., Any]:
-    """Rounds of 24 equations: a pair of FFTs, a shift, a mean and arithmetic."""
+    """A program of at least this many equations. It repeats 24: two FFTs, a shift, a mean and arithmetic."""
 
     def chain(x: jax.Array) -> jax.Array:
         for i in range(-(-equations // 24)):

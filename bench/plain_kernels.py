@@ -1,6 +1,6 @@
-"""`corpus.force` with a CIC paint and a read written by hand in LLVM IR: the speed for regions to reach.
+"""`corpus.force` with a CIC paint and a read written by hand in LLVM IR, as a baseline for generated kernels.
 
-On a CPU each is a plain loop on one thread; on an NVIDIA GPU, a thread for each particle.
+On a CPU each is a plain loop on one thread. On an NVIDIA GPU each particle gets a thread.
 """
 
 import ctypes
@@ -67,7 +67,7 @@ def optimised(module, machine):
 
 
 def ptx(body, n, buffers):
-    """One thread a particle."""
+    """The PTX of a kernel that runs `body` with one thread for each particle."""
     module = ir.Module()
     kernel = ir.Function(module, ir.FunctionType(ir.VoidType(), [POINTER] * buffers), body.__name__)
     kernel.calling_convention = "ptx_kernel"

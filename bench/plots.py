@@ -1,4 +1,4 @@
-"""The pictures of the performance page."""
+"""Draws the pictures of docs/performance.md."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ from bench.targets import Row, having
 
 COLOURS = {
     "autopm": "#b5367a",
+    "C": "#009e73",
     "by hand": "#e69f00",
     "one device": "#999999",
     "sharded jit": "#56b4e9",
@@ -18,7 +19,8 @@ COLOURS = {
 }
 NAMES = {
     ("force", "autopm"): "autopm",
-    ("force", "by hand"): "by hand",
+    ("force", "C"): "C with FFTW",
+    ("force", "by hand"): "JAX, sharded by hand",
     ("force", "one device"): "jit, one device",
     ("force", "sharded jit"): "jit, sharded",
     ("pm_forces", "autopm"): "JaxPM through autopm",
@@ -27,12 +29,14 @@ NAMES = {
 
 
 def speed(rows: list[Row], path: Path) -> None:
+    """Bars for the time and memory of each contender, at the largest size that was run."""
     rows = having(rows, n=max(row["n"] for row in rows))
     figure = Figure(figsize=(10, 3.2), layout="constrained")
     names, colours = [NAMES[row["program"], row["way"]] for row in rows], [COLOURS[row["way"]] for row in rows]
-    panels = [("seconds", "seconds", "%.2f"), ("bytes", "bytes a particle, over all devices", "%.0f")]
+    panels = [("seconds", "seconds", "%.2f"), ("bytes", "bytes per particle, over all devices", "%.0f")]
     for axes, (key, title, form) in zip(figure.subplots(1, 2, sharey=True), panels):
-        axes.bar_label(axes.barh(names, [row[key] for row in rows], color=colours), fmt=form, padding=3)
+        bars = axes.barh(names, [row.get(key, 0) for row in rows], color=colours)
+        axes.bar_label(bars, [form % row[key] if key in row else "not measured" for row in rows], padding=3)
         axes.set(xlabel=title, ylim=(len(rows) - 0.4, -0.6))
         axes.margins(x=0.12)
         axes.spines[["top", "right"]].set_visible(False)
@@ -42,6 +46,7 @@ def speed(rows: list[Row], path: Path) -> None:
 
 
 def scaling(rows: list[Row], path: Path) -> None:
+    """Lines for the memory and traffic of one device, as the number of devices grows."""
     figure = Figure(figsize=(10, 4), layout="constrained")
     for axes, (key, title) in zip(figure.subplots(1, 2), [("peak", "GiB held"), ("moved", "GiB moved")]):
         for (name, way), words in NAMES.items():
@@ -51,7 +56,7 @@ def scaling(rows: list[Row], path: Path) -> None:
         axes.set_xticks(devices, [f"{count:,}" for count in devices])
         axes.minorticks_off()
         axes.yaxis.set_major_formatter("{x:g}")
-        axes.set(xlabel="devices", ylabel=f"{title} a device")
+        axes.set(xlabel="devices", ylabel=f"{title} per device")
         axes.grid(alpha=0.25)
     axes.legend(frameon=False)
     figure.suptitle(f"One force evaluation at {rows[0]['n']}³: compiled, not run")

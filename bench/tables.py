@@ -1,4 +1,4 @@
-"""The figures as Markdown, and their places in a page."""
+"""Formats the figures as Markdown tables, and puts those in their places in a page."""
 
 from __future__ import annotations
 
@@ -17,6 +17,7 @@ def _mebibytes(value: float) -> str:
     return _number(value / 2**20)
 
 
+# The heading and the format of each figure that the tables show.
 COLUMNS: dict[str, tuple[str, Callable[[Any], str]]] = {
     "way": ("Run by", str),
     "equations": ("Equations", _number),
@@ -24,19 +25,18 @@ COLUMNS: dict[str, tuple[str, Callable[[Any], str]]] = {
     "loops": ("`while` loops", _number),
     "seconds": ("Seconds", _number),
     "cpu": ("CPU seconds", _number),
-    "bytes": ("Bytes a particle", _number),
-    "peak": ("MiB a device", _mebibytes),
-    "moved": ("MiB moved a device", _mebibytes),
+    "bytes": ("Bytes per particle", _number),
+    "peak": ("MiB per device", _mebibytes),
+    "moved": ("MiB moved per device", _mebibytes),
     "error": ("Error", lambda value: f"{value:.0e}" if value else "0"),
     "strays": ("Strays", _number),
-    "lines": ("Lines of StableHLO", _number),
     "planning": ("Planning, s", _number),
     "compiling": ("Trace to executable, s", _number),
 }
 
 
 def blocks(results: Results) -> dict[str, str]:
-    """A table for each subset, then one of all targets."""
+    """A table for each subset, by its name, and one of all targets, under "targets"."""
     rows = [
         (
             each.work,
@@ -53,7 +53,7 @@ def blocks(results: Results) -> dict[str, str]:
 
 def _figures(rows: list[Row]) -> str:
     ran = any("seconds" in row for row in rows)
-    keys = [key for key in COLUMNS if any(key in row for row in rows) and not (ran and key in ("lines", "peak"))]
+    keys = [key for key in COLUMNS if any(key in row for row in rows) and not (ran and key == "peak")]
     cells = [[label(row), *(COLUMNS[key][1](row[key]) if key in row else "" for key in keys)] for row in rows]
     machines = "; ".join(dict.fromkeys(row["machine"] for row in rows))
     note = "Compiled, not run" if "peak" in keys else "Measured"
@@ -65,7 +65,7 @@ def _table(head: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
 
 
 def refreshed(page: str, tables: Mapping[str, str]) -> str:
-    """Each table goes between the page's `<!-- bench:NAME -->` and `<!-- /bench -->`, if it has them."""
+    """Returns `page` with each table between its `<!-- bench:NAME -->` and `<!-- /bench -->`, if it has those."""
 
     def fill(match: re.Match[str]) -> str:
         name = match[1]

@@ -1,4 +1,7 @@
-"""Holds `plan.seconds` against runs on this machine, and published times for GPUs: python -m bench.timing"""
+"""Compares `plan.seconds` with runs on this machine, and with published times on GPUs.
+
+python -m bench.timing
+"""
 
 from __future__ import annotations
 
@@ -12,7 +15,7 @@ import jax.numpy as jnp
 import autopm
 from bench.contenders import mesh_of, program, shapes_only
 
-# Whose time it is, for what: program, size, mesh, hardware, steps, seconds.
+# Published timings: the code, our equivalent program, grid size, mesh, hardware, number of steps, seconds.
 PUBLISHED = [
     ("pmwd", "step", 512, (1, 1), "h100", 1, 0.095),
     ("JaxPM", "step", 2048, (32, 8), "h100", 50, 7.7),
@@ -25,9 +28,12 @@ def best(run: Callable[..., Any], *args: Any) -> float:
 
 
 def this_machine() -> dict[str, float]:
-    """A device's share of what a large product and a large sum reach. A link is a copy."""
+    """Measures one device's share of the speed of a large matrix product and of a large sum.
+
+    Between CPU devices, sending is a copy in memory.
+    """
     matrix, vector = jnp.ones((2048, 2048)), jnp.ones(2**25)
-    # In place, since a fresh array's first touch takes longer than the sum.
+    # The sums are done in place, since the first write to a new array takes longer than the sum itself.
     sums = jax.jit(lambda x, y: jax.lax.fori_loop(0, 20, lambda _, x: x + y, x))
     bandwidth = 20 * 3 * vector.nbytes / best(sums, vector, vector + 1) / DEVICES
     return {

@@ -1,4 +1,4 @@
-"""Many small cases in one compiled function, each with its operands in a layout of the test's choosing."""
+"""Runs many small cases in one compiled function, each with its operands in a layout that the test chooses."""
 
 import warnings
 
@@ -13,22 +13,25 @@ MESHES = [UNEVEN, (2, 2, 2)]
 
 
 def cut(x, mesh, first=0):
-    """Splits dimensions from `first` on, so that the solver cannot sidestep the split that a test is about."""
-    axes = [*range(len(mesh))][::-1]  # against the mesh's order, in which collectives count devices
+    """Shards the dimensions from `first` on, so that the solver cannot avoid the split that a test is about."""
+    axes = [*range(len(mesh))][::-1]  # reversed, so that it differs from the order of devices in collectives
     room = x.ndim - first
     mapping = [*axes[: room - 1], tuple(axes[room - 1 :])] if len(axes) > room else axes
     return autopm.shard_tensor(x, [*[-1] * first, *mapping, *[-1] * (room - len(mapping))])
 
 
 def spiked(x):
-    """With a NaN and both infinities, one of them in the last place."""
+    """A copy of `x` with a NaN and both infinities, one of them in the last place."""
     x = x.copy()
     x.flat[[x.size // 3, x.size // 2, -1]] = float("nan"), -float("inf"), float("inf")
     return x
 
 
 def check(fn, *args, mesh):
-    """`fn` returns a dict of cases; a failure names the case. Returns the parallel function."""
+    """Compares `fn` with one device. `fn` returns a dict of cases, so that a failure can name its case.
+
+    Returns the parallel function.
+    """
     run = autopm.parallelize(fn, mesh_of(*mesh))
     with warnings.catch_warnings():  # an argument or result of a prime size has to be whole
         warnings.simplefilter("ignore", autopm.PlanWarning)
@@ -43,12 +46,12 @@ def check(fn, *args, mesh):
 
 
 def ways(run, args, *kinds):
-    """How the ops of these kinds are run."""
+    """The implementations that the plan chose for the ops of these kinds."""
     return {op.implementation for op in planned_ops(run, *args) if op.kind in kinds}
 
 
 def assert_scales(fn, *shapes, dtype="float32", slack=1.3):
-    """On 64 and on 1,024 devices: no tensor exceeds its share, and the program stays the same size."""
+    """Asserts that on 64 and 1,024 devices no tensor exceeds its share, and the program has much the same size."""
     types, lines = [jax.ShapeDtypeStruct(shape, dtype) for shape in shapes], []
     for side in (8, 32):
         run = autopm.parallelize(fn, autopm.ProcessMesh((side, side)), strict=True)
@@ -60,7 +63,7 @@ def assert_scales(fn, *shapes, dtype="float32", slack=1.3):
 
 
 def assert_memory_halves(fn, *shapes):
-    """From 4 devices to 8, as the compiler counts it."""
+    """Asserts that XLA's temporaries nearly halve from 4 devices to 8."""
     types = [jax.ShapeDtypeStruct(shape, "float32") for shape in shapes]
     four, eight = (
         autopm.parallelize(fn, mesh_of(*mesh)).lower(*types).compile().memory_analysis().temp_size_in_bytes

@@ -1,3 +1,5 @@
+"""What many tests share: meshes, inputs, and comparisons with one device."""
+
 import math
 import re
 
@@ -13,7 +15,7 @@ COLLECTIVES = ("all-gather", "all-reduce", "all-to-all", "collective-permute", "
 
 
 def mesh_of(*shape):
-    """Of accelerators if there are enough, and else of CPU devices."""
+    """A mesh of accelerators if there are enough, and otherwise of CPU devices."""
     devices = jax.devices(None if jax.device_count() >= math.prod(shape) else "cpu")
     return Mesh(np.array(devices[: math.prod(shape)]).reshape(shape), ("x", "y", "z")[: len(shape)])
 
@@ -23,7 +25,7 @@ def noise(*shape, seed=0, dtype=float):
 
 
 def assert_close(got, want):
-    """Equal pytrees, shapes and types; equal values, up to rounding where there is any."""
+    """Asserts equal pytrees, shapes and types, and values that are equal up to floating-point rounding."""
     assert jax.tree.structure(got) == jax.tree.structure(want)
     for ours, theirs in zip(jax.tree.leaves(got), jax.tree.leaves(want)):
         if jax.dtypes.issubdtype(jax.typeof(theirs).dtype, jax.dtypes.prng_key):
@@ -39,18 +41,19 @@ def assert_close(got, want):
 
 
 def assert_same(fn, *args, mesh=(2, 2), **options):
-    """Runs `fn` on one device and on the mesh, and returns the parallel function."""
+    """Asserts that `fn` gives the same results on the mesh as on one device. Returns the parallel function."""
     run = autopm.parallelize(fn, mesh_of(*mesh), **options)
     assert_close(run(*args), jax.jit(fn)(*args))
     return run
 
 
 def planned_ops(run, *args):
+    """All ops of the plan for these arguments, including those in the bodies of loops and branches."""
     return [op for op, _ in run._prepare(args, {}).program.graph.walk()]
 
 
 def collectives(run, *args):
-    """The kinds of collective in the compiled program, once for each that it has."""
+    """The kind of each collective in the compiled program."""
     return re.findall(rf" ({'|'.join(COLLECTIVES)})(?:-start)?\(", run.lower(*args).compile().as_text())
 
 

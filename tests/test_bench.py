@@ -5,18 +5,18 @@ import jax.numpy as jnp
 import pytest
 from jax import lax
 
-from bench import cases, hlo, tables, targets
-from bench.__main__ import main, publish
+from bench import cases, hlo, measure, native, tables, targets
+from bench.__main__ import main, obstacle, publish
 from tests.helpers import mesh_of
 
 
-def test_moved_bytes_count_known_trips_only():
+def test_moved_bytes_count_only_loops_of_known_trip_count():
     def shift(x):
         return jnp.sin(lax.ppermute(x, "x", [(0, 1), (1, 0)]))
 
-    def local(x, turns):
+    def local(x, iterations):
         x = lax.fori_loop(0, 5, lambda _, x: lax.fori_loop(0, 3, lambda _, x: shift(x), x), x)
-        return lax.all_to_all(lax.fori_loop(0, turns, lambda _, x: shift(x), x), "x", 1, 0, tiled=True)
+        return lax.all_to_all(lax.fori_loop(0, iterations, lambda _, x: shift(x), x), "x", 1, 0, tiled=True)
 
     specs = {"in_specs": (jax.P("x"), jax.P()), "out_specs": jax.P("x")}
     compiled = jax.jit(jax.shard_map(local, mesh=mesh_of(2), **specs)).lower(jnp.ones((8, 6), "f4"), 7).compile()
@@ -48,7 +48,7 @@ def test_every_race_and_compilation_has_targets_and_pictures(tmp_path):
     def invented(case):
         for name, n, way, *mesh in case.options["entries"]:
             figures = dict.fromkeys(
-                ("seconds", "cpu", "bytes", "peak", "moved", "lines", "compiling"),
+                ("seconds", "cpu", "bytes", "peak", "moved", "planned_peak", "compiling"),
                 1 if way in ("autopm", "autopm, default halo") else 4,
             )
             yield {
@@ -57,11 +57,12 @@ def test_every_race_and_compilation_has_targets_and_pictures(tmp_path):
                 "way": way,
                 "mesh": mesh[0] if mesh else case.options["mesh"],
                 "machine": "",
+                "error": 0,
                 **figures,
             }
 
     subsets = cases.subsets(cases.FULL)
-    assert subsets.keys() == targets.JUDGES.keys()
+    assert subsets.keys() >= targets.JUDGES.keys()
     results = {
         name: [row for case in own for row in invented(case)]
         for name, own in subsets.items()
@@ -69,8 +70,31 @@ def test_every_race_and_compilation_has_targets_and_pictures(tmp_path):
     }
     assert all(target.holds for target in targets.targets(results))
     assert "`force`, 128³ on 2×2 | speed over `by_hand.py` | ≥ 1.3 | 4 |" in tables.blocks(results)["targets"]
-    publish(results, tmp_path)
+    assert "`multigrid`, 256³ on 1×1 | speed over C | ≥ 0.8 | 4 |" in tables.blocks(results)["targets"]
+    results["native"][0]["error"] = float("nan")
+    assert [target.work for target in targets.targets(results) if not target.holds] == ["`force`, 256³ on 1×1"]
+    (tmp_path / "performance.json").write_text(json.dumps(results))
+    (tmp_path / "performance.md").write_text("<!-- bench:native -->\n<!-- /bench -->")
+    assert main(["--redraw", "--docs", str(tmp_path)]) == 0
+    assert "| `force`, 256³ on 2×1 | C | 4 |" in (tmp_path / "performance.md").read_text()
     assert sorted(path.name for path in (tmp_path / "img").iterdir()) == ["scaling.png", "speed.png"]
+
+
+@pytest.mark.parametrize(("name", "n"), [("force", 64), ("multigrid", 8)])
+def test_a_c_program_gives_the_answer_of_its_jax_program(name, n):
+    if not native.is_available():
+        pytest.skip("needs gcc and FFTW")
+    with jax.enable_x64(False):
+        fn, (x,) = measure.program(name, n)
+        with jax.disable_jit(name == "multigrid"):  # XLA recomputes its chain of stencils exponentially
+            assert measure._error(getattr(native, name)(n)(x), jax.jit(fn)(x)) < 1e-5
+
+
+def test_without_gcc_the_comparison_with_c_is_left_out(monkeypatch, tmp_path):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setattr(native, "is_available", native.is_available.__wrapped__)
+    assert "needs gcc" in obstacle("native", 0)
+    assert measure.race([1, 1], [["force", 8, "C"]], 1) == []
 
 
 def test_a_damaged_record_is_refused_and_kept(tmp_path):

@@ -69,6 +69,14 @@ def test_same_answer(name, n, mesh, halo):
     assert_same(fn, *args, mesh=mesh, halo=halo, strict=True)
 
 
+@pytest.mark.parametrize(("name", "n", "mesh"), [("multigrid", 8, (2, 1)), ("fluid", 9, (2, 2))])
+def test_a_chain_of_stencils_gives_the_same_answer(name, n, mesh):
+    fn, args = program(name)(n)
+    with jax.disable_jit():  # under jit, XLA recomputes a chain of stencils exponentially
+        want = fn(*args)
+    assert_close(autopm.parallelize(fn, mesh_of(*mesh))(*args), want)
+
+
 @pytest.mark.parametrize(
     "name",
     [
