@@ -1,12 +1,15 @@
-"""The manual's table of primitives, from the registry: python -m autopm.frontend.table > docs/primitives.md"""
+"""Writes the manual's page on primitives from the registry of rules.
+
+python -m autopm.frontend.table > docs/primitives.md
+"""
 
 from autopm.frontend.registry import RULES
 from autopm.frontend.rules import families  # noqa: F401
 
 # The primitives of `jax.lax` that have no rule, and why.
 WITHOUT_RULE = {
-    "rng_bit_generator": "It gathers: the back end cannot start its stream in the middle. Use threefry keys.",
-    "after_all create_token dce_sink": "They order or keep other ops, and compute no array. Tokens are refused.",
+    "rng_bit_generator": "It runs whole, since the back end cannot start its stream in the middle. Use threefry keys.",
+    "after_all create_token dce_sink": "They order other ops or keep them alive, and compute no array. Tokens are refused.",
     "ragged_all_to_all": "It belongs to a `shard_map` over several devices, which is refused.",
 }
 
@@ -14,7 +17,8 @@ PAGE = """\
 # Primitives
 
 How autopm runs each JAX primitive. P is the number of devices. A *split* dimension is cut between devices, and a
-*whole* one is not. Where a rule needs a dimension whole, the plan moves the split to another one.
+*whole* one is not. Where a rule needs a dimension whole, the plan moves the split to another one. A
+*local* op sends nothing between devices, and a *line* is one vector along the dimension that is sorted.
 
 A primitive without a rule, such as a custom call, runs on gathered operands and gives the one-device answer. If
 they are large, autopm warns with `ReplicationWarning`, or raises under `strict=True`. The same holds when a rule
@@ -39,13 +43,22 @@ A primitive that JAX lowers through other JAX code is replaced by that code. Tha
 
 ## Random programs
 
-`python -m tests.fuzz --start 0 --count 500` writes a program for each seed, runs it on one device and on a mesh of
-up to 8, and prints those that differ, crash, hang, or need far more memory than their plan says.
-It also counts those that gathered a large operand. The
-programs mix the families above with gradients, annotations, awkward sizes, NaN and indices out of range. Each
-skips a random set of passes and picks a kind of kernel. Seeds from 10,000 add signed zeros, half precision, long
-sums, maps with control flow and inner settings. Seeds from 30,000 are mostly counted loops, padded chunks,
-stencils by index and runs of many steps, under each of the ways to meet a memory limit.
+`python -m tests.fuzz --count 500` writes a random program for each seed, and runs it on one device and on a mesh of
+up to 8. It prints the programs that differ, crash, hang, or need far more memory than their plan says, and counts
+those that gathered a large operand. Programs mix in gradients, annotations, awkward sizes, NaN and indices out of
+range. Each skips a random set of passes and picks a kind of kernel, and some are planned as under a memory limit.
+
+| Theme | What its programs hold |
+|---|---|
+| `primitives` | The families above, signed zeros, half precision, long sums, and maps with control flow |
+| `idioms` | Loops that slice particles, padded chunks, stencils written with indices, and runs of many steps |
+| `stencils` | Chains of rolls, pads, convolutions, windows, limiters, restrictions and prolongations |
+
+`--only stencils` gives every program one theme, `--jobs 2` uses two processes, and `--seeds 7 --show` prints one
+program. A result that needs no rounding must equal that of one device, down to the sign of a zero. Two things that
+XLA itself leaves open are not compared: the sign of a zero that comes out of a sum, and NaN × False where the mask
+is a constant or passes through a loop that may be removed. `tests/fuzz/regressions.py` keeps
+programs that once failed.
 """
 
 
@@ -54,7 +67,7 @@ def _row(names: list[str], text: str) -> str:
 
 
 def page() -> str:
-    """Only the package's own rules: those that users register are not part of the manual."""
+    """The text of the page. Rules that users have registered are left out."""
     alike: dict[tuple[str, str], list[str]] = {}
     for name, (translate, how, _) in RULES.items():
         if how and translate.__module__.startswith("autopm.frontend.rules."):

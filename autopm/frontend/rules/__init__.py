@@ -1,1 +1,1 @@
-"""A file for each family of JAX primitives."""
+"""The rules that translate JAX's primitives into ops, with one file for each family of primitives."""

@@ -1,4 +1,7 @@
-"""Annotations become copies with a dictated layout. A faulty one is reported and left out."""
+"""Rules for sharding annotations. Each becomes a copy that has the requested layout.
+
+An invalid annotation is reported and then ignored, so that the rest of the program can still be checked.
+"""
 
 from __future__ import annotations
 
@@ -16,7 +19,7 @@ from planner.ir.findings import Finding
 from planner.ir.tensor import Tensor
 from planner.sharding.layout import Layout
 
-# JAX's own annotations: what users call each, and the parameter that has its sharding.
+# For each of JAX's own annotations: the name that users know, and the parameter that holds its sharding.
 CONSTRAINTS = {
     "sharding_constraint": ("with_sharding_constraint", "sharding"),
     "reshard": ("reshard", "dst_sharding"),
@@ -26,13 +29,15 @@ DELICATE.update([annotate_p.name, *CONSTRAINTS])
 
 @rule(annotate_p.name, how="")
 def annotation(builder: Builder, equation: Equation) -> Tensor:
+    """One of autopm's own annotations, such as `shard_tensor`."""
     return _annotated(builder, equation.inputs[0], equation.params["request"], equation.params["batched"])
 
 
-@rule(*CONSTRAINTS, how="an annotation")
+@rule(*CONSTRAINTS, how="treated as an annotation")
 def constraint(builder: Builder, equation: Equation) -> Tensor:
+    """One of JAX's sharding constraints."""
     (x,), (name, parameter) = equation.inputs, CONSTRAINTS[equation.primitive.name]
-    if not x.ndim:  # nothing to split; a nested parallel function makes these, on a mesh of its own
+    if not x.ndim:  # a nested parallel function constrains scalars, on a mesh of its own
         return x
     mesh = getattr(equation.params[parameter], "mesh", None)
     if name == "reshard" and isinstance(mesh, AbstractMesh) and mesh.size == 1:  # around a user's own shard_map
@@ -40,12 +45,17 @@ def constraint(builder: Builder, equation: Equation) -> Tensor:
     return _annotated(builder, x, Request(name, builder.source, spec=equation.params[parameter]), ())
 
 
-@rule("layout_constraint", how="no op: the order in memory is left to the compiler", always=True)
+@rule("layout_constraint", how="ignored: the order in memory is left to the compiler", always=True)
 def memory_order(_: Builder, equation: Equation) -> Sequence[Tensor]:
     return equation.inputs
 
 
 def _annotated(builder: Builder, x: Tensor, request: Request, batched: Sequence[int]) -> Tensor:
+    """Adds the annotation op, or returns `x` itself after reporting why the request is invalid.
+
+    `batched` lists the dimensions that `vmap` added. The request does not cover them, so the planner chooses their
+    sharding.
+    """
     mesh, spec, source = builder.settings.mesh, request.spec, request.source
     if request.fault:
         code, text, remedy = request.fault
@@ -60,10 +70,10 @@ def _annotated(builder: Builder, x: Tensor, request: Request, batched: Sequence[
     builder.findings += errors
     if layout is None:
         return x
-    dictated = Layout.of(mesh, x.shape, (split._replace(dim=dims[split.dim]) for split in layout.splits))
+    requested = Layout.of(mesh, x.shape, (split._replace(dim=dims[split.dim]) for split in layout.splits))
     open_dims = tuple(sorted([*batched, *(dims[dim] for dim in unconstrained(spec))]))
     has_mesh = request.mesh is not None or (isinstance(spec, NamedSharding) and isinstance(spec.mesh, Mesh))
     with builder.at(builder.place._replace(name=request.name, source=source)):
-        (result,) = builder.add(ops.Annotation(dictated, open_dims, has_mesh), [x], [x.type])
+        (result,) = builder.add(ops.Annotation(requested, open_dims, has_mesh), [x], [x.type])
     result.annotated = True
     return result

@@ -1,4 +1,4 @@
-"""Callbacks and prints. Each runs once in the job, on whole values, on the host of the first device."""
+"""Rules for callbacks and prints. Each runs once in the whole job, on whole arrays, on the first device's host."""
 
 from __future__ import annotations
 
@@ -25,19 +25,23 @@ from planner.sharding.layout import Layout
 
 CALLBACKS = ("pure_callback", "io_callback", "debug_callback", "debug_print")
 DELICATE.update(CALLBACKS)
-_effects: weakref.WeakKeyDictionary[Any, set[Hashable]] = weakref.WeakKeyDictionary()
+# For each forward jaxpr, the ids of its effects.
+_forward_effects: weakref.WeakKeyDictionary[Any, set[Hashable]] = weakref.WeakKeyDictionary()
 
 
-@rule(*CALLBACKS, how="once, on whole values; large ones go to and from the host block by block")
+@rule(*CALLBACKS, how="called once, on whole arrays; large ones are copied to and from the host block by block")
 def callback(builder: Builder, equation: Equation) -> Sequence[Tensor]:
-    """One op calls the host. Each large result is fetched by an op of its own, in any layout."""
-    if has_happened(builder, equation):
+    """Adds one op that calls the host, and one more to fetch each large result, so that it can have any layout.
+
+    The fetches read a scalar result of the call, the ticket, which makes them run after it.
+    """
+    if already_ran(builder, equation):
         return unrepeatable(builder, equation)
     mesh, is_small = builder.settings.mesh, builder.scale.is_small
     sent = [tensor for tensor in equation.inputs if not is_small(tensor.size)]
     direct = [i for i, result in enumerate(equation.results) if is_small(math.prod(result.shape))]
     returned = [Type((), np.dtype(np.int32)), *(equation.results[i] for i in direct)]
-    # Equinox and diffrax raise errors in this way: it costs nothing in a run that succeeds.
+    # Equinox and diffrax raise errors from a pure callback in a branch, which costs nothing in a successful run.
     is_guard = not equation.effectful and any(scope.is_branch for scope in builder.scopes)
     if not equation.effectful and not is_guard:
         _warn_if_large(builder, equation)
@@ -75,29 +79,33 @@ def _warn_if_large(builder: Builder, equation: Equation) -> None:
 
 
 def preceding_effect(builder: Builder) -> list[Tensor]:
-    """A result of the last op with an effect. Reading it keeps the planner from changing their order."""
+    """A list with the smallest result of the latest op that has an effect, or an empty list.
+
+    The next op with an effect takes it as an extra input, which keeps the planner from reordering the two.
+    """
     earlier = (op for scope in reversed(builder.scopes) for op in reversed(scope.ops))
     last = next((op for op in earlier if op.effectful and op.outputs), None)
     return [min(last.outputs, key=lambda tensor: tensor.size)] if last else []
 
 
-def has_happened(builder: Builder, equation: Equation) -> bool:
-    """Whether this is an effect of the forward pass, which a derivative program is running again."""
+def already_ran(builder: Builder, equation: Equation) -> bool:
+    """Whether this effect already happened in the forward pass, which a derivative's program is recomputing."""
     if builder.repeats is None or not equation.effectful:
         return False
-    if builder.repeats not in _effects:
-        _effects[builder.repeats] = set(_marks_in(builder.repeats, Source()))
+    if builder.repeats not in _forward_effects:
+        _forward_effects[builder.repeats] = set(_effect_ids_in(builder.repeats, Source()))
     name, params = equation.primitive.name, equation.params
-    marks = _mark(name, params, builder.source), _likeness(name, params)
-    return not _effects[builder.repeats].isdisjoint((mark, builder.is_backward) for mark in marks)
+    ids = _effect_id(name, params, builder.source), _signature(name, params)
+    return not _forward_effects[builder.repeats].isdisjoint((effect_id, builder.is_backward) for effect_id in ids)
 
 
-def _mark(name: str, params: dict[str, Any], source: Source) -> Hashable:
-    return id(params["callback"]) if "callback" in params else (source, _likeness(name, params))
+def _effect_id(name: str, params: dict[str, Any], source: Source) -> Hashable:
+    """Identifies an effect across traces: by its callback object, or else by its source line and signature."""
+    return id(params["callback"]) if "callback" in params else (source, _signature(name, params))
 
 
-def _likeness(name: str, params: dict[str, Any]) -> Hashable:
-    """What stays the same when a custom rule traces the function again: the format, or the callback's code."""
+def _signature(name: str, params: dict[str, Any]) -> Hashable:
+    """What stays the same when a custom rule traces a function again: the format, or the callback's code."""
     fn: Any = params.get("callback")
     if inspect.isfunction(fn):
         fn = inspect.getclosurevars(fn).nonlocals.get("callback", fn)
@@ -106,21 +114,27 @@ def _likeness(name: str, params: dict[str, Any]) -> Hashable:
     return name, params.get("fmt"), repr(params.get("static_args")), getattr(fn, "__code__", id(fn))
 
 
-def _marks_in(
+def _effect_ids_in(
     jaxpr: compat.Jaxpr, enclosing: Source, is_custom: bool = False, in_backward: bool = False
 ) -> Iterator[Hashable]:
-    """A backward rule may use the callback of the forward pass, so each mark says which pass it is in."""
+    """Yields `(id, whether it is in a backward pass)` for each effect in `jaxpr` and the jaxprs inside it.
+
+    The pass is part of the key because a backward rule may use the same callback as the forward pass.
+    """
     for each in compat.opened(jaxpr)[0].eqns:
         if each.effects:
             name, source = each.primitive.name, best_source(compat.frames(each), enclosing)
             is_backward = in_backward or compat.is_transposed(each)
-            yield _likeness(name, each.params) if is_custom else _mark(name, each.params, source), is_backward
+            yield (
+                _signature(name, each.params) if is_custom else _effect_id(name, each.params, source),
+                is_backward,
+            )
             nested = [each.params["variant"].root.jaxpr] if "variant" in each.params else []
             for body in (*core.jaxprs_in_params(each.params), *nested):
                 has_rule = is_custom or name in ("custom_jvp_call", "custom_vjp_call")
-                yield from _marks_in(body, source, has_rule, is_backward)
+                yield from _effect_ids_in(body, source, has_rule, is_backward)
 
 
 def unrepeatable(builder: Builder, equation: Equation) -> Sequence[Tensor]:
-    """Stands for an effect that must not happen again. It is dead code unless its results are needed."""
+    """Adds a placeholder for an effect that must not happen again. It is removed unless its results are used."""
     return builder.add(ops.Unrepeatable(), [], equation.results) if equation.results else []

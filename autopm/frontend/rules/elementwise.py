@@ -1,4 +1,4 @@
-"""Primitives that work on each element by itself."""
+"""Rules for primitives that work on each element independently."""
 
 from __future__ import annotations
 
@@ -51,7 +51,10 @@ def bitcast(builder: Builder, equation: Equation) -> Tensor | Sequence[Tensor]:
 
 
 def leading(builder: Builder, equation: Equation, rank: int | None = None) -> Sequence[Tensor]:
-    """An op that works on each index of its first `rank` dimensions by itself, and needs the others whole."""
+    """Translates a primitive that is batched over its first `rank` dimensions, and needs the others whole.
+
+    By default, `rank` is the least rank of any operand or result.
+    """
     shapes = [tensor.shape for tensor in equation.inputs], [result.shape for result in equation.results]
     rank = min(len(shape) for side in shapes for shape in side) if rank is None else rank
     inputs, outputs = (
@@ -63,13 +66,24 @@ def leading(builder: Builder, equation: Equation, rank: int | None = None) -> Se
     return bound(builder, equation, Einsum(inputs, outputs))
 
 
-@rule("copy", "stop_gradient", "name", "stage", "random_clone", "nonbatchable", how="no op", always=True)
+@rule(
+    "copy",
+    "stop_gradient",
+    "name",
+    "stage",
+    "random_clone",
+    "nonbatchable",
+    how="passed through unchanged",
+    always=True,
+)
 def unchanged(_: Builder, equation: Equation) -> Sequence[Tensor]:
     return equation.inputs
 
 
 @rule("device_put", how="a move to the host's memory or back is kept; the plan chooses the devices", always=True)
 def device_put(builder: Builder, equation: Equation) -> Sequence[Tensor]:
+    """Keeps a move to the host's memory, and any later move back. Other placements are left to the plan."""
+
     def moved(x: Tensor, target: Any) -> Tensor:
         kind = (
             target.name.lower() if isinstance(target, jax.memory.Space) else getattr(target, "memory_kind", None)

@@ -1,4 +1,4 @@
-"""Importing this fills the registry."""
+"""Importing this module registers every rule."""
 
 from autopm.frontend.rules import (
     annotations,  # noqa: F401

@@ -1,4 +1,8 @@
-"""Gathers, scatters and dynamic slices. What they become depends on sizes alone, never on how indices arose."""
+"""Rules for gathers, scatters and dynamic slices.
+
+Most become a `take` or a `put` at single points. The choice depends only on sizes, and never on how the indices
+were computed.
+"""
 
 from __future__ import annotations
 
@@ -22,14 +26,26 @@ from planner.sharding.scale import SHORT
 Mode = lax.GatherScatterMode
 COMBINES = {"": "set", "add": "sum", "sub": "sub", "mul": "prod", "max": "max", "min": "min"}
 SCATTERS = [f"scatter-{name}".rstrip("-") for name in COMBINES]
-HOW = "by cost: local to a replicated table, masked for few indices, or by halo with strays routed"
+HOW = (
+    "whichever is cheapest: local on a replicated table, masked if the indices are few, or with a halo and strays"
+)
 
 
 def _access(
     grid: Shape, rows: Shape, window_dims: Sequence[int], collapsed: Sequence[int], addressed: Sequence[int],
     batches: dict[int, int], clamps: bool,
 ) -> Access:  # fmt: skip
-    """`batches` maps batching dimensions of the grid to those of the index vectors."""
+    """Converts the dimension numbers of a gather or scatter into an `Access`.
+
+    Args:
+        grid: The shape of the array that is indexed.
+        rows: The shape of the gather's result, or of the scatter's updates.
+        window_dims: The dimensions of `rows` that run along a window.
+        collapsed: The dimensions of the grid that have no window dimension.
+        addressed: The dimension of the grid that each entry of an index vector addresses.
+        batches: Maps the batching dimensions of the grid to those of the index vectors.
+        clamps: Whether a window that is out of range is moved into range, rather than dropped or filled.
+    """
     point_dims = tuple(dim for dim in range(len(rows)) if dim not in window_dims)
     windows = iter(window_dims)
     row_dims = tuple(
@@ -49,9 +65,10 @@ def _write(
     how: str,
     stacked: bool,
 ) -> list[Tensor]:
+    """Scatters `values` into `grid`. If `stacked`, `starts` is one array of index vectors, not one for each axis."""
     if not values.size or not grid.size:
         return [grid]
-    if how == "set":  # windows that overlap are written one after the other, so rows go by window
+    if how == "set":  # overlapping windows are written one after the other, so the rows are ordered by window
         order = [*access.point_dims, *(dim for dim in range(values.ndim) if dim not in access.point_dims)]
         values = make.transpose(builder, values, order)
         access = access._replace(
@@ -88,7 +105,7 @@ def gather(builder: Builder, equation: Equation) -> list[Tensor] | None:
     return expand(builder, pointwise.gather, grid, vectors, access=access, stacked=True, fill=fill)
 
 
-@rule(*SCATTERS, how=HOW + "; of several sets the last stays", always=True)
+@rule(*SCATTERS, how=HOW + "; of several sets to one place the last wins", always=True)
 def scatter(builder: Builder, equation: Equation) -> list[Tensor] | None:
     (grid, vectors, values), params = equation.inputs, equation.params
     numbers, how = params["dimension_numbers"], COMBINES[equation.primitive.name[len("scatter-") :]]
@@ -111,9 +128,10 @@ def scatter(builder: Builder, equation: Equation) -> list[Tensor] | None:
 @rule(
     "dynamic_slice",
     "dynamic_update_slice",
-    how="local along a buffer's short dimensions; else as gather or scatter",
+    how="local along a buffer's short dimensions; otherwise like a gather or scatter",
 )
 def dynamic_slice(builder: Builder, equation: Equation) -> Sequence[Tensor]:
+    """Stays a slice if the dimensions that it spans fully are large, as when it picks one snapshot of a buffer."""
     grid, updating = equation.inputs[0], equation.primitive.name != "dynamic_slice"
     window, starts = equation.inputs[1].shape if updating else equation.shape, equation.inputs[1 + updating :]
     dims = tuple(range(grid.ndim))
@@ -137,6 +155,10 @@ def put(builder: Builder, equation: Equation) -> Sequence[Tensor]:
 
 
 def _is_trivial(builder: Builder, grid: Tensor, access: Access, *sizes: int) -> bool:
-    """A small one is left to XLA, unless it picks components: that is a move in short and long pieces alike."""
+    """Whether a gather or scatter is small enough to be left to XLA.
+
+    One that picks components is always translated, so that it becomes the same move in a short piece of an array
+    as in a long one.
+    """
     picks = len(access.addressed) == 1 and grid.shape[access.addressed[0]] <= SHORT and grid.ndim > 1
     return not picks and builder.scale.is_small(max(grid.size, *sizes))

@@ -1,4 +1,4 @@
-"""Tensor products and factorisations. Batches of matrices are split; each matrix stays whole."""
+"""Rules for tensor products and matrix factorisations. A batch of matrices is split, but no matrix in it."""
 
 from __future__ import annotations
 
@@ -20,6 +20,7 @@ ON_VECTORS = ["lu_pivots_to_permutation", "tridiagonal_solve"]
 
 
 def _labels(rank: int, batch: int) -> Labels:
+    """Labels that let the first `batch` dimensions be split, and keep the others whole."""
     return (*range(batch), *(None,) * (rank - batch))
 
 

@@ -1,4 +1,4 @@
-"""Slices, pads, concatenations and reversals: one `move` op for each dimension that changes."""
+"""Rules for slices, pads, concatenations and reversals: one `move` op for each dimension that changes."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from autopm.frontend.registry import Equation, rule
 from planner.ir import make
 from planner.ir.tensor import Tensor
 
-HOW = "strips between the blocks that overlap"
+HOW = "each device sends only the strips that other devices' blocks need"
 
 
 @rule("slice", how=HOW, always=True)
@@ -65,6 +65,7 @@ def tile(builder: Builder, equation: Equation) -> Tensor:
     return make.reshape(builder, make.broadcast(builder, x, spread, range(1, len(spread), 2)), equation.shape)
 
 
-@rule("spmd_halo_exchange", how="no op, as on one device")
+@rule("spmd_halo_exchange", how="passed through unchanged, as on one device")
 def halo_exchange(_: Builder, equation: Equation) -> Tensor:
+    """jaxDecomp's halo exchange, which does nothing on one device."""
     return equation.inputs[0]

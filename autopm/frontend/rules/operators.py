@@ -1,4 +1,4 @@
-"""Users' own operators, and functions with `custom_partitioning`."""
+"""Rules for calls of an `autopm.Operator`, and for functions that have `custom_partitioning`."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from autopm import compat
 from autopm.frontend.builder import Builder
 from autopm.frontend.importer import expand, inline
 from autopm.frontend.registry import RULES, Equation, rule
-from autopm.frontend.rules.callbacks import CALLBACKS, has_happened, preceding_effect, unrepeatable
+from autopm.frontend.rules.callbacks import CALLBACKS, already_ran, preceding_effect, unrepeatable
 from autopm.frontend.specs import parse_spec
 from autopm.meshes import partition_spec
 from autopm.runtime.host import described
@@ -36,7 +36,15 @@ operator_p.multiple_results = True
 
 @dataclass(frozen=True, eq=False)
 class Call:
-    """Under `vmap`, `member` has the parameters for one of the batch. That leads the `mapped` operands."""
+    """One call of an operator: the parameter of `operator_p`.
+
+    Attributes:
+        implementation: The operator's distributed implementation.
+        static: The call's static keyword arguments.
+        as_written: The jaxpr of the one-device function, as the user wrote it.
+        member: Under `vmap`, the primitive's parameters for one member of the batch.
+        mapped: Under `vmap`, whether each operand has the batch as its first dimension.
+    """
 
     implementation: Implementation
     static: Mapping[str, Any]
@@ -47,8 +55,9 @@ class Call:
 
 @rule(operator_p.name, how="an `autopm.Operator`: its distributed implementation", always=True)
 def operator(builder: Builder, equation: Equation) -> Sequence[Tensor]:
+    """Uses the distributed implementation. Small or empty operands get the one-device function instead."""
     call, jaxpr = equation.params["call"], equation.params["jaxpr"]
-    if has_happened(builder, equation):
+    if already_ran(builder, equation):
         if not equation.results or "io_callback" in _primitives(jaxpr):
             return unrepeatable(builder, equation)
         equation = replace(equation, effectful=False)
@@ -60,13 +69,15 @@ def operator(builder: Builder, equation: Equation) -> Sequence[Tensor]:
     if is_small or not all(tensor.size for tensor in equation.inputs):
         return inline(builder, jaxpr, equation.inputs)
     if call.member:
-        return expand(builder, _one_by_one, *equation.inputs, call=call)
+        return expand(builder, _map_over_batch, *equation.inputs, call=call)
     weak = [var.aval.weak_type for var in single.invars]
     made = distributed(builder, equation, call.implementation, call.static, weak)
     return inline(builder, jaxpr, equation.inputs) if made is None else made
 
 
-def _one_by_one(*args: Array, call: Call) -> list[Array]:
+def _map_over_batch(*args: Array, call: Call) -> list[Array]:
+    """Runs a vmapped operator on one member of the batch at a time."""
+
     def one(members: list[Array]) -> list[Array]:
         rest = iter(members)
         return operator_p.bind(
@@ -83,19 +94,21 @@ def distributed(
     static: Mapping[str, Any],
     weak: Sequence[bool],
 ) -> Sequence[Tensor] | None:
-    """The implementation's ops; or `None`, and findings that say why it does not fit."""
+    """Adds the implementation's ops. If it does not fit the call, reports why and returns None."""
     try:
-        return _Placer(builder, implementation, static).add(equation, weak)
-    except _Misfit as misfit:
-        builder.findings += misfit.args
+        return _OperatorBuilder(builder, implementation, static).add(equation, weak)
+    except _Mismatch as mismatch:
+        builder.findings += mismatch.args
         return None
 
 
-class _Misfit(Exception):
-    """Its arguments are findings."""
+class _Mismatch(Exception):
+    """Raised when an implementation does not fit its call. Its arguments are the findings to report."""
 
 
-class _Placer:
+class _OperatorBuilder:
+    """Checks a distributed implementation against one call, and adds its prolog, its op and its epilog."""
+
     def __init__(self, builder: Builder, implementation: Implementation, static: Mapping[str, Any]) -> None:
         self.builder, self.implementation, self.static = builder, implementation, static
         self.mesh, self.source, self.name = (
@@ -104,17 +117,18 @@ class _Placer:
             f"operator {implementation.name}",
         )
 
-    def misfit(self, code: str, message: str, remedy: str) -> _Misfit:
-        return _Misfit(Finding("error", code, self.source, message, remedy))
+    def mismatch(self, code: str, message: str, remedy: str) -> _Mismatch:
+        return _Mismatch(Finding("error", code, self.source, message, remedy))
 
     def add(self, equation: Equation, weak: Sequence[bool]) -> Sequence[Tensor]:
+        """Adds the ops and returns their results. `weak` says which operands are weakly typed."""
         builder, implementation = self.builder, self.implementation
         self.inputs, self.results = list(equation.inputs), list(equation.results)
         if implementation.prolog:
             self.inputs, weak = self.inlined(implementation.prolog, "prolog", self.inputs, weak)
         self.check_arity(implementation.fn, "distributed implementation", 1 + len(self.inputs))
         if not self.inputs:
-            raise self.misfit("operator-arity", f"The {self.name} has no operand.", "Pass it an array.")
+            raise self.mismatch("operator-arity", f"The {self.name} has no operand.", "Pass it an array.")
         halos = OperatorHalos(self.halos(implementation.halo, self.inputs, "operand"), ())
         self.use = Use(implementation, self.static, halos, tuple(weak), builder.settings)
 
@@ -139,11 +153,13 @@ class _Placer:
         return results
 
     def on_whole_arrays(self, *arrays: Array) -> list[Array]:
+        """Runs a global implementation, without the extra input that orders it after an earlier effect."""
         return self.use.on_whole_arrays(*arrays[: len(self.inputs)])
 
     def inlined(
         self, fn: Callable[..., Any], what: str, inputs: Sequence[Tensor], weak: Sequence[bool]
     ) -> tuple[list[Tensor], list[bool]]:
+        """Traces and inlines a prolog or an epilog. Returns its results, and which are weakly typed."""
         self.check_arity(fn, what, len(inputs))
         types = (ShapeDtypeStruct(t.shape, t.dtype, weak_type=is_weak) for t, is_weak in zip(inputs, weak))
         jaxpr = compat.trace(lambda *args: jax.tree.leaves(fn(*args, **self.static)), *types)
@@ -152,7 +168,7 @@ class _Placer:
     def check_arity(self, fn: Callable[..., Any], what: str, count: int) -> None:
         try:
             inspect.signature(fn).bind(*range(count), **self.static)
-        except ValueError:  # a compiled function may not tell
+        except ValueError:  # a compiled function may have no signature
             return
         except TypeError as error:
             message = (
@@ -162,16 +178,17 @@ class _Placer:
             remedy = (
                 f"A distributed implementation takes {first} first. Each function gets all arrays and keywords."
             )
-            raise self.misfit("operator-arity", f"{message}: {error}.", remedy) from None
+            raise self.mismatch("operator-arity", f"{message}: {error}.", remedy) from None
 
     def halos(self, given: Mapping[int, Widths], arrays: Sequence[Any], role: str) -> tuple[OperatorHalo, ...]:
+        """The halo of each array, from the widths that the user gave by position."""
         for i, widths in given.items():
             if i >= len(arrays):
                 message = f"The {self.name} has a halo for {role} {i}, but only {len(arrays)} {role}s."
-                raise self.misfit("operator-halo", message, "They are numbered from 0.")
+                raise self.mismatch("operator-halo", message, "They are numbered from 0.")
             if isinstance(widths, tuple) and len(widths) != len(arrays[i].shape):
                 message = f"The halo {widths} of {self.name} does not fit {role} {i}, {described([arrays[i]])}."
-                raise self.misfit("operator-halo", message, "Give one width, or one for each dimension.")
+                raise self.mismatch("operator-halo", message, "Give one width, or one for each dimension.")
         each = ((given.get(i, 0), array) for i, array in enumerate(arrays))
         return tuple(
             OperatorHalo(
@@ -183,17 +200,18 @@ class _Placer:
         )
 
     def layouts(self, specs: Any, shapes: Sequence[tuple[int, ...]], role: str) -> tuple[Layout, ...]:
+        """The layout of each array, from the user's specs. `role` is "operand" or "result", for messages."""
         if specs is None and self.implementation.kind == "global":
             return tuple(usual_layout(self.builder, shape) for shape in shapes)
         if len(listed := _listed(specs, len(shapes))) != len(shapes):
             message = f"The {self.name} has {len(shapes)} {role}s, but {len(listed)} specs for them."
-            raise self.misfit("spec-count", message, "Give one spec for each, with None for a whole array.")
+            raise self.mismatch("spec-count", message, "Give one spec for each, with None for a whole array.")
         parsed = [
             parse_spec(spec, shape, self.mesh, f"{role} {i} of {self.name}", self.source)
             for i, (spec, shape) in enumerate(zip(listed, shapes))
         ]
         if errors := [finding for _, findings in parsed for finding in findings]:
-            raise _Misfit(*errors)
+            raise _Mismatch(*errors)
         layouts = tuple(layout or Layout(self.mesh, shape) for (layout, _), shape in zip(parsed, shapes))
         for i, layout in enumerate(layouts):
             if not layout.is_even and not self.implementation.uneven:
@@ -203,15 +221,18 @@ class _Placer:
                 other = ", or declare uneven=True if it copes with padding" * (
                     self.implementation.kind != "global"
                 )
-                raise self.misfit("operator-uneven", message, f"Use sizes that it divides{other}.")
+                raise self.mismatch("operator-uneven", message, f"Use sizes that it divides{other}.")
         return layouts
 
     def pinned(self, inputs: Sequence[Layout], out_specs: Any) -> Pinned:
         outputs = self.layouts(out_specs, [result.shape for result in self.results], "result")
         return Pinned((*inputs, *(None for _ in self.after)), outputs, self.use.halos)
 
-    def asked(self, layout: Layout) -> tuple[tuple[Layout, ...], Any] | None:
-        """What `derive` makes of a layout of the first operand."""
+    def specs_from_derive(self, layout: Layout) -> tuple[tuple[Layout, ...], Any] | None:
+        """Calls the user's `derive` with a layout of the first operand.
+
+        Returns the layouts of the operands and the specs of the results, or None if that layout is refused.
+        """
         assert self.implementation.derive
         if not all(map(layout.is_blocked, range(len(layout.shape)))):
             return None
@@ -221,7 +242,7 @@ class _Placer:
             return None
         if isinstance(specs, PartitionSpec) or not isinstance(specs, tuple | list) or len(specs) != 2:
             message = f"The derive function of {self.name} returned {specs!r:.80}."
-            raise self.misfit("spec-count", message, "Return (in_specs, out_specs), or None to refuse the spec.")
+            raise self.mismatch("spec-count", message, "Return (in_specs, out_specs), or None to refuse the spec.")
         return self.layouts(specs[0], [tensor.shape for tensor in self.inputs], "operand"), specs[1]
 
     def first_layouts(self) -> tuple[tuple[Layout, ...], Any]:
@@ -234,26 +255,31 @@ class _Placer:
             if uneven and not layout.splits:
                 break
             try:
-                if found := self.asked(layout):
+                if found := self.specs_from_derive(layout):
                     return found
-            except _Misfit as misfit:
-                if misfit.args[0].code != "operator-uneven":
+            except _Mismatch as mismatch:
+                if mismatch.args[0].code != "operator-uneven":
                     raise
-                uneven = uneven or misfit
+                uneven = uneven or mismatch
         message = f"The derive function of {self.name} refuses every layout of {self.inputs[0]}."
-        raise uneven or self.misfit("operator-layout", message, "Return (in_specs, out_specs) for some spec.")
+        raise uneven or self.mismatch("operator-layout", message, "Return (in_specs, out_specs) for some spec.")
 
     def derived(self, layout: Layout) -> Pinned | None:
+        """All layouts that follow from one of the first operand, or None if the solver may not use that one."""
         try:
-            pinned = (found := self.asked(layout)) and self.pinned(*found)
+            pinned = (found := self.specs_from_derive(layout)) and self.pinned(*found)
             if pinned and self.implementation.epilog:  # the shapes that the epilog takes may depend on the layout
                 self.check_results(pinned)
-        except _Misfit:
+        except _Mismatch:
             return None
         return pinned or None
 
     def types_before_epilog(self, inputs: Sequence[Layout], out_specs: Any) -> list[Type]:
-        """The blocks side by side; a dimension that is cut as an operand's is, has that one's size."""
+        """The types of the whole results, inferred from the blocks that the implementation returns.
+
+        A dimension's size is that of its blocks side by side. If it is split exactly as a dimension of an operand
+        is, it has that dimension's size instead, which leaves out the padding.
+        """
         blocks = self.use.returned([tensor.dtype for tensor in self.inputs], inputs, ())
         whole = [(self.mesh.size,) * len(block.shape) for block in blocks]
         sizes = {
@@ -268,6 +294,7 @@ class _Placer:
         return types
 
     def check_results(self, pinned: Pinned) -> None:
+        """Raises `_Mismatch` unless the implementation returns arrays of the expected shapes and types."""
         what = "The distributed implementation"
         if self.implementation.kind == "global":
             found = jax.eval_shape(self.on_whole_arrays, *(ShapeDtypeStruct(*t.type) for t in self.inputs))
@@ -282,11 +309,11 @@ class _Placer:
     def compare(self, what: str, found: Sequence[Any], wanted: Sequence[Any], why: str) -> None:
         if described(found) != described(wanted):
             message = f"{what} of {self.name} returns {described(found)}."
-            raise self.misfit("operator-result", message, f"It has to return {described(wanted)}, {why}.")
+            raise self.mismatch("operator-result", message, f"It has to return {described(wanted)}, {why}.")
 
 
 def _listed(specs: Any, count: int) -> list[Any]:
-    """One spec for each array. That of a lone array needs no list around it."""
+    """Returns a list with one spec for each array. A single array's spec may be given without a list."""
     if specs is None:
         return [None] * count
     if isinstance(specs, PartitionSpec) or not isinstance(specs, list | tuple):
@@ -296,12 +323,14 @@ def _listed(specs: Any, count: int) -> list[Any]:
 
 
 def usual_layout(builder: Builder, shape: tuple[int, ...]) -> Layout:
-    """The even blocks that an argument of this shape would have."""
+    """The evenly divided layout that an argument of this shape would get."""
     is_small = builder.scale.is_small(math.prod(shape))
     return Layout(builder.settings.mesh, shape) if is_small else builder.candidates.at_boundary(shape)[0]
 
 
-@rule("custom_partitioning", how="its one-device form if autopm sees into all of that, else a global op")
+@rule(
+    "custom_partitioning", how="its one-device version if autopm has rules for all of that; otherwise a global op"
+)
 def custom_partitioning(builder: Builder, equation: Equation) -> Sequence[Tensor]:
     if _primitives(equation.params["call"]) <= RULES.keys() - CALLBACKS:
         return inline(builder, equation.params["call"], equation.inputs)
@@ -313,6 +342,7 @@ def custom_partitioning(builder: Builder, equation: Equation) -> Sequence[Tensor
 
 
 def _primitives(jaxpr: compat.Jaxpr) -> set[str]:
+    """The names of all primitives in a jaxpr and the jaxprs inside it."""
     equations = compat.opened(jaxpr)[0].eqns
     inner = (_primitives(body) for each in equations for body in core.jaxprs_in_params(each.params))
     return {each.primitive.name for each in equations}.union(*inner)

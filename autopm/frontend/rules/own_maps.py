@@ -1,4 +1,7 @@
-"""A user's own `shard_map` over one device is its body, and the collectives in it have nobody to talk to."""
+"""Rules for a `shard_map` that the user wrote over one device.
+
+Its body is inlined. Its collectives have no other device to exchange data with, so they become local ops.
+"""
 
 from __future__ import annotations
 
@@ -12,11 +15,11 @@ from planner.ir.tensor import Tensor
 
 REDUCTIONS = {"psum": "sum", "psum_invariant": "sum", "pmax": "max", "pmin": "min"}
 MOVES = ("all_gather", "all_gather_invariant", "all_to_all", "reduce_scatter", "pbroadcast", "pvary")
-HOW = "no op, inside a `shard_map` over one device"
+HOW = "local, inside a `shard_map` over one device"
 
 
-@rule("shard_map", how="inlined if it is over one device, and else refused", always=True)
-def own_map(builder: Builder, equation: Equation) -> list[Tensor]:
+@rule("shard_map", how="inlined if it is over one device, and otherwise refused", always=True)
+def shard_map(builder: Builder, equation: Equation) -> list[Tensor]:
     mesh, before = equation.params["mesh"], builder.lone_axes
     if mesh.size > 1:
         raise NotImplementedError(
@@ -29,8 +32,11 @@ def own_map(builder: Builder, equation: Equation) -> list[Tensor]:
     return results
 
 
-def _positions(builder: Builder, equation: Equation) -> list[int]:
-    """The dimensions among a collective's axes. Its named ones must have one device."""
+def _positional_axes(builder: Builder, equation: Equation) -> list[int]:
+    """The axes of a collective that are array dimensions, as under `vmap`.
+
+    Raises `NotImplementedError` if one of its named axes is not that of an enclosing one-device `shard_map`.
+    """
     given = equation.params.get("axes", equation.params.get("axis_name"))
     axes: Sequence[Hashable] = given if isinstance(given, tuple | list) else [given]
     if unbound := [axis for axis in axes if not isinstance(axis, int) and axis not in builder.lone_axes]:
@@ -43,19 +49,20 @@ def _positions(builder: Builder, equation: Equation) -> list[int]:
 
 @rule(*REDUCTIONS, how=HOW, always=True)
 def reduction(builder: Builder, equation: Equation) -> list[Tensor]:
-    axes, how = _positions(builder, equation), REDUCTIONS[equation.primitive.name]
+    axes, how = _positional_axes(builder, equation), REDUCTIONS[equation.primitive.name]
     return [make.reduce(builder, x, axes, how) for x in equation.inputs]
 
 
 @rule(*MOVES, how=HOW, always=True)
 def move(builder: Builder, equation: Equation) -> list[Tensor]:
-    _positions(builder, equation)
+    _positional_axes(builder, equation)
     return [make.reshape(builder, x, shape) for x, (shape, _) in zip(equation.inputs, equation.results)]
 
 
 @rule("ppermute", "axis_index", how=HOW, always=True)
-def own_or_zero(builder: Builder, equation: Equation) -> Sequence[Tensor]:
-    _positions(builder, equation)
+def permute_or_index(builder: Builder, equation: Equation) -> Sequence[Tensor]:
+    """The only device has index 0. A `ppermute` sends to that device itself, or else gives zeros."""
+    _positional_axes(builder, equation)
     return (
         equation.inputs
         if equation.params.get("perm")

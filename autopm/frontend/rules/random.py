@@ -1,4 +1,4 @@
-"""Random numbers, bit for bit those of one device."""
+"""Rules for random numbers, which are bit for bit those of one device."""
 
 from __future__ import annotations
 
@@ -21,9 +21,10 @@ from planner.ir.tensor import Tensor
 @rule(
     "random_bits",
     "random_split",
-    how="partitionable threefry hashes each element's position; other generators gather",
+    how="partitionable threefry hashes each element's global position; other generators run whole",
 )
 def random_bits(builder: Builder, equation: Equation) -> Sequence[Tensor] | None:
+    """Partitionable threefry is split by element. The older threefry is split only between keys."""
     (keys,) = equation.inputs
     if not is_threefry(keys.dtype):
         return None
@@ -34,12 +35,12 @@ def random_bits(builder: Builder, equation: Equation) -> Sequence[Tensor] | None
     )
 
 
-@rule("random_wrap", "random_unwrap", how="key by key")
+@rule("random_wrap", "random_unwrap", how="local for each key")
 def rewrap(builder: Builder, equation: Equation) -> Sequence[Tensor]:
     return leading(builder, equation)
 
 
-@rule("random_seed", "random_fold_in", "threefry2x32", how="key by key, for threefry keys")
+@rule("random_seed", "random_fold_in", "threefry2x32", how="local for each key, for threefry keys")
 def key_by_key(builder: Builder, equation: Equation) -> Sequence[Tensor] | None:
     types = (equation.dtype, equation.inputs[0].dtype)
     if equation.primitive.name != "threefry2x32" and not any(map(is_threefry, types)):
@@ -51,6 +52,7 @@ def key_by_key(builder: Builder, equation: Equation) -> Sequence[Tensor] | None:
 
 @rule("random_gamma", how="each element draws from a key of its own, for threefry keys")
 def gamma(builder: Builder, equation: Equation) -> Sequence[Tensor] | None:
+    """The primitive splits its key inside, which would go wrong on a block. So the key is split here first."""
     keys, alpha = equation.inputs
     if not is_threefry(keys.dtype):
         return None
@@ -68,11 +70,11 @@ def poisson(builder: Builder, equation: Equation) -> list[Tensor]:
     return expand(builder, compat.poisson_loops, *equation.inputs, dtype=equation.params["dtype"])
 
 
-@rule("rng_uniform", how="gathers: it has no key, so one device draws for all", always=True)
+@rule("rng_uniform", how="runs whole: it has no key, so one device draws for all", always=True)
 def keyless(builder: Builder, equation: Equation) -> Sequence[Tensor]:
-    if builder.repeats is not None:  # a derivative would get other numbers than the forward pass had
+    if builder.repeats is not None:  # a derivative would draw different numbers from the forward pass
         return builder.add(ops.Unrepeatable(), [], equation.results)
-    # Marked as an effect so that two draws are not taken for one.
+    # Marked as an effect so that two draws are not merged into one.
     return builder.add(ops.KeylessUniform(effectful=True), equation.inputs, equation.results)
 
 

@@ -1,4 +1,4 @@
-"""Reductions: each device reduces its block, and the result awaits the same between devices."""
+"""Rules for reductions. Each device reduces its block, and the partial results are then reduced across devices."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ def reduce(builder: Builder, equation: Equation) -> Tensor:
     "cummax",
     "cummin",
     "cumlogsumexp",
-    how="local, then merged with the totals of the earlier blocks",
+    how="local, then combined with the totals of the earlier blocks",
     always=True,  # a running sum of a few large counts may overflow
 )
 def cumulative(builder: Builder, equation: Equation) -> Sequence[Tensor]:
@@ -39,7 +39,7 @@ def cumulative(builder: Builder, equation: Equation) -> Sequence[Tensor]:
     return emit(builder, equation, ops.Cumulative(how, int(params["axis"]), params["reverse"]))
 
 
-@rule("argmax", "argmin", how="the extreme, then the first index that has it or a NaN")
+@rule("argmax", "argmin", how="finds the extreme, then the first index that holds it or a NaN")
 def arg_extreme(builder: Builder, equation: Equation) -> list[Tensor]:
     (dim,) = equation.params["axes"]
     largest = equation.primitive.name == "argmax"
@@ -51,12 +51,15 @@ def _first_extreme(x: Array, dim: int, largest: bool, dtype: Any) -> Array:
     return jnp.where(hit, lax.broadcasted_iota(dtype, x.shape, dim), identity("min", dtype)).min(dim)
 
 
-@rule("reduce", how="local; a computation of the user's own needs the reduced dimensions whole", always=True)
+@rule("reduce", how="local; the user's own function needs the reduced dimensions whole", always=True)
 def general_reduce(builder: Builder, equation: Equation) -> Sequence[Tensor]:
+    """`lax.reduce` with the user's own function. An initial value that is not neutral may be an error."""
     dims, count = equation.params["dimensions"], len(equation.results)
     labels = tuple(None if dim in dims else dim for dim in range(equation.inputs[0].ndim))
     kept = tuple(label for label in labels if label is not None)
-    is_known = all(start in builder.values for start in equation.inputs[count:])  # then planning checks it
+    is_known = all(
+        start in builder.values for start in equation.inputs[count:]
+    )  # a constant is checked in planning
     if may_repeat_initial_value(equation.inputs[0], dims) and not is_known:
         (holds,) = expand(builder, _is_repeatable, *equation.inputs[count:], combine=equation.params["jaxpr"])
         builder.add(ops.Check(not_neutral(builder.source), effectful=True), [holds], [holds.type])
@@ -64,11 +67,12 @@ def general_reduce(builder: Builder, equation: Equation) -> Sequence[Tensor]:
 
 
 def may_repeat_initial_value(x: Tensor, dims: Sequence[int]) -> bool:
-    """XLA cuts a longer dimension into runs of 32, and may start each from the initial value."""
+    """Whether XLA may use the initial value more than once. It cuts longer dimensions into runs of 32."""
     return any(x.shape[dim] > 32 for dim in dims)
 
 
 def _is_repeatable(*starts: Array, combine: compat.Jaxpr) -> Array:
+    """Whether combining the initial values with themselves leaves them unchanged."""
     twice = compat.evaluate(combine, *starts, *starts)
     return jnp.stack([(a == b) | ((a != a) & (b != b)) for a, b in zip(starts, twice)]).all()
 

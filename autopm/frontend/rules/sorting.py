@@ -1,4 +1,7 @@
-"""Sorts, and the k largest. Ties, signed zeros and NaN fall as on one device."""
+"""Rules for sorts and `top_k`. Ties, signed zeros and NaN are ordered as on one device.
+
+A *line* is one of the independent vectors along the sorted dimension.
+"""
 
 from __future__ import annotations
 
@@ -16,58 +19,65 @@ from planner.ir import ops
 from planner.ir.dims import Einsum, Labels
 from planner.ir.tensor import Tensor
 
-# With this many lines for each device, dealing out whole lines is even enough.
-LINES_A_DEVICE = 4
-# The k largest are picked out before they are sorted if there are so many times as many in all.
-FEW = 4
+# With at least this many lines for each device, giving each device whole lines balances the load well enough.
+LINES_PER_DEVICE = 4
+# If a line has at least this many times k elements, the k largest are selected first and only they are sorted.
+SELECTION_RATIO = 4
 
 
-def _but(rank: int, dim: int) -> Labels:
+def _whole_along(rank: int, dim: int) -> Labels:
+    """Labels that keep `dim` whole, and let the other dimensions be split."""
     return tuple(None if other == dim else other for other in range(rank))
 
 
-@rule("sort", how="local along a whole dimension; along a split one a shearsort of log₂ P phases, always stable")
+@rule("sort", how="local along a whole dimension; along a split one, a stable shearsort in log₂ P phases")
 def sort(builder: Builder, equation: Equation) -> Sequence[Tensor]:
     dim, rank, count = int(equation.params["dimension"]), len(equation.shape), len(equation.inputs)
     if any(is_key(tensor.dtype) for tensor in equation.inputs):
-        return bound(builder, equation, Einsum(*[(_but(rank, dim),) * count] * 2))  # type: ignore[arg-type]
+        return bound(builder, equation, Einsum(*[(_whole_along(rank, dim),) * count] * 2))  # type: ignore[arg-type]
     return emit(builder, equation, ops.Sort(dim, equation.params["num_keys"], equation.params["is_stable"]))
 
 
 def _by_lines(builder: Builder, equation: Equation, dim: int) -> Sequence[Tensor] | None:
+    """Gives each device whole lines. Returns None if there are too few lines to balance the devices."""
     (x,) = equation.inputs
-    if x.size // x.shape[dim] < LINES_A_DEVICE * builder.settings.mesh.size:
+    if x.size // x.shape[dim] < LINES_PER_DEVICE * builder.settings.mesh.size:
         return None
-    return bound(builder, equation, Einsum((_but(x.ndim, dim),), (_but(x.ndim, dim),) * 2))
+    return bound(builder, equation, Einsum((_whole_along(x.ndim, dim),), (_whole_along(x.ndim, dim),) * 2))
 
 
-@rule("top_k", how="the best of each block's best; for a large k, whole lines, or a threshold and a sort of the k")
+@rule("top_k", how="the top k of each block's top k; for a large k, by whole lines, or by a threshold and a sort")
 def top_k(builder: Builder, equation: Equation) -> Sequence[Tensor]:
     (x,), k = equation.inputs, equation.params["k"]
     dim = int(equation.params["axis"]) % x.ndim
-    if k * builder.settings.mesh.size**2 > x.shape[dim]:  # the finalists would outnumber a block
+    if k * builder.settings.mesh.size**2 > x.shape[dim]:  # all devices' candidates would outnumber a block
         return _by_lines(builder, equation, dim) or expand(builder, _largest, x, k=k, dim=dim)
     return emit(builder, equation, ops.TopK(k, dim))
 
 
 def _largest(x: Array, k: int, dim: int) -> list[Array]:
-    def flipped(bits: Array) -> Array:
+    """`top_k` written as a sort. Floats are sorted as integers of the same order, which ranks NaN and -0 too."""
+
+    def ordered_bits(bits: Array) -> Array:
         return jnp.where(bits < 0, bits ^ np.iinfo(bits.dtype).max, bits)
 
     floating = jnp.issubdtype(x.dtype, jnp.floating)
-    keys = flipped(lax.bitcast_convert_type(x, np.dtype(f"int{8 * x.dtype.itemsize}"))) if floating else x
+    keys = ordered_bits(lax.bitcast_convert_type(x, np.dtype(f"int{8 * x.dtype.itemsize}"))) if floating else x
     keys, indices = ~keys, lax.broadcasted_iota(np.int32, x.shape, dim)
-    if FEW * k <= x.shape[dim] and jnp.issubdtype(keys.dtype, jnp.integer):
-        keys, indices = _least(keys, indices, k, dim)
+    if SELECTION_RATIO * k <= x.shape[dim] and jnp.issubdtype(keys.dtype, jnp.integer):
+        keys, indices = _select_smallest(keys, indices, k, dim)
     keys, indices = (lax.slice_in_dim(each, 0, k, axis=dim) for each in lax.sort((keys, indices), dim))
-    return [lax.bitcast_convert_type(flipped(~keys), x.dtype) if floating else ~keys, indices]
+    return [lax.bitcast_convert_type(ordered_bits(~keys), x.dtype) if floating else ~keys, indices]
 
 
-def _least(keys: Array, indices: Array, k: int, dim: int) -> list[Array]:
-    """The k least keys and their indices, in the order that they have. Only counts and these k travel."""
+def _select_smallest(keys: Array, indices: Array, k: int, dim: int) -> list[Array]:
+    """The k smallest keys and their indices, in their original order.
 
-    def kth(values: Array, among: Array | bool, count: Array | int) -> Array:
-        def halve(_: Array, ends: tuple[Array, Array]) -> tuple[Array, Array]:
+    A bisection finds the threshold, so only counts and the k chosen elements are sent between devices.
+    """
+
+    def kth_smallest(values: Array, among: Array | bool, count: Array | int) -> Array:
+        def bisect(_: Array, ends: tuple[Array, Array]) -> tuple[Array, Array]:
             low, high = ends
             middle = (low & high) + ((low ^ high) >> 1)
             is_enough = (among & (values <= middle)).sum(dim, np.int32, keepdims=True) >= count
@@ -75,15 +85,15 @@ def _least(keys: Array, indices: Array, k: int, dim: int) -> list[Array]:
 
         info, shape = np.iinfo(values.dtype), (*values.shape[:dim], 1, *values.shape[dim + 1 :])
         ends = jnp.full(shape, info.min, values.dtype), jnp.full(shape, info.max, values.dtype)
-        return lax.fori_loop(0, info.bits, halve, ends)[1]
+        return lax.fori_loop(0, info.bits, bisect, ends)[1]
 
-    last = kth(keys, True, k)
+    last = kth_smallest(keys, True, k)
     ties = k - (keys < last).sum(dim, np.int32, keepdims=True)
-    chosen = (keys < last) | ((keys == last) & (indices <= kth(indices, keys == last, ties)))
+    chosen = (keys < last) | ((keys == last) & (indices <= kth_smallest(indices, keys == last, ties)))
     places = jnp.where(chosen, jnp.cumsum(chosen, dim, np.int32) - 1, k)
     at = [places if d == dim else lax.broadcasted_iota(np.int32, keys.shape, d) for d in range(keys.ndim)]
     shape = (*keys.shape[:dim], k, *keys.shape[dim + 1 :])
-    # Each place gets one value. A maximum needs no second pass, as a set does, and no check for overflow.
+    # Each place gets one value. A maximum is used, as a set would need a second pass and a sum an overflow check.
     return [
         jnp.full(shape, np.iinfo(x.dtype).min, x.dtype).at[tuple(at)].max(x, mode="drop") for x in (keys, indices)
     ]

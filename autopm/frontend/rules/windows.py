@@ -1,4 +1,4 @@
-"""Convolutions and sliding windows."""
+"""Rules for convolutions and sliding windows. A *tap* is one element of a convolution's kernel."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ def convolution(builder: Builder, equation: Equation) -> Sequence[Tensor] | None
     for i, (dim, tap, place) in enumerate(zip(*(spec[2:] for spec in numbers))):
         start = (int(dim), int(params["padding"][i][0]), int(params["lhs_dilation"][i]))
         stride, gap = int(params["window_strides"][i]), int(params["rhs_dilation"][i])
-        # Results and taps play the same part, so split whichever are more: in a kernel's gradient, the taps.
+        # Outputs and taps are symmetric, so split the more numerous. In a kernel's gradient that is the taps.
         by_taps = kernel.shape[tap] > equation.shape[place]
         if by_taps:
             slides.append(Slide(*start, gap, span(equation.shape[place], stride), 1, int(tap)))
@@ -44,7 +44,10 @@ def convolution(builder: Builder, equation: Equation) -> Sequence[Tensor] | None
 
 
 def _channel_labels(equation: Equation) -> tuple[list[Hashable], list[Hashable], list[Hashable]]:
-    """Of the operand's batch and features, the kernel's out and in features, and the result's two."""
+    """The labels of the two dimensions of the operand, the kernel and the result that are not spatial.
+
+    They are batch and features for the operand and the result, and output and input features for the kernel.
+    """
     (x, kernel), params = equation.inputs, equation.params
     (batch, features, *_), (filters, *_), _ = params["dimension_numbers"]
     if (groups := params["feature_group_count"]) > 1:
@@ -57,7 +60,7 @@ def _channel_labels(equation: Equation) -> tuple[list[Hashable], list[Hashable],
 
 
 def _slides(params: dict[str, Any], owner: int) -> tuple[Slide, ...]:
-    """For the dimensions along which the window does anything."""
+    """A `Slide` for each dimension in which the window has a size, a stride, padding or dilation."""
     ones = (1,) * len(params["padding"])
     spacings, gaps = (params.get(name, ones) for name in ("base_dilation", "window_dilation"))
     rows = zip(params["window_dimensions"], params["window_strides"], params["padding"], spacings, gaps)
@@ -71,6 +74,7 @@ def _slides(params: dict[str, Any], owner: int) -> tuple[Slide, ...]:
 def _windowed(
     builder: Builder, equation: Equation, kind: type[ops.Sliding], windows: Windows
 ) -> Sequence[Tensor] | None:
+    """Adds a sliding-window op whose operands are all split alike. Returns None for empty operands."""
     if not all(tensor.size for tensor in equation.inputs):
         return None
     labels = tuple(range(len(equation.shape)))
@@ -90,12 +94,14 @@ def reduce_window(builder: Builder, equation: Equation) -> Sequence[Tensor] | No
     return _windowed(builder, equation, ops.ReduceWindow, Windows(_slides(equation.params, 2 * count), 0, count))
 
 
-@rule("select_and_gather_add", how=HOW + "; XLA chooses among tied extremes, and may choose otherwise in a block")
+@rule(
+    "select_and_gather_add", how=HOW + "; XLA chooses among tied extremes, and may choose differently in a block"
+)
 def select_and_gather_add(builder: Builder, equation: Equation) -> Sequence[Tensor] | None:
     return _windowed(builder, equation, ops.AtExtremes, Windows(_slides(equation.params, 2), 0, 2))
 
 
-@rule("select_and_scatter_add", how=HOW + ", and the halo is folded back")
+@rule("select_and_scatter_add", how=HOW + ", and what lands in the halo is added to its owner")
 def select_and_scatter_add(builder: Builder, equation: Equation) -> Sequence[Tensor] | None:
     return _windowed(builder, equation, ops.Unpool, Windows(_slides(equation.params, 0), 1, 2))
 
