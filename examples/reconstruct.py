@@ -27,10 +27,10 @@ NOISE, CELL = 0.3, 16.0
 
 def parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("-n", type=int, default=32, help="cells and particles a side")
-    parser.add_argument("--steps", type=int, default=3, help="of the simulation")
-    parser.add_argument("--iterations", type=int, default=150, help="of the optimiser")
-    parser.add_argument("--memory-limit", help="of one device, such as 56GiB")
+    parser.add_argument("-n", type=int, default=32, help="cells and particles per side")
+    parser.add_argument("--steps", type=int, default=3, help="time steps of the simulation")
+    parser.add_argument("--iterations", type=int, default=150, help="iterations of the optimiser")
+    parser.add_argument("--memory-limit", help="the memory of one device, such as 56GiB")
     parser.add_argument("--output", type=Path, default=Path("reconstruction.png"))
     options = parser.parse_args()
     if min(options.n, options.steps, options.iterations) < 1:
@@ -45,6 +45,8 @@ def main(options: argparse.Namespace) -> None:
     optimiser = optax.adam(optax.cosine_decay_schedule(0.2, options.iterations))
 
     def evolved(white: jax.Array) -> jax.Array:
+        """Today's density, from the white noise of the initial conditions."""
+
         def step(particles: simulation.Particles, span: tuple[jax.Array, jax.Array]) -> tuple:
             return simulation.step(particles, universe, *span), None
 
@@ -53,14 +55,16 @@ def main(options: argparse.Namespace) -> None:
 
     @parallel
     def mock(key: jax.Array) -> tuple:
+        """The true initial conditions, a noisy survey of them, a first guess, and the optimiser's state."""
         truth, errors = (jax.random.normal(each, (n, n, n)) for each in jax.random.split(key))
         guess = jnp.zeros_like(truth)
         return truth, evolved(truth) + NOISE * errors, guess, optimiser.init(guess)
 
     def misfit(white: jax.Array, survey: jax.Array) -> jax.Array:
+        """Twice the negative log posterior per cell."""
         return (((evolved(white) - survey) / NOISE) ** 2 + white**2).mean()
 
-    # The optimiser is parallelized with the gradient, so its moments are split as the field is.
+    # The optimiser is parallelized with the gradient, so its state is sharded as the field is.
     @parallel(donate_argnums=(0, 1))
     def improve(guess: jax.Array, state: optax.OptState, survey: jax.Array) -> tuple:
         value, gradient = jax.value_and_grad(misfit)(guess, survey)
@@ -70,16 +74,15 @@ def main(options: argparse.Namespace) -> None:
     @parallel
     def compare(truth: jax.Array, guess: jax.Array, survey: jax.Array) -> tuple:
         true, found = (simulation.to_real(simulation.coloured(each, universe)) for each in (truth, guess))
-        return [each[..., 0] for each in (survey - 1, true, found)], (
-            true * found
-        ).mean() / true.std() / found.std()
+        correlation = (true * found).mean() / true.std() / found.std()
+        return [each[..., 0] for each in (survey - 1, true, found)], correlation
 
     truth, survey, guess, state = mock(jax.random.key(0))
     with Progress(disable=not first) as progress:
         task = progress.add_task("Fitting", total=options.iterations)
         for _ in range(options.iterations):
             guess, state, value = improve(guess, state, survey)
-            progress.update(task, advance=1, description=f"Fitting: misfit {float(value):.2f} a cell")
+            progress.update(task, advance=1, description=f"Fitting: misfit {float(value):.2f} per cell")
     slices, correlation = compare(truth, guess, survey)
     slices = multihost_utils.process_allgather(slices, tiled=True)
     if first:

@@ -69,7 +69,9 @@ def test_same_answer(name, n, mesh, halo):
     assert_same(fn, *args, mesh=mesh, halo=halo, strict=True)
 
 
-@pytest.mark.parametrize(("name", "n", "mesh"), [("multigrid", 8, (2, 1)), ("fluid", 9, (2, 2))])
+@pytest.mark.parametrize(
+    ("name", "n", "mesh"), [("multigrid", 8, (2, 1)), pytest.param("fluid", 9, (2, 2), marks=slow)]
+)
 def test_a_chain_of_stencils_gives_the_same_answer(name, n, mesh):
     fn, args = program(name)(n)
     with jax.disable_jit():  # under jit, XLA recomputes a chain of stencils exponentially

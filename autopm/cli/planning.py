@@ -1,4 +1,4 @@
-"""`autopm plan` and `autopm check`."""
+"""The commands `autopm plan` and `autopm check`."""
 
 from __future__ import annotations
 
@@ -29,20 +29,20 @@ from planner.words import counted, in_bytes, printable
 
 T = TypeVar("T")
 BAD_ANNOTATION, FAILURE = 1, 2
-# --x64 is remarked on if it makes these types, and the peak so many times as large.
-WIDE, NOTABLE = ("float64", "complex128"), 1.25
+# The user is told about --x64 if it produces these types and multiplies the peak memory by at least this much.
+WIDE_TYPES, NOTABLE_GROWTH = ("float64", "complex128"), 1.25
 
 
 def add_commands(commands: Any) -> None:
     about = "show what a function will hold and send on each device; needs no devices"
     plan = commands.add_parser("plan", help=about, description=about)
-    plan.set_defaults(run=_guarded(run_plan))
+    plan.set_defaults(run=_reporting_errors(run_plan))
     _add_options(
         plan, "FILE.py:FUNCTION, MODULE:FUNCTION, or a plan file to read", "rank the mesh shapes of N devices"
     )
     about = "report every fault in a function's annotations; exits with 1 on an error"
     check = commands.add_parser("check", help=about, description=about)
-    check.set_defaults(run=_guarded(run_check))
+    check.set_defaults(run=_reporting_errors(run_check))
     _add_options(check, "FILE.py:FUNCTION or MODULE:FUNCTION", "check on the squarest mesh of N devices")
     for parser, what in ((plan, "plan"), (check, "findings")):
         parser.add_argument("--ops", action="store_true", help="print the distribution of every op too")
@@ -57,7 +57,7 @@ def add_commands(commands: Any) -> None:
 def _add_options(parser: argparse.ArgumentParser, target: str, devices: str) -> None:
     parser.add_argument("target", help=target)
     where = parser.add_mutually_exclusive_group()
-    where.add_argument("--mesh", type=values.mesh, help="such as 8x8, 8,8 or x=8,y=8")
+    where.add_argument("--mesh", type=values.mesh, help="the mesh's shape, such as 8x8, 8,8 or x=8,y=8")
     where.add_argument("--devices", type=values.devices, metavar="N", help=devices)
     what = parser.add_mutually_exclusive_group()
     what.add_argument("-n", type=values.count, metavar="N", help="FUNCTION(N) returns (function, arguments)")
@@ -71,14 +71,18 @@ def _add_options(parser: argparse.ArgumentParser, target: str, devices: str) -> 
     )
     parser.add_argument("--halo", type=values.halo, help="auto, 16, or one for each dimension as in 16,16,0")
     parser.add_argument("--reach", type=values.reach, help="the rms displacement along an axis, in cells")
-    parser.add_argument("--memory-limit", type=values.memory, metavar="SIZE", help="of one device, such as 80GiB")
+    parser.add_argument(
+        "--memory-limit", type=values.memory, metavar="SIZE", help="the memory of one device, such as 80GiB"
+    )
     parser.add_argument(
         "--hardware", choices=PRESETS, help="estimate the time on these GPUs, and plan for their links"
     )
     parser.add_argument("--x64", action="store_true", help="switch on JAX's 64-bit types")
 
 
-def _guarded(command: Callable[[argparse.Namespace], int]) -> Callable[[argparse.Namespace], int]:
+def _reporting_errors(command: Callable[[argparse.Namespace], int]) -> Callable[[argparse.Namespace], int]:
+    """Wraps a command, so that `--x64` applies to it and its exceptions become messages and exit statuses."""
+
     def run(options: argparse.Namespace) -> int:
         _check_outputs(options)
         try:
@@ -95,7 +99,7 @@ def _guarded(command: Callable[[argparse.Namespace], int]) -> Callable[[argparse
                 f"{options.target} ran out of memory. Make its large arrays with jax.numpy rather than NumPy, "
                 "or give jax.ShapeDtypeStructs as arguments."
             ) from None
-        except Exception:  # from the user's own code, where the traceback is what helps
+        except Exception:  # this comes from the user's own code, so the traceback is the most helpful message
             traceback.print_exc()
             return FAILURE
 
@@ -103,7 +107,7 @@ def _guarded(command: Callable[[argparse.Namespace], int]) -> Callable[[argparse
 
 
 def _check_outputs(options: argparse.Namespace) -> None:
-    """Before any planning, which may take a while."""
+    """Refuses output paths that clash or cannot be written. It runs before planning, which may take a while."""
     paths = [path for path in (options.json, options.html, options.dot) if path is not None]
     if len({os.path.realpath(path) for path in paths}) < len(paths):
         raise UsageError("Give --json, --html and --dot a file each.")
@@ -115,6 +119,7 @@ def _check_outputs(options: argparse.Namespace) -> None:
 
 
 def _with_job(options: argparse.Namespace, use: Callable[[Job], T]) -> T:
+    """Loads the function that the command line names, and returns `use(job)`."""
     if options.mesh is None and options.devices is None and targets.names_a_function(options.target):
         raise UsageError("Give --mesh, as in --mesh 8x8, or --devices, as in --devices 64.")
     # What the user's code prints must not end up inside an export.
@@ -123,19 +128,21 @@ def _with_job(options: argparse.Namespace, use: Callable[[Job], T]) -> T:
 
 
 def _prints_export(options: argparse.Namespace) -> bool:
+    """Whether an export goes to standard output. All other text must then go to standard error."""
     return "-" in (options.json, options.html, options.dot)
 
 
 def _parallel(job: Job, options: argparse.Namespace, insists: bool = False) -> Any:
+    """The job's function, parallelised with the mesh and the options of the command line."""
     mesh = options.mesh or ranking.shapes_for(options.devices)[0]
     mesh = ProcessMesh(mesh.shape, mesh.axis_names, hardware=options.hardware)
     limit = {"memory_limit": options.memory_limit} if options.memory_limit else {}
     return on_mesh(job.fn, mesh, options.halo, options.reach, insists=insists, **limit)
 
 
-def _widening(options: argparse.Namespace, plan: plans.Plan) -> list[str]:
-    """What --x64 costs, if it makes the program's arrays twice as large."""
-    if not options.x64 or not any(tensor.dtype in WIDE for op in plan.ops for tensor in op.outputs):
+def _x64_advice(options: argparse.Namespace, plan: plans.Plan) -> list[str]:
+    """A paragraph on the memory that `--x64` costs, or none if it makes little difference."""
+    if not options.x64 or not any(tensor.dtype in WIDE_TYPES for op in plan.ops for tensor in op.outputs):
         return []
     try:
         with jax.enable_x64(False):
@@ -144,7 +151,7 @@ def _widening(options: argparse.Namespace, plan: plans.Plan) -> list[str]:
             )
     except (OverflowError, UsageError):
         return ["With --x64, arrays that are made without a dtype are float64. Make them float32 to halve them."]
-    if plan.peak_bytes < NOTABLE * narrow.peak_bytes:
+    if plan.peak_bytes < NOTABLE_GROWTH * narrow.peak_bytes:
         return []
     return [
         f"--x64 makes arrays float64, so a device needs {in_bytes(plan.peak_bytes)} rather than "
@@ -153,9 +160,10 @@ def _widening(options: argparse.Namespace, plan: plans.Plan) -> list[str]:
 
 
 def run_plan(options: argparse.Namespace) -> int:
-    said, limit = [], options.memory_limit
+    """Prints the plan of a function or a plan file. With `--devices`, it first ranks the possible meshes."""
+    paragraphs, limit = [], options.memory_limit
     if not targets.names_a_function(options.target) and not options.target.endswith(".py"):
-        plan = _read(options)
+        plan = _read_plan(options)
     elif options.devices:
         ranked = _with_job(
             options,
@@ -163,17 +171,19 @@ def run_plan(options: argparse.Namespace) -> int:
                 _parallel(job, options), options.devices, *job.args, memory_limit=limit, **job.kwargs
             ),
         )
-        plan, said = ranked[0].plan, [str(ranked)]
+        plan, paragraphs = ranked[0].plan, [str(ranked)]
     else:
         plan = _with_job(options, lambda job: _parallel(job, options).plan(*job.args, **job.kwargs))
-    said += [str(plan), *(_widening(options, plan) if targets.names_a_function(options.target) else ())]
+    paragraphs += [str(plan), *(_x64_advice(options, plan) if targets.names_a_function(options.target) else ())]
     if limit:
-        said.append(f"It {'fits' if plan.peak_bytes <= limit else 'does not fit'} in {in_bytes(limit)} a device.")
-    _report(options, said, plan, plan.to_json)
+        paragraphs.append(
+            f"It {'fits' if plan.peak_bytes <= limit else 'does not fit'} in {in_bytes(limit)} a device."
+        )
+    _report(options, paragraphs, plan, plan.to_json)
     return 0
 
 
-def _read(options: argparse.Namespace) -> plans.Plan:
+def _read_plan(options: argparse.Namespace) -> plans.Plan:
     if not os.path.exists(options.target):
         raise UsageError(f"There is no plan file {options.target}. To plan a function, write FILE.py:FUNCTION.")
     if (
@@ -193,6 +203,8 @@ def _read(options: argparse.Namespace) -> plans.Plan:
 
 
 def run_check(options: argparse.Namespace) -> int:
+    """Prints every error and warning about a function's annotations."""
+
     def check(job: Job) -> tuple[Sequence[Finding], plans.Plan | None]:
         run = _parallel(job, options, insists=True)
         findings = validate(run, None, *job.args, **job.kwargs)
@@ -209,12 +221,13 @@ def run_check(options: argparse.Namespace) -> int:
 
 
 def _report(
-    options: argparse.Namespace, said: list[str], plan: plans.Plan | None, as_json: Callable[[], str]
+    options: argparse.Namespace, paragraphs: list[str], plan: plans.Plan | None, as_json: Callable[[], str]
 ) -> None:
+    """Writes the requested exports, and then prints the paragraphs."""
     exports = [(options.json, as_json)]
     if plan:
         exports += [(options.html, plan.to_html), (options.dot, plan.to_dot)]
-        said = [*said, *map(str, plan.ops if options.ops else ())]
+        paragraphs = [*paragraphs, *map(str, plan.ops if options.ops else ())]
     for path, export in exports:
         if path == "-":
             sys.stdout.write(export())
@@ -223,5 +236,5 @@ def _report(
                 plans.saved(export(), path)
             except OSError as error:
                 raise UsageError(f"Cannot write {path}: {error.strerror}.") from None
-            said.append(f"Wrote {printable(path)}.")
-    print("\n\n".join(said), file=sys.stderr if _prints_export(options) else sys.stdout)
+            paragraphs.append(f"Wrote {printable(path)}.")
+    print("\n\n".join(paragraphs), file=sys.stderr if _prints_export(options) else sys.stdout)

@@ -1,4 +1,4 @@
-"""The values of command-line options, as people type them."""
+"""Parses the values of command-line options, in the various forms that people type."""
 
 from __future__ import annotations
 
@@ -24,11 +24,11 @@ SHORT_TYPES = {"f": "float", "bf": "bfloat", "c": "complex", "i": "int", "s": "i
 
 
 class UsageError(Exception):
-    """Something that the user can mend from one line of explanation."""
+    """A mistake that the user can fix after one line of explanation, so no traceback is printed."""
 
 
 def _option(parse: Callable[[str], T]) -> Callable[[str], T]:
-    """argparse would replace the message of a `ValueError` by one of its own."""
+    """Makes a parser into an argparse `type` that keeps its message, which argparse drops for a `ValueError`."""
 
     @functools.wraps(parse)
     def parsed(text: str) -> T:
@@ -42,12 +42,13 @@ def _option(parse: Callable[[str], T]) -> Callable[[str], T]:
     return parsed
 
 
-def _bare(text: str) -> str:
+def _without_brackets(text: str) -> str:
     return (text[1:-1] if text[:1] + text[-1:] in ("()", "[]") else text).strip().removesuffix(",")
 
 
 def _sizes(text: str) -> tuple[int, ...] | None:
-    pieces = re.split(SEPARATOR, _bare(text))
+    """Parses `8x8`, `8,8` or `(8, 8)`. Returns None for anything else."""
+    pieces = re.split(SEPARATOR, _without_brackets(text))
     return tuple(map(int, pieces)) if all(re.fullmatch(NUMBER, piece) for piece in pieces) else None
 
 
@@ -55,7 +56,10 @@ def _sizes(text: str) -> tuple[int, ...] | None:
 def mesh(text: str) -> ProcessMesh:
     if sizes := _sizes(text):
         return ProcessMesh(sizes)
-    matches = [re.fullmatch(rf"\s*([^\W\d][\w-]*)\s*=\s*({NUMBER})\s*", piece) for piece in _bare(text).split(",")]
+    matches = [
+        re.fullmatch(rf"\s*([^\W\d][\w-]*)\s*=\s*({NUMBER})\s*", piece)
+        for piece in _without_brackets(text).split(",")
+    ]
     named = [match for match in matches if match]
     if len(named) < len(matches):
         raise ValueError(f"{text!r} is not a mesh. Write it as 8x8, 8,8 or x=8,y=8.")
@@ -90,7 +94,7 @@ def memory(text: str) -> float:
 
 @_option
 def argument(text: str) -> tuple[str | None, Any]:
-    """The keyword, if any, and the type or value: `f32[64,64]`, `64x64`, `key`, `0.5` or `steps=10`."""
+    """Parses `f32[64,64]`, `64x64`, `key`, `0.5` or `steps=10` into a keyword or None, and a type or value."""
     match = re.fullmatch(r"([^\W\d]\w*)\s*=\s*(.*)", text, re.S)
     keyword, text = match.groups() if match else (None, text)
     if text == "key":
@@ -103,7 +107,7 @@ def argument(text: str) -> tuple[str | None, Any]:
             pass
     typed = re.fullmatch(r"([a-z]+)([0-9]*)\s*(\[.*\])?", text)
     letters, bits, shape = typed.groups() if typed else ("float", "32", text)
-    sizes = _sizes(shape) if shape and _bare(shape) else ()
+    sizes = _sizes(shape) if shape and _without_brackets(shape) else ()
     name = SHORT_TYPES.get(letters, letters) + bits
     known = re.fullmatch(r"bool|bfloat16|float(16|32|64)|complex(64|128)|u?int(8|16|32|64)", name)
     if sizes is None or not known or not text:

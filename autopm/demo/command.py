@@ -1,4 +1,4 @@
-"""`autopm demo`: runs the simulation on all devices, holds it against one, and draws it."""
+"""The command `autopm demo`: runs the simulation on all devices, compares it with one device, and draws it."""
 
 from __future__ import annotations
 
@@ -21,15 +21,15 @@ from autopm.cluster import jobs
 from autopm.demo import simulation
 from autopm.driver.executable import held_bytes
 
-# Past this the run on one device is left out: it would take long, or not fit.
+# Above this grid size the run on one device is skipped, since it would take too long or not fit in memory.
 LARGEST_COMPARED = 256
 FORMATS = (".png", ".jpg", ".pdf", ".svg")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("-n", type=_between(8, 2**15), default=128, help="cells and particles a side (128)")
+    parser.add_argument("-n", type=_between(8, 2**15), default=128, help="cells and particles per side (128)")
     parser.add_argument("--steps", type=_between(1, 10**5), default=10, help="N-body steps (10)")
-    parser.add_argument("--seed", type=_between(0, 2**31 - 1), default=0, help="of the initial conditions (0)")
+    parser.add_argument("--seed", type=_between(0, 2**31 - 1), default=0, help="the random seed (0)")
     parser.add_argument(
         "-o", "--output", type=Path, default=Path("cosmic-web.png"), help="the picture (cosmic-web.png)"
     )
@@ -67,8 +67,8 @@ def _check_output(path: Path) -> None:
 
 
 def _demonstrate(n: int, steps: int, seed: int, output: Path) -> None:
-    first, devices, universe = jax.process_index() == 0, jax.device_count(), simulation.Universe()
-    console = Console(quiet=not first, markup=False, highlight=False, emoji=False, soft_wrap=True)
+    is_first_process, devices, universe = jax.process_index() == 0, jax.device_count(), simulation.Universe()
+    console = Console(quiet=not is_first_process, markup=False, highlight=False, emoji=False, soft_wrap=True)
     progress = Progress(
         "{task.description}", BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), console=console
     )
@@ -95,19 +95,19 @@ def _demonstrate(n: int, steps: int, seed: int, output: Path) -> None:
     hosts = f" in {jax.process_count()} processes" if jax.process_count() > 1 else ""
     console.print(f"{n}³ particles in a box of {universe.box:g} Mpc/h, {steps} steps, on {label}{hosts}.\n")
     parallel = parallelize(simulate, jax.NamedSharding(jobs.cluster_mesh(), jax.P("x", "y")))
-    if first:
+    if is_first_process:
         console.print(f"{parallel.plan(*args)}\n")
     with progress:
         results, cost = measured(label, parallel)
         summary = {label: f"{cost} on each"}
         wanted = {name: array for name, array in results.items() if name != "density" or n <= LARGEST_COMPARED}
         whole = multihost_utils.process_allgather(wanted, tiled=True)
-        if first and n <= LARGEST_COMPARED:
+        if is_first_process and n <= LARGEST_COMPARED:
             single, summary["One device, plain jit"] = measured("one device", jax.jit(simulate))
             expected = np.asarray(single["density"])
             difference = np.linalg.norm(whole["density"] - expected) / np.linalg.norm(expected)
             summary["Difference from one device"] = f"{difference:.1e} of the density, rms"
-    if first:
+    if is_first_process:
         from autopm.demo import picture
 
         picture.save(output, whole, results["density"].sharding, universe.box)
@@ -116,4 +116,5 @@ def _demonstrate(n: int, steps: int, seed: int, output: Path) -> None:
         summary["Picture"] = str(output)
         summary["The simulation's source"] = simulation.__file__
         console.print("".join(f"\n{name:<28}{value}" for name, value in summary.items()))
-    multihost_utils.sync_global_devices("autopm demo")  # JAX gives up on a process that ends long after the rest
+    # The others wait for the first process to draw, since JAX aborts a process that ends long after the rest.
+    multihost_utils.sync_global_devices("autopm demo")

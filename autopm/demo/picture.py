@@ -1,4 +1,4 @@
-"""The cosmic web with the devices' pencils drawn on it, beside its power spectrum."""
+"""Draws the cosmic web with each device's pencil outlined on it, beside its power spectrum."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ MAX_LABELS = 64
 
 
 def save(path: Path, results: Mapping[str, np.ndarray], sharding: Sharding, box: float) -> None:
-    """`sharding` is the density's."""
+    """Writes the picture of the results of `simulation.simulate`. `sharding` is that of the density."""
     figure = Figure(figsize=(11.5, 6), layout="constrained")
     web, spectrum = figure.subplots(1, 2, width_ratios=(3, 2))
     n = len(results["slice"])
@@ -40,6 +40,7 @@ def save(path: Path, results: Mapping[str, np.ndarray], sharding: Sharding, box:
 
 
 def _outline(axes: Axes, sharding: Sharding, n: int, cell: float) -> None:
+    """Draws a rectangle around the part of the slice that each device holds."""
     blocks = sharding.devices_indices_map((n, n, n)).values()
     owners = dict.fromkeys((range(n)[index[0]], range(n)[index[1]]) for index in blocks)
     for number, (x, y) in enumerate(owners):

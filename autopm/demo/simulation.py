@@ -1,7 +1,7 @@
 """A particle-mesh simulation of dark matter, written for one device.
 
-Nothing here knows of autopm, meshes or halos. There is one particle a cell; positions are in cells,
-time is the scale factor `a`, and the universe is flat.
+Nothing here refers to autopm, device meshes or halos. There is one particle per cell, and positions are in cells.
+Time is the scale factor `a`, and the universe is flat.
 """
 
 from __future__ import annotations
@@ -16,12 +16,22 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-START = 0.1
+START = 0.1  # the scale factor of the initial conditions
 CORNERS = np.array(list(itertools.product((0, 1), repeat=3)), np.int32)
 
 
 class Universe(NamedTuple):
-    box: float = 200.0  # Mpc/h
+    """The box and the cosmological parameters.
+
+    Attributes:
+        box: The side of the box, in Mpc/h.
+        omega_m: Today's density of matter, as a fraction of the critical density.
+        h: The Hubble constant, in units of 100 km/s/Mpc.
+        sigma8: Today's linear rms density contrast in spheres of radius 8 Mpc/h.
+        tilt: The spectral index of the primordial power spectrum.
+    """
+
+    box: float = 200.0
     omega_m: float = 0.31
     h: float = 0.68
     sigma8: float = 0.81
@@ -29,7 +39,14 @@ class Universe(NamedTuple):
 
 
 class Particles(NamedTuple):
-    position: Array  # (n, n, n, 3)
+    """The state of the simulation.
+
+    Attributes:
+        position: In cells, with shape (n, n, n, 3).
+        momentum: a³ E dx/da, with the same shape.
+    """
+
+    position: Array
     momentum: Array
 
 
@@ -37,11 +54,12 @@ class Particles(NamedTuple):
 
 
 def expansion_rate(universe: Universe, a: Array) -> Array:
+    """E(a): the Hubble rate relative to today's."""
     return jnp.sqrt(universe.omega_m / a**3 + 1 - universe.omega_m)
 
 
 def growth(universe: Universe, a: ArrayLike) -> Array:
-    """The size of a linear perturbation, which at early times equals `a`."""
+    """The linear growth factor D(a), normalised to equal `a` at early times."""
     earlier = a * (jnp.arange(64) + 0.5) / 64
     integral = a * jnp.mean((earlier * expansion_rate(universe, earlier)) ** -3)
     return 2.5 * universe.omega_m * expansion_rate(universe, jnp.asarray(a)) * integral
@@ -70,7 +88,7 @@ def linear_power(universe: Universe, k: Array) -> Array:
 
 
 def wavevectors(n: int) -> tuple[Array, Array, Array]:
-    """In radians a cell, shaped to broadcast against a real FFT."""
+    """The components of k in radians per cell, shaped to broadcast against a real FFT."""
     k, half = 2 * jnp.pi * jnp.fft.fftfreq(n), 2 * jnp.pi * jnp.fft.rfftfreq(n)
     return k[:, None, None], k[None, :, None], half[None, None, :]
 
@@ -81,6 +99,7 @@ def k_squared(n: int) -> Array:
 
 
 def potential(modes: Array) -> Array:
+    """Solves Poisson's equation in Fourier space."""
     k2 = k_squared(len(modes))
     return jnp.where(k2 > 0, -modes / jnp.where(k2 > 0, k2, 1), 0)
 
@@ -90,7 +109,10 @@ def to_real(modes: Array) -> Array:
 
 
 def gravity(modes: Array) -> list[Array]:
-    """The three components of the pull of a density, by fourth-order differences, which do not ring."""
+    """The three components of the gravitational field of a density, which is given in Fourier space.
+
+    The gradient uses fourth-order differences, which do not ring as a spectral derivative would.
+    """
     slopes = [(8 * jnp.sin(k) - jnp.sin(2 * k)) / 6 for k in wavevectors(len(modes))]
     return [to_real(-1j * slope * potential(modes)) for slope in slopes]
 
@@ -99,7 +121,7 @@ def gravity(modes: Array) -> list[Array]:
 
 
 def cloud(position: Array, n: int) -> tuple[tuple[Array, ...], Array]:
-    """The eight cells around each particle, and its share in each."""
+    """Cloud-in-cell weights: the eight cells around each particle, and its share in each."""
     corner = jnp.floor(position)[..., None, :] + CORNERS
     share = 1 - jnp.abs(position[..., None, :] - corner)
     cell = corner.astype(jnp.int32) % n
@@ -107,12 +129,14 @@ def cloud(position: Array, n: int) -> tuple[tuple[Array, ...], Array]:
 
 
 def paint(position: Array) -> Array:
+    """The density on the grid, in particles per cell."""
     n = len(position)
     cells, shares = cloud(position, n)
     return jnp.zeros((n, n, n), position.dtype).at[cells].add(shares)
 
 
 def read(field: Array, position: Array) -> Array:
+    """Interpolates a field at the particles' positions."""
     cells, shares = cloud(position, len(field))
     return (field[cells] * shares).sum(-1)
 
@@ -126,6 +150,7 @@ def linear_modes(key: Array, universe: Universe, n: int) -> Array:
 
 
 def coloured(white_noise: Array, universe: Universe) -> Array:
+    """The Fourier modes of white noise, scaled to have today's linear power spectrum."""
     cell = universe.box / len(white_noise)
     power = linear_power(universe, jnp.sqrt(k_squared(len(white_noise))) / cell)
     return jnp.fft.rfftn(white_noise) * jnp.sqrt(power / cell**3)
@@ -152,7 +177,7 @@ def displaced(today: Array, universe: Universe) -> Particles:
 
 
 def step(particles: Particles, universe: Universe, a0: ArrayLike, a1: ArrayLike) -> Particles:
-    """Drift, kick, drift, with factors that let a linear mode grow exactly however long the step."""
+    """One drift-kick-drift step from `a0` to `a1`. Its factors give exact linear growth at any step size."""
     position, momentum = particles
     before, midway, after = (growth(universe, a) for a in (a0, (a0 + a1) / 2, a1))
     old, new = growth_momentum(universe, a0), growth_momentum(universe, a1)
@@ -182,7 +207,7 @@ def power_spectrum(modes: Array, universe: Universe, bins: int = 16) -> tuple[Ar
 def simulate(
     key: Array, universe: Universe, n: int, steps: int = 10, report: Callable[[Any], None] | None = None
 ) -> dict[str, Array]:
-    """From a random key to today's density. `report` is told on the host how many steps are done."""
+    """Runs from a random key to today's density. `report` is called on the host with the number of steps done."""
     times = jnp.linspace(START, 1.0, steps + 1)
 
     def advance(particles: Particles, i: Array) -> tuple[Particles, None]:

@@ -8,8 +8,8 @@ from autopm.frontend.rules import families  # noqa: F401
 
 # The primitives of `jax.lax` that have no rule, and why.
 WITHOUT_RULE = {
-    "rng_bit_generator": "It runs whole, since the back end cannot start its stream in the middle. Use threefry keys.",
-    "after_all create_token dce_sink": "They order other ops or keep them alive, and compute no array. Tokens are refused.",
+    "rng_bit_generator": "It runs whole: the back end cannot start its stream midway. Use threefry keys.",
+    "after_all create_token dce_sink": "They only order other ops or keep them alive. Tokens are refused.",
     "ragged_all_to_all": "It belongs to a `shard_map` over several devices, which is refused.",
 }
 
@@ -17,8 +17,8 @@ PAGE = """\
 # Primitives
 
 How autopm runs each JAX primitive. P is the number of devices. A *split* dimension is cut between devices, and a
-*whole* one is not. Where a rule needs a dimension whole, the plan moves the split to another one. A
-*local* op sends nothing between devices, and a *line* is one vector along the dimension that is sorted.
+*whole* one is not. Where a rule needs a dimension whole, the plan moves the split to another one. A *local* op
+sends nothing between devices, and a *line* is one vector along the dimension that is sorted.
 
 A primitive without a rule, such as a custom call, runs on gathered operands and gives the one-device answer. If
 they are large, autopm warns with `ReplicationWarning`, or raises under `strict=True`. The same holds when a rule
@@ -43,10 +43,11 @@ A primitive that JAX lowers through other JAX code is replaced by that code. Tha
 
 ## Random programs
 
-`python -m tests.fuzz --count 500` writes a random program for each seed, and runs it on one device and on a mesh of
-up to 8. It prints the programs that differ, crash, hang, or need far more memory than their plan says, and counts
-those that gathered a large operand. Programs mix in gradients, annotations, awkward sizes, NaN and indices out of
-range. Each skips a random set of passes and picks a kind of kernel, and some are planned as under a memory limit.
+`python -m tests.fuzz --count 500` writes a random program for each seed, and runs it on one device and on a mesh
+of up to 8. It prints the programs that differ, crash, hang, or need far more memory than their plan says, and
+counts those that gathered a large operand. Programs mix in gradients, annotations, awkward sizes, NaN and indices
+out of range. Each skips a random set of passes and picks a kind of kernel, and some are planned as under a memory
+limit.
 
 | Theme | What its programs hold |
 |---|---|
@@ -57,8 +58,8 @@ range. Each skips a random set of passes and picks a kind of kernel, and some ar
 `--only stencils` gives every program one theme, `--jobs 2` uses two processes, and `--seeds 7 --show` prints one
 program. A result that needs no rounding must equal that of one device, down to the sign of a zero. Two things that
 XLA itself leaves open are not compared: the sign of a zero that comes out of a sum, and NaN × False where the mask
-is a constant or passes through a loop that may be removed. `tests/fuzz/regressions.py` keeps
-programs that once failed.
+is a constant or passes through a loop that may be removed. `tests/fuzz/regressions.py` keeps programs that once
+failed.
 """
 
 

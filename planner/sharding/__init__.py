@@ -1,1 +1,1 @@
-"""Meshes, layouts and sizes: where elements lie, before there are any ops."""
+"""Meshes, layouts and size classes: how arrays are sharded. Nothing here depends on ops or graphs."""

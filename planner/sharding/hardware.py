@@ -1,4 +1,4 @@
-"""What a device and its links can do."""
+"""The speeds of a device and its links, from which plans estimate their time."""
 
 from __future__ import annotations
 
@@ -8,7 +8,16 @@ from typing import Any, NamedTuple
 
 
 class Hardware(NamedTuple):
-    """Peak rates of one device: float32 operations, and bytes one way, a second. `latency` is a collective's."""
+    """The peak rates of one device.
+
+    Attributes:
+        flops: Float32 operations per second.
+        memory_bandwidth: Bytes per second to or from its memory.
+        link_bandwidth: Bytes per second, one way, to devices in the same host.
+        network_bandwidth: Bytes per second, one way, to devices in other hosts.
+        devices_per_host: The number of devices in a host.
+        latency: The seconds that it takes to start a collective.
+    """
 
     flops: float
     memory_bandwidth: float
@@ -27,7 +36,11 @@ PRESETS = {
 
 
 def checked_hardware(given: Any) -> Hardware:
-    """A preset's name, or a mapping of figures, of which those left out come from its "like"."""
+    """Converts the `hardware` that a user gave into a `Hardware`, or raises `ValueError`.
+
+    It is the name of a preset, or a mapping of fields. A mapping may name a preset to take the other fields from,
+    as in `{"like": "h100", "devices_per_host": 4}`.
+    """
     if isinstance(given, Hardware):
         return given
     figures = dict(given) if isinstance(given, Mapping) else {"like": given}

@@ -1,9 +1,13 @@
-"""Which elements of a tensor each device holds.
+"""Layouts, which say which elements of a tensor each device holds.
 
-An index along a dimension is read as a mixed-radix number. A `Split` deals one of its digits,
-`(index // stride) % size`, to the devices along some mesh axes, in blocks of ⌈size/devices⌉. A
-device keeps its elements in their global order, in an array of the tensor's own rank, so a reshape
-that keeps the split digits intact moves nothing. What lies in the padding of a block is undefined.
+An index along a dimension is read as a mixed-radix number. A `Split` shards one of its digits, `(index // stride)
+% size`, over some mesh axes, in blocks of ⌈size/devices⌉. For example, the particles of an n³ lattice, stored as
+`(n**3, 3)`, have the row number `(i * n + j) * n + k`. Splitting the digit `i` over one mesh axis and `j` over
+another gives each device the particles of one pencil of the grid.
+
+A device stores its elements in their global order, in an array of the tensor's own rank. So a reshape that keeps
+the split digits intact, such as one to `(n, n, n, 3)`, moves no data. If the devices do not divide a digit, the
+last blocks are padded, and the values in the padding are undefined.
 """
 
 from __future__ import annotations
@@ -25,6 +29,15 @@ def ceil_div(a: int, b: int) -> int:
 
 
 class Split(NamedTuple):
+    """One digit of a dimension's index, `(index // stride) % size`, sharded in contiguous blocks.
+
+    Attributes:
+        dim: The tensor's dimension.
+        stride: The digit's place value.
+        size: The number of values that the digit takes.
+        axes: The mesh axes that it is sharded over, the most significant first.
+    """
+
     dim: int
     stride: int
     size: int
@@ -32,7 +45,14 @@ class Split(NamedTuple):
 
 
 class Factor(NamedTuple):
-    """One digit of a dimension: `block` of its `size` values are on each device."""
+    """One digit of a dimension's index, whether it is split or whole.
+
+    Attributes:
+        stride: The digit's place value.
+        size: The number of values that the digit takes.
+        axes: The mesh axes that it is sharded over. It is empty for a whole digit.
+        block: The number of its values on each device, padding included.
+    """
 
     stride: int
     size: int
@@ -41,11 +61,12 @@ class Factor(NamedTuple):
 
 
 def in_order(splits: Iterable[Split]) -> tuple[Split, ...]:
+    """Sorts splits by dimension, and within a dimension with the most significant digit first."""
     return tuple(sorted(splits, key=lambda split: (split.dim, -split.stride, -split.size, split.axes)))
 
 
 def digits_fit(shape: Shape, splits: Iterable[Split]) -> bool:
-    """Whether the splits are separate digits of one mixed-radix reading of each dimension."""
+    """Whether the splits of each dimension are distinct digits of one mixed-radix representation of its index."""
     above = list(shape)
     for dim, stride, size, _ in in_order(splits):
         if above[dim] % (stride * size):
@@ -55,7 +76,7 @@ def digits_fit(shape: Shape, splits: Iterable[Split]) -> bool:
 
 
 def factors_of(mesh: ProcessMesh, extent: int, splits: Iterable[Split]) -> tuple[Factor, ...]:
-    """All digits, split or whole, of a dimension with these splits; the most significant first."""
+    """All digits, split or whole, of a dimension of size `extent`, with the most significant first."""
     factors = []
     for _, stride, size, axes in in_order(splits):
         if (whole := extent // (stride * size)) != 1:
@@ -69,9 +90,17 @@ def factors_of(mesh: ProcessMesh, extent: int, splits: Iterable[Split]) -> tuple
 
 @dataclass(frozen=True)
 class Layout:
-    """Build one with `Layout.of` or `Layout.blocks`, which make equal placements compare equal.
+    """How a tensor is sharded over a mesh.
 
-    A value that is `partial` on some axes still awaits its `reduction` over them.
+    Build one with `Layout.of` or `Layout.blocks`. They normalise the splits, so that two layouts which place
+    elements alike compare equal.
+
+    Attributes:
+        mesh: The mesh of devices.
+        shape: The shape of the whole tensor.
+        splits: The sharded digits. The tensor is replicated over mesh axes that none of them uses.
+        partial: The mesh axes along which devices hold partial results that have yet to be reduced.
+        reduction: The reduction that combines those, such as "sum".
     """
 
     mesh: ProcessMesh
@@ -82,12 +111,13 @@ class Layout:
 
     @classmethod
     def of(cls, mesh: ProcessMesh, shape: Sequence[int], splits: Iterable[Split]) -> Layout:
+        """The layout with these splits, normalised."""
         return cls._of(mesh, tuple(shape), tuple(splits))
 
     @classmethod
     @lru_cache(maxsize=2**14)
     def _of(cls, mesh: ProcessMesh, shape: Shape, splits: tuple[Split, ...]) -> Layout:
-        """A solver asks for the same few again and again, and so works out their properties once."""
+        """Cached, since the solver asks for the same few layouts often, and each caches its properties."""
         canonical = []
         for dim, stride, size, axes in splits:
             axes = tuple(axis for axis in axes if mesh.shape[axis] > 1)
@@ -103,7 +133,7 @@ class Layout:
 
     @classmethod
     def blocks(cls, mesh: ProcessMesh, shape: Sequence[int], axes: Sequence[Axes]) -> Layout:
-        """Contiguous blocks: dimension i is cut over the mesh axes `axes[i]`."""
+        """A layout of contiguous blocks, in which dimension i is split over the mesh axes `axes[i]`."""
         return cls.of(mesh, shape, (Split(dim, 1, shape[dim], own) for dim, own in enumerate(axes)))
 
     def __hash__(self) -> int:
@@ -111,11 +141,12 @@ class Layout:
 
     @cached_property
     def _hash(self) -> int:
-        # Integers only: it survives pickling into an interpreter with another hash seed.
+        # Only integers are hashed, so the cached value stays right when it is unpickled under another hash seed.
         return hash((self.mesh.shape, self.shape, self.splits, self.partial))
 
     @cached_property
     def factors(self) -> tuple[tuple[Factor, ...], ...]:
+        """The digits of each dimension."""
         return tuple(factors_of(self.mesh, size, self.splits_of(dim)) for dim, size in enumerate(self.shape))
 
     @cached_property
@@ -129,7 +160,7 @@ class Layout:
 
     @cached_property
     def axes(self) -> Axes:
-        """The mesh axes that split anything."""
+        """The mesh axes over which some dimension is split."""
         return tuple(axis for split in self.splits for axis in split.axes)
 
     @property
@@ -139,17 +170,18 @@ class Layout:
 
     @property
     def dims_mapping(self) -> list[int | Axes]:
-        """For each dimension its mesh axis, its several axes, or -1."""
+        """For each dimension, its mesh axis, a tuple of several, or -1 if it is whole."""
         per_dim = (self.axes_of(dim) for dim in range(len(self.shape)))
         return [axes if len(axes) > 1 else axes[0] if axes else -1 for axes in per_dim]
 
     @property
     def settled(self) -> Layout:
+        """The layout that results once any partial results have been reduced."""
         return Layout(self.mesh, self.shape, self.splits) if self.partial else self
 
     @property
     def is_even(self) -> bool:
-        """Whether it is contiguous blocks without padding, as arrays outside a program must be."""
+        """Whether it has contiguous blocks without padding, as JAX requires of arguments and results."""
         return all(self.is_blocked(dim) and not self.is_padded(dim) for dim in range(len(self.shape)))
 
     def splits_of(self, dim: int) -> tuple[Split, ...]:
@@ -173,15 +205,16 @@ class Layout:
         return Layout.of(self.mesh, self.shape, splits)
 
     def awaiting(self, reduction: str, axes: Iterable[int]) -> Layout:
+        """The same splits, for partial results that still need `reduction` over `axes`."""
         partial = tuple(sorted(axes))
         return Layout(self.mesh, self.shape, self.splits, partial, reduction) if partial else self
 
     def stacked(self, length: int) -> Layout:
-        """With a whole dimension in front."""
+        """The layout of `length` such tensors, stacked along a new first dimension that is whole."""
         return Layout(self.mesh, (length, *self.shape), tuple(s._replace(dim=s.dim + 1) for s in self.splits))
 
     def reshaped(self, shape: Shape) -> Layout | None:
-        """The same placement under another shape, unless that shape cuts through a split digit."""
+        """The layout after a reshape that moves no data, or None if `shape` cuts through a split digit."""
         splits = []
         for split in self.splits:
             stride = split.stride * math.prod(self.shape[split.dim + 1 :])
@@ -195,12 +228,15 @@ class Layout:
         return Layout(self.mesh, shape, in_order(splits))
 
     def before_reshape(self, shape: Shape) -> Layout | None:
-        """The layout in `shape` that a reshape turns into this one. A split digit of size 1 may not come back."""
+        """The layout of `shape` that a reshape turns into this one, or None if there is none.
+
+        The round trip is checked, because a split digit of size 1 may end up in another dimension.
+        """
         source = self.reshaped(shape)
         return source if source and source.reshaped(self.shape) == self else None
 
     def ranges(self, device: int, dim: int) -> list[slice]:
-        """The runs of indices along `dim` that a device holds, in the order that it holds them."""
+        """The contiguous ranges of indices along `dim` that a device holds, in the order that it stores them."""
         digits = []
         for factor in self.factors[dim]:
             start = self.mesh.position(device, factor.axes) * factor.block
@@ -215,12 +251,12 @@ class Layout:
         return [slice(sum(at) + inner.start, sum(at) + inner.stop) for at in itertools.product(*outer)]
 
     def slices(self, device: int) -> tuple[slice | list[slice], ...]:
-        """What a device holds: a slice for each dimension, or a list of them where it has factors."""
+        """The indices that a device holds: for each dimension a slice, or a list if one slice is not enough."""
         runs = (self.ranges(device, dim) for dim in range(len(self.shape)))
         return tuple(own[0] if len(own) == 1 else own or slice(0, 0) for own in runs)
 
     def replica_id(self, device: int) -> int:
-        """Which copy of its block a device holds, from 0."""
+        """Which of the copies of its block a device holds, counted from 0."""
         return self.mesh.position(device, (a for a in range(self.mesh.ndim) if a not in self.axes))
 
     def __str__(self) -> str:

@@ -1,4 +1,4 @@
-"""A grid of devices, described without the devices."""
+"""The shape of a mesh of devices, without the devices themselves."""
 
 from __future__ import annotations
 
@@ -19,10 +19,15 @@ Axes = tuple[int, ...]
 
 @dataclass(frozen=True, init=False)
 class ProcessMesh:
-    """`ProcessMesh((32, 32), ("x", "y"))` is 1,024 devices, numbered row by row.
+    """A mesh that can be planned for. `ProcessMesh((32, 32), ("x", "y"))` has 1,024 devices, in row-major order.
 
-    `link_costs` says how dear a byte is along each axis, relative to the others. With `hardware`, such as "h100",
-    that follows from which axes leave a host, and plans estimate their time. Hosts hold consecutive devices.
+    Attributes:
+        shape: The number of devices along each axis.
+        axis_names: The name of each axis.
+        link_costs: The cost of sending a byte along each axis, relative to the other axes.
+        hardware: The kind of device, given as a preset such as "h100" or as a dict of rates. With it, plans
+            estimate their time, and the default `link_costs` follow from which axes cross between hosts. Each host
+            is assumed to hold consecutive devices.
     """
 
     shape: tuple[int, ...]
@@ -63,31 +68,34 @@ class ProcessMesh:
 
     @property
     def live_axes(self) -> Axes:
-        """The axes with more than one device: only they split anything."""
+        """The axes with more than one device. Only these can split an array."""
         return tuple(axis for axis, size in enumerate(self.shape) if size > 1)
 
     def parts(self, axes: Iterable[int]) -> int:
+        """The number of blocks that splitting over these axes makes."""
         return math.prod(self.shape[axis] for axis in axes)
 
     def names(self, axes: Iterable[int]) -> tuple[str, ...]:
         return tuple(self.axis_names[axis] for axis in axes)
 
     def link_cost(self, axes: Iterable[int]) -> float:
+        """The cost of a byte on the most expensive of these axes."""
         return max((self.link_costs[axis] for axis in axes), default=1.0)
 
     def leaves_host(self, axis: int) -> bool:
+        """Whether some devices along this axis are in different hosts."""
         per_host = self.hardware.devices_per_host if self.hardware else self.size
         return self.shape[axis] > 1 and self.size > per_host and bool(per_host % math.prod(self.shape[axis:]))
 
     def bandwidth(self, axes: Iterable[int]) -> float:
-        """Of the slowest link along these axes of a mesh with hardware."""
+        """The bytes per second of the slowest link along these axes. The mesh must have `hardware`."""
         assert self.hardware
         return (
             self.hardware.network_bandwidth if any(map(self.leaves_host, axes)) else self.hardware.link_bandwidth
         )
 
     def position(self, device: int, axes: Iterable[int]) -> int:
-        """Where a device stands among those that differ from it only along `axes`."""
+        """A device's index along `axes`, counted with the first of them as the most significant."""
         if not 0 <= device < self.size:
             raise IndexError(f"The mesh {self} has devices 0 to {self.size - 1}, not {device}.")
         index = 0

@@ -1,4 +1,4 @@
-"""Where a program is to run."""
+"""The mesh that a program is planned for, and the user's choices about how to use it."""
 
 from dataclasses import dataclass
 
@@ -9,9 +9,13 @@ HaloWidths = str | int | tuple[int, ...]
 
 @dataclass(frozen=True)
 class Target:
-    """A mesh and a halo. `real_space` has the mesh axes of each dimension of a grid, if the user dictated them.
+    """What the planner needs to know besides the program.
 
-    `reach` is the rms displacement along an axis that they expect, in cells.
+    Attributes:
+        mesh: The mesh of devices.
+        halo: The halo's width in cells: "auto", one number, or one for each dimension.
+        real_space: The mesh axes that split each dimension of a grid, if the user chose them.
+        reach: The rms displacement of particles along an axis that the user expects, in cells.
     """
 
     mesh: ProcessMesh

@@ -65,10 +65,10 @@ def _write(
     how: str,
     stacked: bool,
 ) -> list[Tensor]:
-    """Scatters `values` into `grid`. If `stacked`, `starts` is one array of index vectors, not one for each axis."""
+    """Scatters `values` into `grid`. If `stacked`, `starts` is one array of index vectors, not one per axis."""
     if not values.size or not grid.size:
         return [grid]
-    if how == "set":  # overlapping windows are written one after the other, so the rows are ordered by window
+    if how == "set":  # overlapping windows are written one after the other, so order the rows by window
         order = [*access.point_dims, *(dim for dim in range(values.ndim) if dim not in access.point_dims)]
         values = make.transpose(builder, values, order)
         access = access._replace(
