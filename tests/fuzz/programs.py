@@ -23,7 +23,7 @@ from tests.fuzz.writer import NAMESPACE, Writer
 MESHES = [(2,), (3,), (4,), (5,), (8,), (2, 2), (2, 2), (2, 3), (3, 2), (4, 2), (2, 4), (1, 4), (3, 1)]
 MESHES += [(2, 2, 2), (2, 1, 3), (1,)]
 # Without halo exchanges to interrupt it, a chain of stencils fuses into the longest kernels.
-MESHES_FOR_STENCILS = [*MESHES, (1,), (1, 1), (2,), (2, 1)]
+MESHES_FOR_STENCILS = [*MESHES, *[(1,), (1, 1)] * 3, (2,), (2, 1)]
 LIBRARY = dict(inspect.getmembers(library, inspect.isfunction))
 
 
@@ -66,7 +66,7 @@ def generate(seed, theme=None):
     theme = theme or theme_of(seed)
     d = Writer(seed, random.Random(f"mesh {seed}").choice(MESHES_FOR_STENCILS if theme == "stencils" else MESHES))
     d.traced |= LIBRARY
-    d.differentiated |= theme == "idioms" and d.chance(0.25)
+    d.differentiated |= theme == "idioms" and d.chance(0.2)
     jax.eval_shape(lambda: _write(d, theme))
     results = [value for value in d.values if value.name not in d.read]
     floats = [value.name for value in results if value.kind in "fc"]
@@ -83,18 +83,18 @@ def _write(d, theme):
         while count:
             count -= d.attempt(d.one_of(*steps))
 
-    if theme != "stencils" or d.chance(0.15):
+    if theme != "stencils" or d.chance(0.1):
         kinds = (None,) * 8 + ("int32", "int16", "uint8", "bool") + (() if d.wild else ("complex128",))
         d.values.append(d.fresh(d.shape(), None if d.differentiated else d.one_of(*kinds)))
     if theme == "primitives":
-        add(d.between(1, 2) if d.differentiated else d.between(2, 4), (*STEPS, *HAZARDS))
+        add(d.one_of(1, 1, 2) if d.differentiated else d.one_of(1, 2, 2, 2, 3, 4), (*STEPS, *HAZARDS))
     elif theme == "idioms":
-        add(d.between(1, 2), (*STEPS, *HAZARDS, *IDIOMS * 16))
+        add(d.one_of(1, 1, 1, 2), (*STEPS, *HAZARDS, *IDIOMS * 16))
     else:  # some chains read from another kind of step, or feed one
         add(len(d.values), STEPS)
         while not d.attempt(stencil_chain):
             d.values.clear()
-        add(int(d.chance(0.15)), STEPS)
+        add(int(d.chance(0.1)), STEPS)
 
 
 def _settings(d, theme, gradient):

@@ -367,7 +367,7 @@ def stencil_chain(d):
     """Writes a chain that starts from an earlier value, or else from a new grid. It may have several results."""
     x, component = (d.pick("fic", rank=1, filled=True), None) if d.values else new_grid(d)
     c = Chain(d, x, component, x.exact and (d.wild or x.kind in "ih" or d.chance(0.6)))
-    length = d.one_of(2, 3, 3, 4) if d.differentiated else d.one_of(2, 3, 4, 5, 6, 9)
+    length = d.one_of(1, 2, 3, 4) if d.differentiated else d.one_of(2, 2, 3, 3, 4, 5, 6, 9)
     if wrapper := d.one_of(None, None, None, in_a_loop, in_a_loop, under_vmap):
         inside = d.between(1, min(length, 3))
         x, length = wrapper(c, c.extended(x, d.between(0, 1)), inside), (length - inside) // 2

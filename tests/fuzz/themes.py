@@ -5,7 +5,8 @@ import random
 # primitives: a few steps from every family of primitives (steps.py), and cases that trip up rewrites (hazards.py).
 # idioms: loops over particles, chunks and time steps, as simulations write them (idioms.py).
 # stencils: a long chain of stencils on a grid (stencils.py).
-SHARES = {"primitives": 0.55, "idioms": 0.17, "stencils": 0.28}
+# Idioms have the smallest share because they take longest to compile.
+SHARES = {"primitives": 0.62, "idioms": 0.11, "stencils": 0.27}
 
 
 def theme_of(seed):

@@ -126,7 +126,7 @@ class Writer:
 
     def __init__(self, seed, mesh):
         self.rng, self.data, self.mesh = random.Random(seed), np.random.default_rng(seed), mesh
-        self.wild, self.differentiated = self.chance(0.3), self.chance(0.3)
+        self.wild, self.differentiated = self.chance(0.3), self.chance(0.25)
         self.float = np.dtype(self.one_of("float64", "float64", "float32"))
         self.lines, self.values, self.arguments, self.constants, self.read = [], [], {}, {}, set()
         self.traced = {**NAMESPACE, "shard": lambda x, _: x}
