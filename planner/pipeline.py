@@ -1,4 +1,10 @@
-"""graph ─passes→ graph ─solve→ layouts ─rewrite→ ─regions→ ─validate→ the graph that is printed and emitted."""
+"""The planner's stages, in order.
+
+    graph ─passes→ graph ─solve→ layouts ─lower→ plan
+
+`optimise` runs the passes, which need no layouts. `partition` chooses the layouts and lowers the graph to the one
+that is printed and emitted.
+"""
 
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
@@ -17,13 +23,19 @@ from planner.sharding.target import Target
 from planner.solver.candidates import Candidates, scale_of
 from planner.solver.solve import solve
 
-# Under a tight memory limit, a byte that is held counts so many times as much.
-LEAN = 16
+# Under a lean memory policy, the solver weighs memory this many times as heavily as usual.
+LEAN_MEMORY_WEIGHT = 16
 PASSES = {each.name: each for each in (*order.BEFORE_LAYOUTS, *AFTER_LAYOUTS)}
 
 
 class Optimised(NamedTuple):
-    """The graph's inputs are the program's arguments, then its large `constants`."""
+    """A graph after the passes.
+
+    Attributes:
+        graph: The graph. Its inputs are the program's arguments, followed by its large constants.
+        constants: The values of those constants.
+        context: The passes' context, with a scale that reflects the new graph's sizes.
+    """
 
     graph: Graph
     constants: list[Any]
@@ -31,13 +43,19 @@ class Optimised(NamedTuple):
 
 
 class Partition(NamedTuple):
-    """Every tensor has a layout, and all traffic is ops. `cost` is what the solver minimised."""
+    """A lowered graph.
+
+    Attributes:
+        graph: The graph. Every tensor has a layout, and all communication is explicit.
+        cost: The cost that the solver minimised.
+    """
 
     graph: Graph
     cost: float
 
 
 def checked_names(names: Iterable[str]) -> frozenset[str]:
+    """The names of passes to skip, as a set. Raises `ValueError` if one is unknown or cannot be skipped."""
     optional = [name for name, each in PASSES.items() if not each.is_required]
     if unknown := [name for name in names if name not in optional]:
         raise ValueError(
@@ -47,6 +65,7 @@ def checked_names(names: Iterable[str]) -> frozenset[str]:
 
 
 def optimise(graph: Graph, context: Context, skipped: Collection[str] = ()) -> Optimised:
+    """Runs the passes that need no layouts, and turns large constants into inputs so that they can be sharded."""
     graph = order.run(order.BEFORE_LAYOUTS, graph, context, skipped)
     large = {op.output: op.value for op in graph.ops if isinstance(op, ops.LargeConstant)}
     steps = tuple(op for op in graph.ops if not isinstance(op, ops.LargeConstant))
@@ -62,12 +81,16 @@ def partition(
     results: Sequence[Layout | None],
     skipped: Collection[str] = (),
 ) -> Partition:
-    """`arguments` and `results` dictate boundary layouts where they are not `None`."""
+    """Chooses layouts for an optimised graph, inserts the reshards between them, and runs the lowering passes.
+
+    `arguments` and `results` fix the layouts of the graph's inputs and outputs. Where they have `None`, the solver
+    chooses.
+    """
     candidates = Candidates(graph, target.mesh, context.scale, target.real_space)
     costs = Costs(target.mesh, context.scale)
     if context.memory_policy.is_lean:
-        costs, target = replace(costs, waste=LEAN * costs.waste), replace(target, reach=0.0)
+        costs, target = replace(costs, waste=LEAN_MEMORY_WEIGHT * costs.waste), replace(target, reach=0.0)
     solution = solve(graph, candidates, costs, target, arguments, results)
-    placed = order.run(AFTER_LAYOUTS, rewrite(graph, solution, candidates), context, skipped)
-    validate(placed)
-    return Partition(placed, float(solution.cost))
+    lowered = order.run(AFTER_LAYOUTS, rewrite(graph, solution, candidates), context, skipped)
+    validate(lowered)
+    return Partition(lowered, float(solution.cost))

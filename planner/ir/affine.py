@@ -1,4 +1,8 @@
-"""Indices that are known while planning, as formulas of counters, however many elements they have."""
+"""The index analysis: integer arrays that are known while planning, as formulas of their indices.
+
+The element of `(jnp.arange(n)[:, None] + 1) * 4 + jnp.arange(4)` at the position (i, j) is `4 + 4 * i + j`. Such a
+formula takes no more room for 4096³ elements than for 16³, so passes recognise slices and stencils at any size.
+"""
 
 from __future__ import annotations
 
@@ -12,6 +16,7 @@ from planner.ir import ops
 from planner.ir.builder import Builder
 from planner.ir.exact import EXACT
 from planner.ir.graph import Op
+from planner.ir.ranges import interval_of
 from planner.ir.rowwise import MAX_DEPTH
 from planner.ir.tensor import Tensor, category
 from planner.sharding.layout import Shape
@@ -25,11 +30,16 @@ _FUNCTIONS: dict[str, Any] = EXACT | {
 
 
 class Unknown(Exception):
-    pass
+    """A value is not known while planning, or has no affine index_form."""
 
 
 class Counter(NamedTuple):
-    """It runs from 0 to below `size`."""
+    """A variable of a formula, such as a position along a dimension or the iteration number of a loop.
+
+    Attributes:
+        name: Any hashable value that tells it from other counters.
+        size: It takes the values from 0 to `size - 1`.
+    """
 
     name: Any
     size: int
@@ -37,7 +47,13 @@ class Counter(NamedTuple):
 
 @dataclass(frozen=True)
 class AffineIndex:
-    """A constant, and for some counters a factor or a table from 0: `3 + 16 * i + (0, 1, 0)[j]`."""
+    """A constant plus one term for each of some counters, as in `3 + 16 * i + (0, 1, 0)[j]`.
+
+    Attributes:
+        constant: The value when all counters are zero.
+        terms: Each counter with its factor. A counter that has few values may instead have a table that starts
+            with 0. Tables cover what is not affine, such as a wrap at the edge of the grid.
+    """
 
     constant: int = 0
     terms: frozenset[tuple[Counter, int | tuple[int, ...]]] = frozenset()
@@ -47,7 +63,8 @@ class AffineIndex:
         return cls(0, frozenset([(counter, 1)] if counter.size > 1 else []))
 
     @classmethod
-    def tabled(cls, counter: Counter | None, values: Any) -> AffineIndex:
+    def from_table(cls, counter: Counter | None, values: Any) -> AffineIndex:
+        """The index that has these values as the counter runs. If they are evenly spaced, it gets a factor."""
         first, *rest = map(int, np.ravel(values))
         steps = set(np.diff([first, *rest]).tolist())
         if counter is None or steps <= {0}:
@@ -61,6 +78,7 @@ class AffineIndex:
 
     @property
     def range(self) -> tuple[int, int]:
+        """The least and the greatest value."""
         ends = [
             term if isinstance(term, tuple) else (0, term * (counter.size - 1)) for counter, term in self.terms
         ]
@@ -68,11 +86,11 @@ class AffineIndex:
 
     @property
     def values(self) -> np.ndarray:
-        """For each value of its one counter."""
-        lines = (
+        """The table of its values. It must depend on at most one counter."""
+        tables = (
             term if isinstance(term, tuple) else term * np.arange(counter.size) for counter, term in self.terms
         )
-        return np.asarray(self.constant + sum(map(np.asarray, lines)))
+        return np.asarray(self.constant + sum(map(np.asarray, tables)))
 
     def __add__(self, other: AffineIndex) -> AffineIndex:
         total, terms = self.constant + other.constant, dict(self.terms)
@@ -81,30 +99,34 @@ class AffineIndex:
             if isinstance(earlier, int) and isinstance(term, int) and earlier + term:
                 terms[counter] = earlier + term
             elif isinstance(earlier, tuple) or isinstance(term, tuple):
-                lines = (AffineIndex(0, frozenset([(counter, each)])).values for each in (earlier, term))
-                terms.update(AffineIndex.tabled(counter, sum(lines)).terms)
+                tables = (AffineIndex(0, frozenset([(counter, each)])).values for each in (earlier, term))
+                terms.update(AffineIndex.from_table(counter, sum(tables)).terms)
         return AffineIndex(total, frozenset(terms.items()))
 
     def __mul__(self, by: int) -> AffineIndex:
-        return self._each(lambda value: value * by) if by else AffineIndex()
+        return self._mapped(lambda value: value * by) if by else AffineIndex()
 
-    def _each(self, change: Callable[[int], int]) -> AffineIndex:
+    def _mapped(self, change: Callable[[int], int]) -> AffineIndex:
         terms = (
             (c, tuple(map(change, term)) if isinstance(term, tuple) else change(term)) for c, term in self.terms
         )
         return AffineIndex(change(self.constant), frozenset(terms))
 
     def __divmod__(self, by: int) -> tuple[AffineIndex, AffineIndex]:
-        """Rounded down, if the terms that `by` does not divide never carry."""
+        """The quotient, rounded down, and the remainder.
+
+        Raises `Unknown` if the terms that `by` does not divide could carry into the quotient.
+        """
         whole = frozenset((counter, term) for counter, term in self.terms if not np.any(np.asarray(term) % by))
         rest = AffineIndex(self.constant, self.terms - whole)
         low, high = (end // by for end in rest.range)
         if low != high:
             raise Unknown
-        return AffineIndex(low * by, whole)._each(lambda value: value // by), rest + AffineIndex(-low * by)
+        return AffineIndex(low * by, whole)._mapped(lambda value: value // by), rest + AffineIndex(-low * by)
 
 
 def digits(flat: AffineIndex, shape: Shape) -> tuple[AffineIndex, ...]:
+    """The indices into an array of this shape that correspond to a flat index, as `unravel_index` gives them."""
     found: list[AffineIndex] = []
     for size in reversed(shape):
         flat, last = divmod(flat, size)
@@ -113,6 +135,7 @@ def digits(flat: AffineIndex, shape: Shape) -> tuple[AffineIndex, ...]:
 
 
 def flattened(at: Sequence[AffineIndex], shape: Shape) -> AffineIndex:
+    """The flat index that corresponds to indices into an array of this shape."""
     total = AffineIndex()
     for index, size in zip(at, shape):
         total = total * size + index
@@ -120,18 +143,26 @@ def flattened(at: Sequence[AffineIndex], shape: Shape) -> AffineIndex:
 
 
 class AffineIndices:
-    """`forms.at(tensor, indices)` is the element there, or raises `Unknown`. `ports` has a body's inputs."""
+    """Evaluates integer tensors symbolically, by following their producers.
+
+    `AffineIndices(builder).at(tensor, indices)` is the formula of the element at those indices. Inside a loop,
+    `inputs` gives a function from indices to a formula for each of the body's inputs that is known.
+    """
 
     def __init__(
         self,
         builder: Builder,
-        ports: Mapping[Tensor, Callable[[tuple[AffineIndex, ...]], AffineIndex]] | None = None,
+        inputs: Mapping[Tensor, Callable[[tuple[AffineIndex, ...]], AffineIndex]] | None = None,
     ) -> None:
-        self._builder, self._ports, self._depth = builder, ports or {}, 0
+        self._builder, self._inputs, self._depth = builder, inputs or {}, 0
         self._known: dict[tuple[Tensor, tuple[AffineIndex, ...]], AffineIndex | None] = {}
 
     def at(self, tensor: Tensor, indices: Sequence[AffineIndex]) -> AffineIndex:
-        """A tensor of lower rank or with dimensions of one broadcasts."""
+        """The element at these indices. Scalars and dimensions of size 1 broadcast.
+
+        Raises:
+            Unknown: If the element has no such formula, or its computation might overflow.
+        """
         if (
             category(tensor.dtype) not in ("bool", "int", "uint")
             or self._depth >= MAX_DEPTH // 2
@@ -146,15 +177,15 @@ class AffineIndices:
                 self._known[key] = self._evaluated(*key)
             finally:
                 self._depth -= 1
-        form = self._known[key]
+        index_form = self._known[key]
         least, most = (0, 1) if tensor.dtype == bool else (np.iinfo(tensor.dtype).min, np.iinfo(tensor.dtype).max)
-        if form is None or form.range[0] < least or form.range[1] > min(most, 2**62):
+        if index_form is None or index_form.range[0] < least or index_form.range[1] > min(most, 2**62):
             raise Unknown
-        return form
+        return index_form
 
     def _evaluated(self, tensor: Tensor, at: tuple[AffineIndex, ...]) -> AffineIndex:
-        if tensor in self._ports:
-            return self._ports[tensor](at)
+        if tensor in self._inputs:
+            return self._inputs[tensor](at)
         match op := self._builder.producers.get(tensor):
             case ops.Constant(value=value):
                 return self._tabulated(lambda *indices: value[indices], at)
@@ -172,10 +203,11 @@ class AffineIndices:
                 given = (self.at(index, at) for index in op.indices)
                 return self.at(op.inputs[0], [next(given) if along is None else at[along] for along in op.passed])
             case ops.Elementwise() if op.function in _FUNCTIONS:
-                return AffineIndex() if self._is_idle_correction(op, at) else self._applied(op, at)
+                return AffineIndex() if self._is_unneeded_floor_correction(op, at) else self._applied(op, at)
         raise Unknown
 
     def _tabulated(self, function: Callable[..., Any], operands: Sequence[AffineIndex]) -> AffineIndex:
+        """Applies a function to every value of the operands, which may share one counter that has few values."""
         counters = {counter for each in operands for counter in each.counters}
         if len(counters) > 1 or not all(self._builder.scale.is_small(each.size) for each in counters):
             raise Unknown
@@ -183,7 +215,9 @@ class AffineIndices:
         if any(abs(end) > 2**31 for each in operands for end in each.range):
             raise Unknown
         with np.errstate(all="ignore"):
-            return AffineIndex.tabled(next(iter(counters), None), function(*(each.values for each in operands)))
+            return AffineIndex.from_table(
+                next(iter(counters), None), function(*(each.values for each in operands))
+            )
 
     def _moved(self, op: ops.Move, at: tuple[AffineIndex, ...]) -> AffineIndex:
         def source(number: int, index: AffineIndex) -> AffineIndex:
@@ -204,8 +238,11 @@ class AffineIndices:
             )
         return source(0, self._tabulated(origins.__getitem__, [at[op.axis]]))
 
-    def _is_idle_correction(self, op: Op, at: tuple[AffineIndex, ...]) -> bool:
-        """`sign(x) != 1 and x % n != 0`, by which a quotient is rounded down, is false unless x is negative."""
+    def _is_unneeded_floor_correction(self, op: Op, at: tuple[AffineIndex, ...]) -> bool:
+        """Whether the op is the test `sign(x) != 1 and x % n != 0` of JAX's `//`, and `x` is never negative.
+
+        The test is then always false, although neither half of it is constant.
+        """
         applied = self._builder.applied
         tests = [applied(each, "ne") for each in op.inputs] if applied(op.output, "and") else [None, None]
         if not (tests[0] and tests[1]):
@@ -237,7 +274,7 @@ class AffineIndices:
 
 
 def _by_ranges(name: str, operands: Sequence[AffineIndex]) -> AffineIndex | None:
-    """The result, where it follows without a look at each value."""
+    """The result of an elementwise function, if it follows from the operands' formulas and ranges alone."""
     x, y = operands[0], operands[-1]
     low, high = (x + y * -1).range
     match name:
@@ -253,8 +290,9 @@ def _by_ranges(name: str, operands: Sequence[AffineIndex]) -> AffineIndex | None
             except Unknown:
                 return None
         case "lt" | "le" | "gt" | "ge" | "eq" | "ne":
-            answers = {bool(EXACT[name](each, 0)) for each in (low, min(max(low, 0), high), high)}
-            return AffineIndex(int(answers.pop())) if len(answers) == 1 else None
+            # Comparing the difference with zero lets terms that both sides have cancel.
+            least, most = interval_of(name, (low, high), (0, 0))
+            return AffineIndex(int(least)) if least == most else None
         case "max" | "min" if low >= 0 or high <= 0:
             return x if (low >= 0) == (name == "max") else y
         case "clamp" if x.range[1] <= operands[1].range[0] and operands[1].range[1] <= y.range[0]:

@@ -1,11 +1,11 @@
-"""The elementwise functions that NumPy works out exactly as XLA does."""
+"""The elementwise functions that NumPy computes exactly as XLA does."""
 
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-# On integers these agree with XLA to the bit, so stencil offsets and fixed indices are known while planning.
+# On integers these agree with XLA to the bit, so stencil offsets and fixed indices can be computed while planning.
 EXACT: dict[str, Callable[..., Any]] = {
     "add": np.add,
     "sub": np.subtract,
@@ -27,5 +27,5 @@ EXACT: dict[str, Callable[..., Any]] = {
     "select_n": lambda which, *cases: np.choose(which.astype(int), cases, mode="clip"),
     "convert_element_type": lambda x: x,
 }
-# IEEE 754 fixes these on floats too.
+# These agree on floats too, because IEEE 754 specifies how they round.
 ROUNDED_ALIKE = frozenset({"add", "sub", "mul", "neg", "lt", "le", "gt", "ge", "eq", "ne"})

@@ -1,4 +1,8 @@
-"""Adds the basic ops, working out their types: `make.transpose(builder, x, (1, 0))`. An identity adds none."""
+"""Shorthands that add the basic ops to a builder, and work out the types of their results.
+
+For example, `make.transpose(builder, x, (1, 0))` returns the transposed tensor. An op that would change nothing is
+not added, and its operand is returned instead.
+"""
 
 from __future__ import annotations
 
@@ -18,7 +22,7 @@ _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 
 
 def apply(builder: Builder, function: str, *operands: Tensor, dtype: Any = None) -> Tensor:
-    """An elementwise function. The result has the last operand's type, unless it compares or `dtype` is given."""
+    """Applies an elementwise function. Without a `dtype`, the result has the last operand's, or is boolean."""
     if dtype is None:
         dtype = np.dtype(bool) if function in _COMPARISONS else operands[-1].dtype
     shape = np.broadcast_shapes(*(tensor.shape for tensor in operands))
@@ -47,6 +51,7 @@ def where(builder: Builder, mask: Tensor, x: Tensor, otherwise: Tensor) -> Tenso
 
 
 def iota(builder: Builder, dtype: Any, shape: Shape, dim: int) -> Tensor:
+    """A tensor of this shape whose elements are their indices along `dim`."""
     (line,) = builder.add(ops.Iota(), [], [Type((shape[dim],), np.dtype(dtype))])
     return broadcast(builder, line, shape, [dim])
 
@@ -57,14 +62,14 @@ def reshape(builder: Builder, x: Tensor, shape: Sequence[int]) -> Tensor:
 
 
 def broadcast(builder: Builder, x: Tensor, shape: Shape, axes: Sequence[int]) -> Tensor:
-    """Dimension i of `x` becomes dimension `axes[i]`; `axes` rises."""
+    """Broadcasts so that dimension i of `x` becomes dimension `axes[i]`. The axes must be in increasing order."""
     if x.size == math.prod(shape) and x.size:
         return reshape(builder, x, shape)
     return builder.add(ops.Broadcast(tuple(axes)), [x], [Type(shape, x.dtype)])[0]
 
 
 def spread(builder: Builder, x: Tensor, shape: Shape) -> Tensor:
-    """A scalar, or a tensor of the same rank, broadcast to `shape`."""
+    """Broadcasts a scalar, or a tensor of the same rank, to `shape`."""
     return x if x.shape == shape else broadcast(builder, x, shape, range(x.ndim))
 
 
@@ -83,12 +88,13 @@ def reduce(builder: Builder, x: Tensor, axes: Sequence[int], how: str) -> Tensor
 def take(
     builder: Builder, grid: Tensor, indices: Sequence[Tensor], passed: Sequence[int | None], rows: Shape
 ) -> Tensor:
+    """Reads the grid at in-bounds indices, into a result of shape `rows`. `ops.Indexing` explains `passed`."""
     op = ops.Lookup if builder.scale.is_small(grid.size) else ops.Take
     return builder.add(op(tuple(passed)), [grid, *indices], [Type(rows, grid.dtype)])[0]
 
 
 def fft(builder: Builder, x: Tensor, transform: str, axes: Sequence[int], result: Type) -> Tensor:
-    """The order of the axes matters only for the last of a real transform."""
+    """An FFT along these axes. Their order matters only in that a real FFT halves the last of them."""
     axes = (*sorted(axes[:-1]), axes[-1]) if transform in ("rfft", "irfft") else tuple(sorted(axes))
     with builder.at(builder.place._replace(name=transform)):
         return builder.add(ops.Fft(transform, axes), [x], [result])[0]
@@ -102,7 +108,10 @@ def move(
     segments: Sequence[Segment],
     fill: Tensor | None = None,
 ) -> Tensor:
-    """Rearranges along `dim`, which then has `size` elements."""
+    """Copies segments of the sources into a tensor that has `size` elements along `dim`.
+
+    Places that no segment covers get the scalar `fill`.
+    """
     shape = tuple(size if other == dim else extent for other, extent in enumerate(sources[0].shape))
     result, segments = Type(shape, sources[0].dtype), tidy(segments)
     if sum(segment.length for segment in segments) == size:
@@ -129,7 +138,10 @@ def concatenate(builder: Builder, parts: Sequence[Tensor], dim: int) -> Tensor:
 
 
 def padded(builder: Builder, x: Tensor, fill: Tensor, dim: int, low: int, size: int, spacing: int = 1) -> Tensor:
-    """`x` from index `low` on, which may be negative, in a dimension of `size`."""
+    """Places `x` at index `low` of a dimension of `size`, with its elements `spacing` apart. The rest is `fill`.
+
+    Elements that fall outside are cut off, so `low` may be negative.
+    """
     segment = Segment(0, 0, int(low), x.shape[dim], 1, int(spacing)).landing_in(0, size)
     return move(builder, [x], dim, size, [segment], fill)
 
@@ -139,7 +151,7 @@ def _starts(builder: Builder, stack: Tensor, index: Tensor, dim: int) -> list[Te
 
 
 def element(builder: Builder, stack: Tensor, index: Tensor, dim: int = 0) -> Tensor:
-    """The slice at a computed index along a dimension, which stays whole."""
+    """`stack[index]` along `dim`, for a computed scalar index. That dimension cannot be sharded."""
     before, after = stack.shape[:dim], stack.shape[dim + 1 :]
     window = Type((*before, 1, *after), stack.dtype)
     (found,) = builder.add(ops.DynamicSlice(), [stack, *_starts(builder, stack, index, dim)], [window])
@@ -147,6 +159,7 @@ def element(builder: Builder, stack: Tensor, index: Tensor, dim: int = 0) -> Ten
 
 
 def with_element(builder: Builder, stack: Tensor, x: Tensor, index: Tensor, dim: int = 0) -> Tensor:
+    """`stack.at[index].set(x)` along `dim`, for a computed scalar index."""
     window = reshape(builder, x, (*x.shape[:dim], 1, *x.shape[dim:]))
     return builder.add(
         ops.DynamicUpdateSlice(), [stack, window, *_starts(builder, stack, index, dim)], [stack.type]

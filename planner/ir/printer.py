@@ -1,4 +1,4 @@
-"""A graph as text, with a line for each op, for tests and for whoever works on a pass."""
+"""Prints a graph as text with one line for each op, for tests and for debugging passes."""
 
 from __future__ import annotations
 

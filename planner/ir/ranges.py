@@ -1,8 +1,11 @@
-"""What is known of a tensor's values while planning: their bounds and, for integers, how they were put together.
+"""Bounds on values, as far as they are known while planning.
 
-An integer is seen as a sum of *digits*, each an unknown times a constant stride. The flat cell id
-`(x * n + y) * n + z` has three, of strides n², n and 1. That tells a numbering, whose digits leave no wide gaps,
-from a hash such as `x * 73856093 + y * 19349663`.
+`interval_of` has the interval arithmetic for elementwise functions. The index analysis, the overflow check and the
+simplifier of kernels all use it.
+
+A `Range` adds what the overflow check needs to tell an index from a hash. It sees an integer as a sum of *digits*,
+each an unknown times a constant stride. The flat cell id `(x * n + y) * n + z` has three digits, with strides n²,
+n and 1. It is a *numbering*, since its digits leave no wide gaps, unlike those of `x * 73856093 + y * 19349663`.
 """
 
 from __future__ import annotations
@@ -15,11 +18,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-# In a numbering, a stride is at most so many times what the lower digits cover, as in `particle * 3`.
+# A numbering may leave gaps, as `particle * 3` does: a stride may be this many times the span of the lower digits.
 WIDEST_GAP = 1024
-# No grid is longer than this along one axis.
+# No grid is assumed to be longer than this along one axis.
 LONGEST_AXIS = 2**17
-# A digit that spans so little is the offset of a stencil's corner, and may be added to one of the same stride.
+# A digit that spans no more than this is taken for a stencil's offset, and merges with one of the same stride.
 STENCIL_SPAN = 8
 
 
@@ -98,7 +101,12 @@ _INTERVAL_RULES: dict[str, Callable[..., Interval]] = {
 
 
 class Digit(NamedTuple):
-    """It adds one of `span + 1` consecutive multiples of `stride`. The span may be infinite."""
+    """One term of an integer: an unknown times a constant.
+
+    Attributes:
+        stride: The constant.
+        span: The difference between the unknown's greatest and least values. It may be infinite.
+    """
 
     stride: int
     span: float
@@ -106,11 +114,16 @@ class Digit(NamedTuple):
 
 @dataclass(frozen=True)
 class Range:
-    """Bounds as they would be if nothing wrapped. By default nothing is known.
+    """What is known about the elements of a tensor, as they would be if nothing overflowed. By default, nothing.
 
-    They are `is_tight` if the program is taken to reach them, as it does those of `arange(n)` or `x % n`.
-    A range `is_count` if it comes from a sum of many terms, and `is_hash` if its bits are meant to be arbitrary.
-    `total` bounds the sum of all elements, which for a histogram is far below `size * high`.
+    Attributes:
+        low: A lower bound.
+        high: An upper bound.
+        digits: The terms that an integer is the sum of, in order of their strides.
+        is_tight: Whether the program is assumed to reach the bounds, as with `arange(n)` or `x % n`.
+        is_count: Whether the value comes from a sum of many terms.
+        is_hash: Whether its bits are meant to be arbitrary, so that overflow is intended.
+        total: A bound on the sum of all elements. For a histogram that is far below `size * high`.
     """
 
     low: float = -math.inf
@@ -129,7 +142,7 @@ class Range:
 
     @classmethod
     def of(cls, values: np.ndarray) -> Range:
-        """Evenly spaced integers are one digit."""
+        """The range of a constant array. Evenly spaced integers count as one digit."""
         distinct = np.unique(values).tolist()
         if not distinct or not all(map(math.isfinite, (distinct[0], distinct[-1]))):
             return cls()
@@ -137,6 +150,10 @@ class Range:
         found = cls.between(distinct[0], distinct[-1], is_tight=len(steps) < 2)
         is_digit = len(steps) == 1 and values.dtype.kind in "iu"
         return replace(found, digits=(Digit(steps.pop(), len(distinct) - 1),)) if is_digit else found
+
+    @property
+    def interval(self) -> Interval:
+        return self.low, self.high
 
     @property
     def constant(self) -> float | None:
@@ -148,7 +165,7 @@ class Range:
 
     @property
     def loosened(self) -> Range:
-        """For some of the elements, or for several copies of them."""
+        """The range of a selection from the elements, which may leave some out and repeat others."""
         return replace(self, is_tight=self.constant is not None, total=math.inf)
 
     def fits(self, dtype: np.dtype) -> bool:
@@ -165,7 +182,7 @@ class Range:
         # Digits that overlap may cancel, as in `i - i // n * n`.
         is_tight = self.is_tight and other.is_tight and not overlap(digits, slack=2)
         low, high = self.low + other.low, self.high + other.high
-        if len(digits) > 2 * STENCIL_SPAN:  # a long sum is no numbering, and need not be remembered
+        if len(digits) > 2 * STENCIL_SPAN:  # a long sum is not a numbering, so its digits can be forgotten
             digits = [Digit(1, high - low)]
         return Range(low, high, tuple(digits), is_tight, self.is_count or other.is_count)
 
@@ -180,11 +197,16 @@ class Range:
     def times(self, other: Range) -> Range:
         if not (self.is_bounded and other.is_bounded):
             return Range()
-        ends = [a * b for a in (self.low, self.high) for b in (other.low, other.high)]
-        return Range.between(min(ends), max(ends), is_count=self.is_count or other.is_count)
+        return Range.between(
+            *interval_of("mul", self.interval, other.interval), is_count=self.is_count or other.is_count
+        )
 
     def as_a_numbering(self) -> float | None:
-        """How many numbers it spans, if it is a numbering. An axis of unknown length counts as the one before."""
+        """How many numbers the value spans if it is a numbering, and otherwise `None`.
+
+        A digit of unknown span is assumed to fill the gap up to the next stride. The last one is assumed to be as
+        long as the one before it.
+        """
         covered, length = 1.0, 1.0
         for digit, following in zip(self.digits, (*self.digits[1:], None)):
             if digit.stride > WIDEST_GAP * covered:
@@ -198,7 +220,7 @@ class Range:
 
 
 def overlap(digits: Sequence[Digit], slack: float = 1) -> bool:
-    """Whether some digits, of those whose span is known, reach past `slack` times the stride of the next."""
+    """Whether the digits of known span below some stride can add up to `slack` times that stride."""
     covered = 0.0
     for stride, span in sorted(digits):
         if covered >= slack * stride:
@@ -208,7 +230,7 @@ def overlap(digits: Sequence[Digit], slack: float = 1) -> bool:
 
 
 def hull(ranges: Sequence[Range]) -> Range:
-    """Of a value that is any one of these."""
+    """The range of a value that may come from any of these ranges."""
     if len(set(ranges)) == 1:
         return replace(ranges[0], total=math.inf)
     if any(each.is_hash for each in ranges):

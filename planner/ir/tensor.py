@@ -12,6 +12,8 @@ from planner.sharding.layout import Layout, Shape
 
 
 class Source(NamedTuple):
+    """A line of the user's program. It may also remember the line inside a library that it called."""
+
     file: str = ""
     line: int = 0
 
@@ -20,10 +22,11 @@ class Source(NamedTuple):
 
     @property
     def library(self) -> Source | None:
-        """The line inside a library that this one called. It does not count in comparisons."""
+        """The line inside a library that this line called, if any. Comparisons ignore it."""
         return getattr(self, "_library", None)
 
     def calling(self, library: Source | None) -> Source:
+        """This line, with the line inside a library that it called."""
         if library is None:
             return Source(*self)
         call = _Call(*self)
@@ -40,13 +43,23 @@ class _Call(Source):
 
 
 class Type(NamedTuple):
+    """A tensor's global shape and its dtype."""
+
     shape: Shape
     dtype: Any
 
 
 @dataclass(eq=False, slots=True)
 class Tensor:
-    """`dtype` has a `name` and an `itemsize`. Only the tensors of a rewritten graph have a layout."""
+    """An array in a graph. Tensors compare by identity, and each is defined once.
+
+    Attributes:
+        shape: The global shape.
+        dtype: A NumPy or JAX dtype. The planner relies only on its `name` and `itemsize`.
+        layout: How it is sharded. Tensors have none until the solver's layouts are applied to the graph.
+        annotated: Whether the user has chosen that layout.
+        parameter: Whether it is an argument or a constant of the program.
+    """
 
     shape: Shape
     dtype: Any
@@ -72,6 +85,7 @@ class Tensor:
 
     @property
     def local_bytes(self) -> int:
+        """The size of one device's block."""
         return self.layout.local_size * self.dtype.itemsize
 
     def __str__(self) -> str:
@@ -87,7 +101,7 @@ def type_name(dtype: str, shape: Shape) -> str:
 
 @functools.cache
 def category(dtype: Any) -> str:
-    """One of "bool", "int", "uint", "float", "complex" or "key". NumPy's own `kind` knows nothing of bfloat16."""
+    """One of "bool", "int", "uint", "float", "complex" and "key". NumPy's `kind` would miss bfloat16."""
     name = dtype.name.replace("bfloat", "float")
     return next((word for word in ("bool", "int", "uint", "float", "complex") if name.startswith(word)), "key")
 

@@ -1,7 +1,8 @@
-"""Finds the 32-bit indices, flat ids and counts that outgrow their type.
+"""Finds the 32-bit indices, flat cell ids and counts that overflow their dtype.
 
-Such a program is right at every size at which its author can test it. Hashes wrap on purpose, and so may integers
-narrower than 32 bits, which do it at small sizes too.
+Such a program gives the right answer at every size at which its author can test it on one device, and a silently
+wrong one on a cluster. Two kinds of overflow are left alone: that of hashes, which is intended, and that of
+integers narrower than 32 bits, which shows at small sizes too.
 """
 
 from __future__ import annotations
@@ -9,7 +10,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -18,31 +18,38 @@ import numpy as np
 
 from planner.ir import ops
 from planner.ir.graph import Graph, Op, needed
-from planner.ir.ranges import Digit, Range, hull, overlap
+from planner.ir.ranges import Digit, Range, hull, interval_of, overlap
 from planner.ir.tensor import Tensor, category
 from planner.sharding.scale import SHORT, Scale
 
-# A sum of integers whose values are unknown is checked from so many terms on. A histogram spreads them out.
+# A sum of unknown integers is checked if it has at least this many terms. A histogram spreads its terms over many
+# bins, so its threshold is higher.
 MANY_TERMS, MANY_HISTOGRAM_TERMS = 2**24, 2**31
-# A remainder or a mask that leaves more values than this belongs to a hash, and picks no cell.
+# A remainder or a bit mask that leaves more values than this is taken to be part of a hash, and not a cell index.
 MOST_CELLS = 2**24
-# A while loop is taken to run at most so often.
+# A while loop is assumed to run for at most this many iterations.
 MOST_ITERATIONS = 2**16
-# So many ops on the way to one value are checked.
+# At most this many of the ops that lead to one value are checked.
 MOST_SUSPECTS = 16
-# These give the right low bits even if their operands have wrapped.
+# These functions give the right low bits even if their operands have wrapped.
 MODULAR = ("add", "sub", "mul", "neg", "shift_left", "or", "convert_element_type")
 _PASSED_ON = ops.Reshape | ops.Transpose | ops.Copy | ops.Annotation | ops.Offload | ops.Barrier
 
 
 class Wrapping(NamedTuple):
-    """For each op that must wrap, the largest number that it should give; and the ops that only might."""
+    """The ops whose results overflow.
+
+    Attributes:
+        certain: The ops that must overflow, each with the largest value that it should have given.
+        possible: The ops that might overflow, as an ordered set.
+    """
 
     certain: dict[Op, float]
     possible: dict[Op, None]
 
 
 def wrapping(graph: Graph, scale: Scale) -> Wrapping:
+    """Finds the ops of the graph that must or might overflow."""
     analysis = _Analysis(graph, scale)
     analysis.visit(graph)
     return analysis.found
@@ -57,41 +64,49 @@ def _is_32_bit(tensor: Tensor) -> bool:
 
 
 class _Analysis:
-    """Follows ranges through the graph. A value that may have wrapped is judged where something uses it."""
+    """Propagates ranges through the graph.
+
+    An intermediate result may overflow harmlessly, as in a hash or when a later subtraction undoes it. So an op
+    that may have overflowed only becomes a *suspect*, and is judged when another op depends on the true value.
+
+    Attributes:
+        found: The verdicts so far.
+        ranges: The range of each tensor.
+        suspects: For each tensor that may have overflowed, the ops at which that may have happened.
+    """
 
     def __init__(self, graph: Graph, scale: Scale) -> None:
         self.scale, self.found = scale, Wrapping({}, {})
         self.ranges: dict[Tensor, Range] = {}
-        self.suspects: dict[Tensor, tuple[Op, ...]] = {}  # the ops on the way to a tensor that may have wrapped
-        self.producers = {tensor: op for op, _ in graph.walk() for tensor in op.outputs}
-        self.users: dict[Tensor, list[Op]] = defaultdict(list)
-        for op, _ in graph.walk():
-            for tensor in op.reads:
-                self.users[tensor].append(op)
+        self.suspects: dict[Tensor, tuple[Op, ...]] = {}
+        self.producers, self.users = graph.producers, graph.users
 
     def range_of(self, tensor: Tensor) -> Range:
         return Range.between(0, 1, is_tight=True) if tensor.dtype == bool else self.ranges.get(tensor, Range())
 
     def used(self, tensor: Tensor) -> Range:
-        """The range of a tensor whose true value matters."""
+        """The range of a tensor whose true value matters. This is where its suspects are judged."""
         found, suspects = self.range_of(tensor), self.suspects.get(tensor)
         if not suspects:
             return found
-        if self.numbers_too_much(found, tensor):
+        if self.overflows_as_a_numbering(found, tensor):
             if found.is_tight:
                 self.found.certain.setdefault(suspects[0], max(found.high, -found.low))
             else:
                 self.found.possible.update(dict.fromkeys(suspects))
         return Range()
 
-    def numbers_too_much(self, found: Range, tensor: Tensor) -> bool:
+    def overflows_as_a_numbering(self, found: Range, tensor: Tensor) -> bool:
+        """Whether a range that exceeds the tensor's dtype is that of a numbering, and not of a hash."""
         if (span := found.as_a_numbering()) is None or found.is_bounded:
             return span is not None
-        # With unknown digits it is a guess, made only for three axes or for as many numbers as the program holds.
+        # With digits of unknown span this is a guess. It is made only for three axes, or if the number of values
+        # is near the size of the program's largest array.
         is_plausible = len(found.digits) > 2 or span <= 64 * self.scale.largest
         return is_plausible and span > np.iinfo(tensor.dtype).max + 1 > found.digits[-1].stride
 
     def visit(self, graph: Graph) -> list[Range]:
+        """Analyses a graph or a body, and returns the ranges of its outputs."""
         for op in graph.ops:
             for tensor in op.outputs:
                 self.suspects.pop(tensor, None)
@@ -99,6 +114,7 @@ class _Analysis:
         return list(map(self.used, graph.outputs))
 
     def results(self, op: Op) -> Sequence[Range]:
+        """The ranges of the op's results."""
         if isinstance(op, _PASSED_ON | ops.Broadcast):
             self.suspects |= {y: self.suspects[x] for x, y in zip(op.inputs, op.outputs) if x in self.suspects}
             same = map(self.range_of, op.inputs)
@@ -142,7 +158,10 @@ class _Analysis:
         return found if not _is_integer(result) or found.fits(result.dtype) else Range()
 
     def computed(self, op: Op, found: Range) -> Range:
-        """The range of a result of modular arithmetic. A count is checked at once, and anything else when used."""
+        """Records that the op's result should have this range, and returns the range to continue with.
+
+        A count that exceeds the dtype is judged at once. Anything else that does becomes a suspect.
+        """
         result = op.output
         if category(result.dtype) == "float":
             return Range.between(float(found.low), float(found.high), found.is_tight)
@@ -150,7 +169,7 @@ class _Analysis:
             return found if result.dtype.kind in "iu" and found.fits(result.dtype) else Range()
         strides = (digit.stride for digit in found.digits)
         if any(2**80 < abs(number) < math.inf for number in (found.low, found.high, *strides)):
-            return Range(is_hash=True)  # no numbering gets so far
+            return Range(is_hash=True)  # no numbering gets this large
         if found.fits(result.dtype) or not _is_32_bit(result):
             return found
         if found.is_count and found.is_bounded:
@@ -161,6 +180,7 @@ class _Analysis:
         return found
 
     def checked(self, op: Op, count: Range) -> Range:
+        """Judges a count that exceeds its dtype. If it passes the check at run time, it is within the dtype."""
         limits = np.iinfo(op.output.dtype)
         if count.low > limits.max:
             self.found.certain[op] = count.low
@@ -198,7 +218,7 @@ class _Analysis:
         return self.computed(op, found)
 
     def weighted_sum(self, op: Op) -> Range | None:
-        """`cells @ strides` and `(cells * strides).sum(-1)` have a digit for each constant stride."""
+        """The range of `cells @ strides` or `(cells * strides).sum(-1)`, which has a digit for each stride."""
         if isinstance(op, ops.Dot):
             factors, terms = op.inputs, math.prod(op.inputs[0].shape[dim] for dim in op.contracted[0])
         elif isinstance(op, ops.Reduce) and op.how == "sum":
@@ -218,6 +238,7 @@ class _Analysis:
         return None
 
     def operands(self, tensor: Tensor, function: str) -> tuple[Tensor, ...]:
+        """The operands of the tensor's producer if that applies this elementwise function, and otherwise none."""
         op = self.producers.get(tensor)
         return op.inputs if isinstance(op, ops.Elementwise) and op.function == function else ()
 
@@ -240,12 +261,14 @@ class _Analysis:
         return self.computed(op, found) if function in MODULAR else found
 
     def mixes(self, op: ops.Elementwise) -> bool:
-        """Whether the op takes its operand as bits to hash, rather than as a number."""
-        if op.function == "rem":  # by one of the strides it takes a flat id apart again
+        """Whether the op treats its operand as bits to be hashed, and not as a number."""
+        if op.function == "rem":  # a remainder by one of its own strides takes a flat id apart again
             modulus, strides = self.range_of(op.inputs[1]).constant, self.range_of(op.inputs[0]).digits
             return not modulus or all(digit.stride != modulus for digit in strides) or math.log2(modulus) % 1 == 0
         if op.function.startswith("shift_right"):
-            return any(isinstance(x, ops.Elementwise) and x.function == "xor" for x in self.users[op.output])
+            return any(
+                isinstance(x, ops.Elementwise) and x.function == "xor" for x in self.users.get(op.output, ())
+            )
         return op.function in ("xor", "and", "not", "bitcast_convert_type", "mulhi", "population_count")
 
     def selected(self, op: ops.Elementwise) -> Range:
@@ -258,7 +281,7 @@ class _Analysis:
         found = []
         for case in cases:
             own = self.range_of(case)
-            # A shifted copy that leaves the type's range is likely to be the one that is not chosen there.
+            # Where a shifted copy leaves the dtype's range, it is probably not the case that gets selected.
             is_shifted = case in self.suspects and own.high - own.low <= np.iinfo(case.dtype).max
             is_sentinel = _is_32_bit(case) and own.constant in (np.iinfo(case.dtype).min, np.iinfo(case.dtype).max)
             found += [] if is_sentinel else [Range() if is_shifted else self.used(case)]
@@ -282,7 +305,7 @@ class _Analysis:
         return Range.between(low, high, own.is_tight and by.constant is not None)
 
     def tests_sign(self, flag: Tensor, x: Tensor, depth: int = 4) -> bool:
-        """Whether the flag is made from `x < 0`."""
+        """Whether the flag is computed from `x < 0`."""
         op = self.producers.get(flag)
         if not depth or not isinstance(op, ops.Elementwise):
             return False
@@ -291,7 +314,11 @@ class _Analysis:
         return op.function in ("and", "ne") and any(self.tests_sign(each, x, depth - 1) for each in op.inputs)
 
     def loop(self, op: ops.Loop, given: Sequence[Range]) -> list[Range]:
-        """A carry that grows by the same amount each iteration gets bounds for all of them. Others are unknown."""
+        """The ranges of a loop's results.
+
+        Each integer carry is extrapolated from its growth in the first iteration. The bounds are kept if a trial
+        of the last iteration stays within them. Otherwise the carry is unknown.
+        """
         step, count = op.bodies[-1], op.carries
         iterations = op.trips if isinstance(op, ops.Scan) else MOST_ITERATIONS
         followed = [i for i in range(count) if _is_integer(op.inputs[i]) and given[i].is_bounded]
@@ -308,16 +335,19 @@ class _Analysis:
             last = {i: self.grown(op, given[i], once[i], iterations - 1, op.inputs[i]) for i in followed}
             again = dict(zip(followed, after(trial, last) if followed else ()))
         final = {i: self.grown(op, given[i], once[i], iterations, op.inputs[i]) for i in followed}
-        steady = [i for i in followed if final[i].low <= again[i].low and again[i].high <= final[i].high]
-        steady += [i for i in followed if not last[i].fits(op.inputs[i].dtype) and last[i].is_tight]
-        *_, results = (after(body, {i: last[i] for i in steady}) for body in op.bodies)
+        bounded = [i for i in followed if final[i].low <= again[i].low and again[i].high <= final[i].high]
+        bounded += [i for i in followed if not last[i].fits(op.inputs[i].dtype) and last[i].is_tight]
+        *_, results = (after(body, {i: last[i] for i in bounded}) for body in op.bodies)
         carried = (
-            final[i] if i in steady and final[i].fits(op.inputs[i].dtype) else Range() for i in range(count)
+            final[i] if i in bounded and final[i].fits(op.inputs[i].dtype) else Range() for i in range(count)
         )
         return [*carried, *(each.loosened for each in results[count:])]
 
     def grown(self, op: ops.Loop, start: Range, once: Range, iterations: int, carry: Tensor) -> Range:
-        """A carry after so many iterations, from its range after one. A total of sizes is a count too."""
+        """Extrapolates a carry to this many iterations, from its range at the `start` and after running `once`.
+
+        A carry that adds up the sizes of arrays is treated as a count.
+        """
         if not once.is_bounded:
             return Range()
         down, up = min(once.low - start.low, 0), max(once.high - start.high, 0)
@@ -334,13 +364,14 @@ class _Analysis:
 
     @contextlib.contextmanager
     def tentatively(self) -> Iterator[None]:
-        """What is found inside the block is forgotten."""
+        """Verdicts that are reached inside the block are discarded."""
         kept, self.found = self.found, Wrapping({}, {})
         yield
         self.found = kept
 
 
 def _moved(op: ops.Move, given: Sequence[Range]) -> Range:
+    """The range of a slice, pad or concatenation."""
     found, sources = hull(given), op.sources
     lengths = [sum(each.length for each in op.segments if each.source == i) for i in range(len(sources))]
     sizes = [source.shape[op.axis] for source in sources]
@@ -357,11 +388,11 @@ def _applied(op: ops.Elementwise, given: Sequence[Range]) -> Range:
     function, x, y, is_float = op.function, given[0], given[-1], category(op.output.dtype) == "float"
     by = y.constant
     if function == "rem" and 0 < y.low <= y.high <= MOST_CELLS:
-        most = y.high - (not is_float)
-        low, high = max(min(x.low, 0), -most), min(max(x.high, 0), most)
+        # The rule is for integers, whose remainder is at most y - 1. A float's comes arbitrarily close to y.
+        low, high = interval_of("rem", x.interval, (y.low, y.high + is_float))
         return Range.between(low, high, by is not None and (x.is_tight or not x.is_bounded))
     if function == "and" and by is not None and 0 <= by <= MOST_CELLS:
-        return Range.between(0, min(by, x.high) if x.low >= 0 else by, x.is_tight or not x.is_bounded)
+        return Range.between(*interval_of("and", x.interval, y.interval), x.is_tight or not x.is_bounded)
     if any(each.is_hash for each in given):
         return Range(is_hash=not is_float)
     match function:
@@ -378,39 +409,42 @@ def _applied(op: ops.Elementwise, given: Sequence[Range]) -> Range:
         case "div" | "shift_right_arithmetic" if by and 0 < by < (math.inf if function == "div" else 64):
             divisor = by if function == "div" else 2 ** int(by)
             quotient = Range.between(x.low / divisor, x.high / divisor, x.is_tight, x.is_count)
-            return quotient if is_float else _whole(quotient)
+            return quotient if is_float else _truncated(quotient)
         case "min" | "max":
-            pick = min if function == "min" else max
-            is_cut = any(each.constant is not None for each in given)
-            is_tight = is_cut and all(each.is_tight or not each.is_bounded for each in given)
-            return _as_cells(Range.between(pick(x.low, y.low), pick(x.high, y.high), is_tight), given)
+            has_constant_limit = any(each.constant is not None for each in given)
+            is_tight = has_constant_limit and all(each.is_tight or not each.is_bounded for each in given)
+            return _unless_a_guard(Range.between(*interval_of(function, x.interval, y.interval), is_tight), given)
         case "clamp":
             middle = given[1]
-            low, high = min(max(x.low, middle.low), y.low), min(max(x.high, middle.high), y.high)
-            is_cut = x.constant is not None and by is not None
-            return _as_cells(
-                Range.between(low, high, is_cut and (middle.is_tight or not middle.is_bounded)), given
+            low, high = interval_of("clamp", x.interval, middle.interval, y.interval)
+            has_constant_limit = x.constant is not None and by is not None
+            return _unless_a_guard(
+                Range.between(low, high, has_constant_limit and (middle.is_tight or not middle.is_bounded)), given
             )
         case "floor" | "ceil" | "round":
             return x
         case "convert_element_type":
             is_rounded = category(op.inputs[0].dtype) == "float" and not is_float
-            # A float is taken to stay below its upper bound, as `x % 64.0` does: it has 64 cells, not 65.
+            # A float is assumed to stay below its upper bound, as `x % 64.0` does, which gives 64 cells and not
+            # 65.
             below = replace(x, high=max(x.low, math.nextafter(x.high, -math.inf))) if x.is_bounded else x
-            return _as_cells(_whole(below), ()) if is_rounded else x
+            return _unless_a_guard(_truncated(below), ()) if is_rounded else x
         case "abs" if x.is_bounded:
-            return Range.between(0, max(-x.low, x.high), is_count=x.is_count)
+            return Range.between(*interval_of("abs", x.interval), is_count=x.is_count)
     is_mixed = function in ("xor", "or", "and", "rem", "bitcast_convert_type", "shift_right_logical", "mulhi")
     return Range(is_hash=is_mixed and not is_float)
 
 
-def _whole(x: Range) -> Range:
-    """Rounded towards zero."""
+def _truncated(x: Range) -> Range:
+    """The range after rounding towards zero."""
     return Range.between(int(x.low), int(x.high), x.is_tight, x.is_count) if x.is_bounded else Range()
 
 
-def _as_cells(found: Range, given: Sequence[Range]) -> Range:
-    """Bounds far wider than any grid only keep garbage out, and say nothing of the values."""
+def _unless_a_guard(found: Range, given: Sequence[Range]) -> Range:
+    """The range of a clamped value, unless the limits are far wider than any grid.
+
+    Such limits only guard against garbage, and say nothing about the values that occur.
+    """
     is_guard = found.is_bounded and found.high - found.low > MOST_CELLS
     if is_guard and not (given and all(each.is_bounded for each in given)):
         return Range()

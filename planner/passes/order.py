@@ -1,4 +1,8 @@
-"""Every rewrite, in the order in which they run. AUTOPM_SKIP_PASSES=unchunk,real_transforms switches some off."""
+"""The passes that run before layouts are chosen, in order, with the reason for that order.
+
+`AUTOPM_SKIP_PASSES=unchunk,join_pieces` switches passes off. `debugging.py` describes how to verify and dump the
+graph after each pass, and `planner/lower/order.py` lists the passes that follow the solver.
+"""
 
 from __future__ import annotations
 
@@ -16,20 +20,20 @@ from planner.passes.indexing.last_write import last_write_wins
 from planner.passes.indexing.overflow import check_overflow
 from planner.passes.indexing.static_indexing import static_indexing
 from planner.passes.indexing.stencils import shift_stencils
-from planner.passes.remat.checkpoints import recompute_turns
-from planner.passes.remat.segments import recompute_segments, recompute_within_turns
+from planner.passes.remat.checkpoints import recompute_iterations
+from planner.passes.remat.segments import recompute_segments, recompute_within_iterations
 from planner.passes.rewriting import Context, Pass
 from planner.passes.simplify.arithmetic import mask_products, reduce_components_first
 from planner.passes.simplify.constants import fold_constants
 from planner.passes.simplify.hoisting import hoist_invariants
 from planner.passes.simplify.loops import simplify_scans, unroll_searches, unroll_stencils
 from planner.passes.simplify.merging import (
+    fft_in_place,
     merge_gradient_sums,
     merge_moves,
     merge_shapes,
     share_common_ops,
     split_concatenations,
-    transform_in_place,
 )
 from planner.passes.simplify.prune import prune
 from planner.passes.vectorize.corners import unflatten_corners
@@ -40,48 +44,74 @@ from planner.passes.vectorize.pieces import join_pieces
 from planner.passes.vectorize.unchunk import unchunk
 
 BEFORE_LAYOUTS = (
+    # 1. Remove dead code first: it is often half of a traced program, and every later pass would pay for it.
     prune,
+    # This imitates XLA, so it must see the program's bodies as XLA does, before any loop is removed.
     mask_products,
+    # 2. Canonicalize. From here on these five also apply to every op that a later pass adds or changes. Two
+    # computations are then the same exactly if they are the same tensor, which `join_pieces` relies on.
     share_common_ops,
     fold_constants,
     merge_shapes,
     merge_moves,
-    transform_in_place,
+    fft_in_place,
+    # This needs folded indices. It turns picks among components into moves, which are row-wise.
     static_indexing,
+    # 3. Turn loops over corners, chunks and particles into operations on all rows. Invariant carries and flat
+    # corners would both hide that a body is row-wise, so they go first.
     simplify_scans,
     unflatten_corners,
+    # A loop over corners is usually the innermost, and the loops around it can go only once it has gone.
     unroll_stencils,
+    # This calls the next two itself, and keeps its rewrite only if one of them succeeds.
     loop_to_scan,
+    # A scan over chunks would suit `split_maps` too, which would keep the chunks as a dimension of their own.
     unchunk,
     split_maps,
+    # Only now are the indices of a stencil that was written as a loop whole arrays.
     shift_stencils,
+    # 4. Rematerialise, under a memory limit. The loops that remain are time steps. These passes count live bytes,
+    # so dead code must be gone. The outer level comes first, and the inside of one iteration last.
     prune,
     recompute_segments,
-    recompute_turns,
-    recompute_within_turns,
+    recompute_iterations,
+    recompute_within_iterations,
+    # 5. Join slices of the particles. `unchunk` leaves such slices behind when there is a remainder, and the
+    # pieces of a backward pass can be joined only once they are recomputed and not read from separate stacks.
     join_pieces,
+    # This would mix the pieces of different arrays in one move, so it takes what `join_pieces` has left.
     merge_gradient_sums,
     trim_padding,
+    # The passes above had to see concatenations whole, and `trim_padding` adds slices of them.
     split_concatenations,
+    # 6. Rewrite single ops, now that they have their final sizes: a sum over all rows may overflow where one over
+    # a chunk did not. The check precedes `last_write_wins`, whose own integer arithmetic needs none.
     check_overflow,
     last_write_wins,
     reduce_components_first,
+    # jaxDecomp takes whole three-dimensional FFTs, before step 7 cuts them up.
     delegate_transforms,
+    # Unrolling earlier would only have given the passes above more ops to look at.
     unroll_searches,
+    # 7. Optimise FFTs. Real ones come first, since that changes the shapes of everything in Fourier space.
     real_transforms,
+    # The complex FFTs are dead now, and must not be hoisted or shared.
     prune,
+    # Hoisting comes before sharing, which would tie an invariant FFT to one that changes in each iteration.
     hoist_invariants,
     share_inverse_passes,
     share_forward_passes,
     fold_long_transforms,
     prune,
+    # This fixes the order of the FFTs that remain, so it must be last.
     serialise_transforms,
 )
-# These hold more at once to save time.
+# These save time by keeping more arrays alive at once, so a lean memory policy skips them.
 MEMORY_HUNGRY = (hoist_invariants, share_inverse_passes, share_forward_passes)
 
 
 def run(passes: Sequence[Pass], graph: Graph, context: Context, skipped: Collection[str] = ()) -> Graph:
+    """Runs the passes in order, except those that are `skipped` by name or that the memory policy rules out."""
     passes = [
         each
         for each in passes

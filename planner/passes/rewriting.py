@@ -1,4 +1,13 @@
-"""What a pass is, and how a rule for one op becomes a pass over a graph."""
+"""What a pass is, and how a rewrite rule for one op becomes a pass over a whole graph.
+
+For example, this pass replaces `x - x` for integers:
+
+    @rewrites(ops.Elementwise)
+    def cancel_differences(builder, op):
+        if op.function == "sub" and op.inputs[0] is op.inputs[1] and not is_inexact(op.output.dtype):
+            return make.full(builder, 0, op.output.type)
+        return None
+"""
 
 from __future__ import annotations
 
@@ -17,7 +26,12 @@ from planner.words import counted
 
 
 class Delegate(NamedTuple):
-    """jaxDecomp's `backend`, and what keeps it from doing any transform, if anything does."""
+    """The user's request to have jaxDecomp do the FFTs.
+
+    Attributes:
+        backend: The name of jaxDecomp's back end.
+        obstacle: Why it cannot do any FFT on this mesh, or "" if it can.
+    """
 
     backend: str
     obstacle: str = ""
@@ -25,10 +39,13 @@ class Delegate(NamedTuple):
 
 @dataclass(frozen=True)
 class MemoryPolicy:
-    """What is given up for memory.
+    """How much time a plan gives up in order to save memory. The default gives up none.
 
-    If it `recomputes`, a gradient makes its residuals again, though it `keeps_grids` at first. It stores each
-    step's state, or only as many as there are `slots`. If it `is_lean`, nothing is hoisted, shared or overlapped.
+    Attributes:
+        recomputes: Whether a gradient recomputes its residuals instead of storing them.
+        keeps_grids: Whether it still stores the grids among them, and recomputes only the work on particles.
+        slots: The number of checkpoints, or `None` to store the state at the start of every step.
+        is_lean: Whether to also hoist nothing, share and overlap no FFTs, and use thin halos.
     """
 
     recomputes: bool = False
@@ -38,23 +55,33 @@ class MemoryPolicy:
 
     @property
     def recomputes_steps(self) -> bool:
+        """Whether whole steps are recomputed, including their grids."""
         return self.recomputes and not self.keeps_grids
 
     def __str__(self) -> str:
-        stored = "each one's start" if self.slots is None else counted(self.slots, "checkpoint")
+        stored = "the start of each" if self.slots is None else counted(self.slots, "checkpoint")
         done = {
-            "does the work on particles again": self.recomputes and self.keeps_grids,
+            "recomputes the work on particles": self.recomputes and self.keeps_grids,
             f"does steps again from {stored}": self.recomputes_steps,
-            "runs transforms in turn, with thin halos": self.is_lean,
+            "runs FFTs one at a time, with thin halos": self.is_lean,
         }
         return ", and ".join(text for text, applies in done.items() if applies)
 
 
 @dataclass(frozen=True)
 class Context:
-    """What a pass may know beside the graph. The `canonicalizers` rules see every op that it adds or changes.
+    """What a pass may know apart from the graph.
 
-    `kernel_support` says what generated kernels can compute; it is `None` if XLA runs all regions.
+    Attributes:
+        scale: Which sizes count as small and as large in this program.
+        mesh: The mesh that the program is planned for.
+        delegate: The request to have jaxDecomp do the FFTs, if the user has results one.
+        kernel_support: What generated kernels can compute, or `None` if XLA runs all regions.
+        max_tile: The greatest number of rows that XLA processes at a time in a region.
+        merges_constants: Whether this version of XLA rewrites `(x * a) * b` as `x * (a * b)` for constants, and
+            likewise for sums. Kernels must then do the same, in order to round alike.
+        memory_policy: How much time to give up in order to save memory.
+        canonicalizers: The rules that apply to every op that a pass adds or changes.
     """
 
     scale: Scale
@@ -69,9 +96,14 @@ class Context:
 
 @dataclass(frozen=True)
 class Pass:
-    """A function from graph to graph. One that `is_required` cannot be switched off.
+    """A function from graph to graph, with a name.
 
-    The `rule` of a canonicalizers pass also applies to whatever later passes add.
+    Attributes:
+        name: The name by which `AUTOPM_SKIP_PASSES` and the dumps know it.
+        doc: Its docstring, which must say when it is exact.
+        run: The function.
+        is_required: Whether results depend on it, so that it cannot be skipped.
+        canonicalizer: Its rule, if that also applies to every op that other passes add or change.
     """
 
     name: str
@@ -85,21 +117,24 @@ class Pass:
 
 
 def graph_pass(run: Callable[[Graph, Context], Graph], required: bool = False) -> Pass:
+    """A decorator that makes a pass of a function `(graph, context) -> graph`."""
     return Pass(run.__name__, run.__doc__ or "", run, required)
 
 
 def rewrites(
     kind: type[AnOp], canonicalizes: bool = False, required: bool = False
 ) -> Callable[[Callable[[Builder, AnOp], Any]], Pass]:
-    """Makes a pass of `rule(builder, op)`, which adds what replaces an op of this class and returns its results.
+    """A decorator that makes a pass of `rule(builder, op)`, which is called for each op of the class `kind`.
 
-    A rule returns `None` to keep the op. Whatever it added before it gave up is dead code.
+    The rule adds the ops that replace this one and returns their results, or returns `None` to keep it. Whatever
+    it added before it gave up is dead code, which `prune` removes. If it `canonicalizes`, the rule also applies to
+    every op that other passes add or change.
     """
 
     def decorate(own: Callable[[Builder, AnOp], Any]) -> Pass:
         def rule(builder: Builder, op: Op) -> Sequence[Tensor] | None:
-            made = own(builder, op) if isinstance(op, kind) else None
-            return [made] if isinstance(made, Tensor) else made
+            results = own(builder, op) if isinstance(op, kind) else None
+            return [results] if isinstance(results, Tensor) else results
 
         def run(graph: Graph, context: Context) -> Graph:
             applies = any(isinstance(op, kind) for op, _ in graph.walk())
@@ -121,29 +156,32 @@ def use_counts(graph: Graph) -> Counter[Tensor]:
 
 
 def rewritten(graph: Graph, context: Context, rule: Rule, kind: type[Op] = Op) -> Graph:
-    """Offers each op of this class to the rule, after those before it and those in its bodies."""
-    builder, env = Builder(context.scale, context.canonicalizers), dict[Tensor, Tensor]()
+    """Applies the rule to each op of the class `kind`, in order. The ops in a body come before their loop.
+
+    The graph is returned itself, and not a copy, if nothing changes.
+    """
+    builder, replacements = Builder(context.scale, context.canonicalizers), dict[Tensor, Tensor]()
 
     def replay(graph: Graph) -> Graph:
         scope = builder.scopes[-1]
         for old in graph.ops:
-            if not old.bodies and not isinstance(old, kind) and env.keys().isdisjoint(old.inputs):
+            if not old.bodies and not isinstance(old, kind) and replacements.keys().isdisjoint(old.inputs):
                 if (kept := builder.append(old)) is not old.outputs:
-                    env.update(zip(old.outputs, kept))
+                    replacements.update(zip(old.outputs, kept))
                 continue
             bodies = []
             for body in old.bodies:
                 with builder.scope():
                     bodies.append(replay(body))
-            inputs = tuple(map(env.get, old.inputs, old.inputs))
+            inputs = tuple(map(replacements.get, old.inputs, old.inputs))
             is_same = inputs == old.inputs and tuple(bodies) == old.bodies
             op = old if is_same else old.but(inputs=inputs, bodies=tuple(bodies))
             builder.place = Place.of(op)
-            if (made := rule(builder, op)) is None:
-                made = builder.append(op) if is_same else builder.canonicalized(op)
-            if made is not op.outputs:
-                env.update(zip(op.outputs, made, strict=True))
-        outputs = tuple(env.get(tensor, tensor) for tensor in graph.outputs)
+            if (results := rule(builder, op)) is None:
+                results = builder.append(op) if is_same else builder.canonicalized(op)
+            if results is not op.outputs:
+                replacements.update(zip(op.outputs, results, strict=True))
+        outputs = tuple(replacements.get(tensor, tensor) for tensor in graph.outputs)
         return (
             graph
             if (tuple(scope.ops), outputs) == (graph.ops, graph.outputs)

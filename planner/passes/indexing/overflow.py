@@ -1,4 +1,8 @@
-"""32-bit indices and counts that outgrow their type are errors: while planning if they must, else when they do."""
+"""Makes it an error for a 32-bit index or count to overflow.
+
+If the overflow is certain, planning raises the error. Otherwise the call raises it when it happens.
+`planner/ir/wrapping.py` finds the ops in question.
+"""
 
 from __future__ import annotations
 
@@ -25,9 +29,9 @@ USE_64_BITS = (
 
 @functools.partial(graph_pass, required=True)
 def check_overflow(graph: Graph, context: Context) -> Graph:
-    """An op that might wrap is done in 64 bits and checked. One that must wrap gets a check that fails.
+    """An op that might overflow is computed in 64 bits and checked. One that must overflow gets a failing check.
 
-    Exact, since the result is narrowed again: what passes the check has the same value.
+    Exact, since the result is narrowed again, and a value that passes the check is unchanged by that.
     """
     found = wrapping(graph, context.scale)
     certain = {op.outputs: largest for op, largest in found.certain.items()}
@@ -39,8 +43,8 @@ def check_overflow(graph: Graph, context: Context) -> Graph:
         elif op.outputs in possible:
             wide = _in_64_bits(builder, op)
             narrow = make.convert(builder, wide, op.output.dtype)
-            is_kept = make.apply(builder, "eq", make.convert(builder, narrow, wide.dtype), wide)
-            _check(builder, make.reduce(builder, is_kept, range(is_kept.ndim), "and"), _finding(op, None))
+            fits = make.apply(builder, "eq", make.convert(builder, narrow, wide.dtype), wide)
+            _check(builder, make.reduce(builder, fits, range(fits.ndim), "and"), _finding(op, None))
             return [narrow]
         return None
 
@@ -50,8 +54,8 @@ def check_overflow(graph: Graph, context: Context) -> Graph:
 def _in_64_bits(builder: Builder, op: Op) -> Tensor:
     if isinstance(op, ops.Elementwise) and op.function == "convert_element_type":
         return make.convert(builder, op.inputs[0], np.int64)
-    places = range(1, len(op.inputs) - 1) if isinstance(op, ops.Put) else ()  # its indices and its mask
-    operands = [x if i in places else make.convert(builder, x, np.int64) for i, x in enumerate(op.inputs)]
+    unchanged = range(1, len(op.inputs) - 1) if isinstance(op, ops.Put) else ()  # its indices and its mask
+    operands = [x if i in unchanged else make.convert(builder, x, np.int64) for i, x in enumerate(op.inputs)]
     return builder.add(op, operands, [Type(op.output.shape, np.dtype(np.int64))])[0]
 
 
@@ -62,6 +66,7 @@ def _check(builder: Builder, holds: Tensor, finding: Finding, is_certain: bool =
 
 
 def _finding(op: Op, largest: float | None) -> Finding:
+    """The error for this op. `largest` is the value that it would reach, if that is known while planning."""
     dtype = op.output.dtype
     if isinstance(op, ops.Iota):
         subject = f"{'arange' if op.name == 'iota' else op.name} numbers {int(largest or 0) + 1:,} elements"

@@ -1,4 +1,8 @@
-"""Binomial checkpointing (Griewank and Walther, 2000): the fewest steps done again for so many slots."""
+"""Binomial checkpointing (Griewank and Walther, 2000), which recomputes the fewest steps for a given memory.
+
+A backward pass needs the states of the forward pass in reverse order. There is room to store only a few, in
+*slots*. Any other state is recomputed from the nearest earlier one that is stored. State i comes before step i.
+"""
 
 from __future__ import annotations
 
@@ -9,10 +13,13 @@ from typing import NamedTuple
 
 
 class Schedule(NamedTuple):
-    """The first sweep stores the states before the steps `stored`. Then steps are reversed, the last one first.
+    """Which states are stored when. The backward pass visits the steps from the last to the first.
 
-    For each, `runs` has the stored states on the way to it: it starts from the first, and stores the others.
-    A state's slot is how many earlier ones are stored with it, and `depths` has that of each run's first.
+    Attributes:
+        stored: The states that the forward pass stores.
+        runs: For each step, the stored states on the way to it. Recomputation starts from the first, which is
+            stored already, and stores the others as it passes them.
+        depths: For each step, the slot of the first state of its run. The others take the slots that follow.
     """
 
     stored: list[int]
@@ -22,13 +29,13 @@ class Schedule(NamedTuple):
 
 @functools.lru_cache(2**16)
 def repeats(steps: int, slots: int) -> int:
-    """How many steps are taken to reach each of so many states, the last first. The first state has a slot."""
+    """How many steps it takes to visit this many states in reverse order. The first state occupies one slot."""
     sweeps = bisect.bisect_left(range(steps), steps, key=lambda count: math.comb(slots + count, count))
     return sweeps and sweeps * steps - math.comb(slots + sweeps, sweeps - 1)
 
 
-def _first_stop(steps: int, slots: int) -> int:
-    """How far to go before the next state is stored. The cost is convex in that."""
+def _next_checkpoint(steps: int, slots: int) -> int:
+    """How many steps to advance before storing a state. The cost is convex in this, so bisection finds it."""
 
     def cost(stop: int) -> int:
         return stop + repeats(steps - stop, slots - 1) + repeats(stop, slots)
@@ -37,14 +44,14 @@ def _first_stop(steps: int, slots: int) -> int:
 
 
 def schedule(steps: int, slots: int) -> Schedule:
-    """The first sweep has to reach the end anyway, so the end counts as one more state."""
+    """The best schedule. The forward pass must reach the end anyway, so the end counts as one more state."""
     stack, runs, depths = [0], [], []
     for target in range(steps, -1, -1):
         while stack[-1] > target:
             stack.pop()
         depth = len(stack) - 1
         while len(stack) < slots and stack[-1] + 1 < target:
-            if (stop := stack[-1] + _first_stop(target - stack[-1] + 1, slots - len(stack) + 1)) == target:
+            if (stop := stack[-1] + _next_checkpoint(target - stack[-1] + 1, slots - len(stack) + 1)) == target:
                 break
             stack.append(stop)
         runs.append(stack[depth:])

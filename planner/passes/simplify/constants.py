@@ -1,4 +1,4 @@
-"""Work that can be done while planning."""
+"""Constant folding: computing small values while planning."""
 
 from __future__ import annotations
 
@@ -17,22 +17,22 @@ from planner.ir.tensor import Tensor, category
 from planner.passes.rewriting import rewrites
 from planner.sharding.scale import Scale
 
-# What wavenumbers are made with. NumPy may round these otherwise than XLA.
+# The functions from which wavenumbers are computed. NumPy may round their results differently from XLA.
 _APPROXIMATE: dict[str, Callable[..., Any]] = EXACT | {
     "div": lambda x, y: x / y if x.dtype.kind in "fc" else np.trunc(x / y),
     "rem": np.fmod,
     "complex": lambda real, imaginary: real + 1j * imaginary,
     **{name: getattr(np, name) for name in ("abs", "conj", "cos", "floor", "imag", "real", "sign", "sin", "sqrt")},
 }
-# A value that takes more ops than this to make is not estimated.
+# A value is not estimated if it takes more ops than this to compute.
 MAX_ESTIMATED_OPS = 100
 
 
 @rewrites(Op, canonicalizes=True)
 def fold_constants(builder: Builder, op: Op) -> Tensor | Sequence[Tensor] | None:
-    """`arange(2) + 1` becomes the constant [1, 2], and a `cond` on a constant becomes its branch.
+    """`arange(2) + 1` becomes the constant [1, 2], and a `cond` on a constant becomes the branch that it takes.
 
-    Exact, since only small results are folded, and only by functions on which NumPy and XLA agree to the bit.
+    Exact, since only small results are folded, and only through functions on which NumPy and XLA agree to the bit.
     """
     if isinstance(op, ops.Cond) and op.inputs[0] in builder.values:
         index = min(max(int(builder.values[op.inputs[0]]), 0), len(op.bodies) - 1)
@@ -54,6 +54,7 @@ def fold_constants(builder: Builder, op: Op) -> Tensor | Sequence[Tensor] | None
 
 
 def _evaluated(op: Op, values: Sequence[np.ndarray]) -> np.ndarray | None:
+    """The op's result for these operands, or `None` if NumPy might not compute it exactly as XLA does."""
     match op:
         case ops.Iota():
             return np.arange(op.output.size)
@@ -66,16 +67,16 @@ def _evaluated(op: Op, values: Sequence[np.ndarray]) -> np.ndarray | None:
         case ops.Move():
             return moved_values(values, op.axis, op.output.shape, op.segments)
         case ops.Elementwise(primitive=None) if op.function in EXACT:
-            whole_numbers = all(value.dtype.kind in "biu" for value in values)
+            are_integers = all(value.dtype.kind in "biu" for value in values)
             floats = all(each.dtype in (np.float32, np.float64) for each in values)
             converts = op.function == "convert_element_type" and op.output.dtype in (np.float32, np.float64)
-            exact = whole_numbers or (floats and (converts or op.function in ROUNDED_ALIKE))
+            exact = are_integers or (floats and (converts or op.function in ROUNDED_ALIKE))
             return EXACT[op.function](*values) if exact and not _wraps(op, values) else None
     return None
 
 
 def _wraps(op: ops.Elementwise, values: Sequence[np.ndarray]) -> bool:
-    """Arithmetic that overflows 32 bits is left for `check_overflow` to see."""
+    """Whether the arithmetic overflows 32 bits. It is then not folded, so that `check_overflow` can report it."""
     dtype = op.output.dtype
     if op.function not in ("add", "sub", "mul") or dtype not in (np.int32, np.uint32):
         return False
@@ -84,7 +85,10 @@ def _wraps(op: ops.Elementwise, values: Sequence[np.ndarray]) -> bool:
 
 
 def estimated_value(tensor: Tensor, producers: Mapping[Tensor, Op], scale: Scale) -> np.ndarray | None:
-    """The value of a small tensor up to rounding, if it follows from constants by simple functions."""
+    """The value of a small tensor up to rounding, if simple functions compute it from constants.
+
+    The estimate may guide a decision, but must not replace the tensor.
+    """
     values: dict[Tensor, np.ndarray | None] = {}
 
     def estimate(tensor: Tensor) -> np.ndarray | None:

@@ -1,4 +1,4 @@
-"""Two ops that become one."""
+"""Passes that merge two ops into one."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from planner.passes.rewriting import rewrites
 
 @rewrites(Op, canonicalizes=True)
 def share_common_ops(builder: Builder, op: Op) -> Sequence[Tensor] | None:
-    """`sin(x) + sin(x)` takes one sine.
+    """Common subexpression elimination: `sin(x) + sin(x)` computes one sine.
 
     Exact for ops without effects, which give the same results for the same inputs.
     """
@@ -25,7 +25,7 @@ def share_common_ops(builder: Builder, op: Op) -> Sequence[Tensor] | None:
 
 @rewrites(RowOp, canonicalizes=True)  # type: ignore[type-abstract]
 def merge_shapes(builder: Builder, op: RowOp) -> Tensor | None:
-    """A reshape of a reshape becomes one, and so do two broadcasts or two transposes.
+    """Two consecutive reshapes become one, and so do two broadcasts or two transposes.
 
     Always exact: no element changes.
     """
@@ -44,26 +44,31 @@ def merge_shapes(builder: Builder, op: RowOp) -> Tensor | None:
 
 @rewrites(ops.Move, canonicalizes=True)
 def merge_moves(builder: Builder, op: ops.Move) -> Tensor | None:
-    """A slice of a wrapped pad becomes one move, so that a roll sends only strips.
+    """Consecutive slices, pads and concatenations become one move, so that a roll sends only thin strips.
 
-    Always exact: no element changes. Long concatenations are left for `join_pieces` to see first.
+    A slice of a broadcast becomes a smaller broadcast. Always exact: no element changes. Long concatenations are
+    left for `split_concatenations`, because `join_pieces` must see them first.
     """
     spread = builder.produced_by(op.inputs[0], ops.Broadcast)
     if spread and len(op.inputs) == 1 and op.axis not in spread.axes:
         return make.broadcast(builder, spread.inputs[0], op.output.shape, spread.axes)
-    return _seen_through(builder, op, concatenations=False) or _swapped(builder, op)
+    return _composed(builder, op, concatenations=False) or _reordered(builder, op)
 
 
 @rewrites(ops.Move)
 def split_concatenations(builder: Builder, op: ops.Move) -> Tensor | None:
-    """A slice of a concatenation reads straight from the pieces.
+    """A slice of a concatenation reads directly from the concatenated pieces.
 
     Always exact: no element changes.
     """
-    return _seen_through(builder, op, concatenations=True)
+    return _composed(builder, op, concatenations=True)
 
 
-def _seen_through(builder: Builder, op: ops.Move, concatenations: bool) -> Tensor | None:
+def _composed(builder: Builder, op: ops.Move, concatenations: bool) -> Tensor | None:
+    """The move, reading directly from the sources of earlier moves along its axis, or `None` if nothing changes.
+
+    It reads through long concatenations only if `concatenations` is true.
+    """
     numbers: dict[Tensor, int] = {}
     direct, sources, has_changed = [], op.sources, False
     for segment in op.segments:
@@ -87,8 +92,8 @@ def _seen_through(builder: Builder, op: ops.Move, concatenations: bool) -> Tenso
     )
 
 
-def _swapped(builder: Builder, op: ops.Move) -> Tensor | None:
-    """Moves along different dimensions commute. In rising order, those along the same one meet."""
+def _reordered(builder: Builder, op: ops.Move) -> Tensor | None:
+    """Sorts consecutive moves by their axes. They commute, and this brings those along the same axis together."""
     earlier = builder.produced_by(op.inputs[0], ops.Move)
     if not earlier or len(op.inputs) != 1 or len(earlier.inputs) != 1 or earlier.axis <= op.axis:
         return None
@@ -97,10 +102,10 @@ def _swapped(builder: Builder, op: ops.Move) -> Tensor | None:
 
 
 @rewrites(ops.Fft, canonicalizes=True)
-def transform_in_place(builder: Builder, op: ops.Fft) -> Tensor | None:
-    """jax.numpy moves a transform's axes to the end and back. Here it runs along them where they are.
+def fft_in_place(builder: Builder, op: ops.Fft) -> Tensor | None:
+    """An FFT runs along its axes where they are, although `jax.numpy` transposes them to the end and back.
 
-    Always exact: a transpose commutes with a transform along the permuted axes.
+    Always exact: a transpose commutes with an FFT along the permuted axes.
     """
     if not (moved := builder.produced_by(op.inputs[0], ops.Transpose)):
         return None
@@ -112,28 +117,31 @@ def transform_in_place(builder: Builder, op: ops.Fft) -> Tensor | None:
 
 @rewrites(ops.Elementwise)
 def merge_gradient_sums(builder: Builder, op: ops.Elementwise) -> Tensor | None:
-    """A gradient adds up puts into zeros, and pads with zeros. They become one chain of puts, or one move.
+    """A gradient's sum of scatters into zeros becomes one chain of puts, and its sum of padded slices one move.
 
-    Exact up to the order of a sum and the sign of a zero. It touches only sums that differentiation made.
+    Exact up to the order of a sum and the sign of a zero. Only sums that differentiation has introduced are
+    changed.
     """
     if op.function != "add_any" or op.inputs[0].shape != op.inputs[1].shape:
         return None
     a, b = op.inputs
-    return _chained(builder, a, b) or _chained(builder, b, a) or _side_by_side(builder, a, b)
+    return _chained_puts(builder, a, b) or _chained_puts(builder, b, a) or _merged_pads(builder, a, b)
 
 
 def _is_zero(builder: Builder, tensor: Tensor | None) -> bool:
     return tensor is not None and builder.uniform_value(tensor) == 0
 
 
-def _chained(builder: Builder, total: Tensor, term: Tensor) -> Tensor | None:
+def _chained_puts(builder: Builder, total: Tensor, term: Tensor) -> Tensor | None:
+    """`total + put(zeros, ...)` becomes `put(total, ...)`."""
     put = builder.produced_by(term, ops.Put)
     if put and put.how == "sum" and _is_zero(builder, put.inputs[0]):
         return builder.add(put, [total, *put.inputs[1:]], [total.type])[0]
     return None
 
 
-def _side_by_side(builder: Builder, a: Tensor, b: Tensor) -> Tensor | None:
+def _merged_pads(builder: Builder, a: Tensor, b: Tensor) -> Tensor | None:
+    """`pad(x) + pad(y)` becomes one move, if both pad with zeros and `x` and `y` land in different places."""
     one, other = builder.produced_by(a, ops.Move), builder.produced_by(b, ops.Move)
     if not (
         one and other and one.axis == other.axis and _is_zero(builder, one.fill) and _is_zero(builder, other.fill)

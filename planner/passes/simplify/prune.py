@@ -1,4 +1,4 @@
-"""Dead-code removal, into loops and branches."""
+"""Dead-code elimination, including inside loops and branches."""
 
 from collections.abc import Iterable, Sequence
 
@@ -10,7 +10,7 @@ from planner.passes.rewriting import Context, graph_pass
 
 @graph_pass
 def prune(graph: Graph, _: Context) -> Graph:
-    """Drops the ops, carries and results of branches that nothing needs.
+    """Removes the ops, loop carries and results of branches that nothing needs.
 
     Always exact: the graph keeps its inputs, its outputs and its effects.
     """
@@ -22,7 +22,7 @@ def _pruned(graph: Graph) -> Graph:
     for op in reversed(graph.ops):
         wanted = [i for i, tensor in enumerate(op.outputs) if tensor in live]
         if wanted or op.effectful:
-            kept.append(_narrowed(op, wanted))
+            kept.append(_with_results(op, wanted))
             live.update(kept[-1].reads)
     return Graph(graph.inputs, tuple(reversed(kept)), graph.outputs)
 
@@ -31,18 +31,21 @@ def _pick(tensors: Sequence[Tensor], positions: Iterable[int]) -> tuple[Tensor, 
     return tuple(tensors[i] for i in positions)
 
 
-def _giving(body: Graph, positions: Iterable[int]) -> Graph:
+def _with_outputs(body: Graph, positions: Iterable[int]) -> Graph:
+    """The body with only the outputs at these positions, and without the ops that only the others need."""
     return _pruned(Graph(body.inputs, body.ops, _pick(body.outputs, positions)))
 
 
 def _read_inputs(body: Graph) -> set[int]:
+    """The positions of the inputs that the body uses."""
     read = set(Graph((), body.ops, body.outputs).captures)
     return {i for i, tensor in enumerate(body.inputs) if tensor in read}
 
 
-def _narrowed(op: Op, wanted: list[int]) -> Op:
+def _with_results(op: Op, wanted: list[int]) -> Op:
+    """The op with only the `wanted` results, as far as it can drop the others."""
     if isinstance(op, ops.Cond):
-        return op.but(outputs=_pick(op.outputs, wanted), bodies=tuple(_giving(b, wanted) for b in op.bodies))
+        return op.but(outputs=_pick(op.outputs, wanted), bodies=tuple(_with_outputs(b, wanted) for b in op.bodies))
     if isinstance(op, ops.Barrier):
         return op.but(inputs=_pick(op.inputs, wanted), outputs=_pick(op.outputs, wanted))
     if not isinstance(op, ops.Loop):
@@ -51,17 +54,18 @@ def _narrowed(op: Op, wanted: list[int]) -> Op:
     tests = [_pruned(test) for test in tests]
     carries = op.carries
     results = set(wanted).union(*map(_read_inputs, tests))
+    # A carry that the body reads must be carried on, which may need further carries.
     while True:
-        body = _giving(step, sorted(results))
+        body = _with_outputs(step, sorted(results))
         read = _read_inputs(body)
         if not (more := {i for i in read if i < carries} - results):
             break
         results |= more
     carried = {i for i in results if i < carries}
-    taken = sorted(carried | read)
+    inputs = sorted(carried | read)
     return op.but(
-        inputs=_pick(op.inputs, taken),
+        inputs=_pick(op.inputs, inputs),
         outputs=_pick(op.outputs, sorted(results)),
-        bodies=tuple(Graph(_pick(b.inputs, taken), b.ops, b.outputs) for b in (*tests, body)),
+        bodies=tuple(Graph(_pick(b.inputs, inputs), b.ops, b.outputs) for b in (*tests, body)),
         carries=len(carried),
     )

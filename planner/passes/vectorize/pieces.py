@@ -42,7 +42,7 @@ def join_pieces(graph: Graph, context: Context) -> Graph:
             joined = _joined_concatenation(builder, op, uses)
         elif (how := _combiner(op)) and not _is_partial_sum(graph, op, uses):
             joined = _Sum(builder, op, how, uses).joined()
-        return joined and [joined]
+        return [joined] if joined else None
 
     return rewritten(graph, context, rule)
 
@@ -52,11 +52,11 @@ class _Window(NamedTuple):
 
     Attributes:
         rows: Their indices.
-        count: The number of rows in the whole array.
+        total: The number of rows in the whole array.
     """
 
     rows: range
-    count: int
+    total: int
 
     @classmethod
     def of(cls, start: int, length: int, step: int, count: int, factor: int = 1) -> _Window:
@@ -66,8 +66,8 @@ class _Window(NamedTuple):
 
 def _cover(windows: Sequence[_Window]) -> bool:
     """Whether several windows have each row of one array exactly once between them."""
-    count, step = windows[0].count, windows[0].rows.step
-    if len(windows) < 2 or step < 1 or any((each.count, each.rows.step) != (count, step) for each in windows):
+    count, step = windows[0].total, windows[0].rows.step
+    if len(windows) < 2 or step < 1 or any((each.total, each.rows.step) != (count, step) for each in windows):
         return False
     # For each remainder modulo the step, the first row that no window has had so far.
     following = list(range(min(step, count)))
@@ -112,7 +112,7 @@ def _widening(builder: Builder, window: _Window) -> Widening:
         is_ours = found and found[1] == window
         return make.reshape(builder, found[0], widen.widened_shape(tensor, dim)) if found and is_ours else None
 
-    widen = Widening(builder, window.count, leaf)
+    widen = Widening(builder, window.total, leaf)
     return widen
 
 
@@ -138,7 +138,7 @@ def _widened_piece(builder: Builder, op: ops.Move, piece: Tensor, segment: Segme
                 piece, dim, factor = flat, own, found
                 break
     window = _Window.of(segment.to, segment.length, segment.to_step, op.output.shape[op.axis], factor)
-    if builder.scale.is_small(window.count) or window not in _windows(builder, piece, dim):
+    if builder.scale.is_small(window.total) or window not in _windows(builder, piece, dim):
         raise NotRowWise
     widen = _widening(builder, window)
     whole = widen(piece, dim)

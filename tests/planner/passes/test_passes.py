@@ -127,7 +127,7 @@ def test_a_roll_becomes_one_move():
 
 def test_a_transform_stays_in_place():
     assert_rewrites(
-        around("transform_in_place", lambda x: jnp.fft.rfft(x, axis=0), f32(8, 6)),
+        around("fft_in_place", lambda x: jnp.fft.rfft(x, axis=0), f32(8, 6)),
         """
         (%0: f32[8,6])
         %1: f32[6,8] = transpose[permutation=(1, 0)] %0
