@@ -324,7 +324,7 @@ class KernelBuilder:
         return Kernel(program, tuple(name for name, _ in named), (*stores, *self._outputs), tuple(paints))
 
     def _tabled(self, values: Sequence[Value]) -> dict[Value, Value]:
-        """Moves constants such as a time step into an operand, so that kernels that differ only in them are equal."""
+        """Moves constants such as a time step into an operand, so kernels that differ only in them are equal."""
         tabled = {}
         for dtype in map(np.dtype, (np.float32, np.float64)):
             own = [

@@ -1,8 +1,172 @@
-from planner.ir.graph import Graph
+"""The pass that replaces chains of stencils by launches of kernels."""
+
+from __future__ import annotations
+
+import itertools
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from planner.ir import ops
+from planner.ir.graph import Graph, Op
+from planner.ir.inserted import on_behalf_of
+from planner.ir.tensor import Tensor
+from planner.kernel.launch import Launch
+from planner.kernel.support import KernelSupport
+from planner.lower.stencils.halos import HaloFetcher
+from planner.lower.stencils.indices import NotAStencil
+from planner.lower.stencils.nest import Nest
+from planner.lower.stencils.program import NestWriter
+from planner.lower.stencils.stages import Stage, StageFinder, Stages, is_generated, own_cost
+from planner.lower.stencils.terms import is_fusible
 from planner.passes.rewriting import Context, graph_pass
+
+# A kernel has at most so many stages, which bounds the time to compile it.
+MAX_STAGES = 12
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Stencil(Launch):
+    """Runs a chain of stencils tile by tile. Its inputs are those of its body, and then their halo strips."""
+
+    kind = "stencil"
+
+    def __str__(self) -> str:
+        return self.kind
 
 
 @graph_pass
 def fuse_stencils(graph: Graph, context: Context) -> Graph:
-    """Exact."""
-    return graph
+    """On CPUs, each chain of shifts, windows and arithmetic on grids becomes a tiled kernel with one halo
+    exchange.
+
+    Exact up to the order of the terms in a window.
+    """
+    support = context.kernel_support
+    return _Fuser(context, support).fused(graph) if support and support.platform == "cpu" else graph
+
+
+class _Fuser:
+    def __init__(self, context: Context, support: KernelSupport) -> None:
+        self.context, self.support = context, support
+        self.constants: dict[Tensor, np.ndarray] = {}
+        # The cost of each tensor that is computed from coordinates and constants alone, and the ops that do that.
+        self.generated: dict[Tensor, int] = {}
+        self.generators: dict[Op, None] = {}
+
+    def fused(self, graph: Graph) -> Graph:
+        outer, steps = dict(self.generators), []
+        fusible = dict(outer)
+        for op in graph.ops:
+            if isinstance(op, ops.Constant):
+                self.constants[op.output], self.generated[op.output] = op.value, 0
+            elif isinstance(op, ops.Reshard) and op.inputs[0] in self.constants:  # a device's part of a constant
+                self.generated[op.output] = 0
+            elif op.bodies and not isinstance(op, Launch):
+                op = op.but(bodies=tuple(map(self.fused, op.bodies)))
+            elif is_fusible(op, self.support):
+                fusible[op] = None
+                if is_generated(op, self.generated) and all(tensor in self.generated for tensor in op.inputs):
+                    self.generated[op.output] = own_cost(op) + sum(map(self.generated.__getitem__, op.inputs))
+                    self.generators[op] = None
+            steps.append(op)
+        self.generators = outer
+        graph = Graph(graph.inputs, tuple(steps), graph.outputs)
+        nests = self._nests(graph, fusible)
+        if not nests:
+            return graph
+        order, halos = {op: position for position, op in enumerate(fusible)}, HaloFetcher()
+        launches = [self._launch(nest, order, halos) for nest in nests]
+        return Graph(graph.inputs, _in_order(graph, [*launches, *halos.ops.values()]), graph.outputs)
+
+    def _nests(self, graph: Graph, fusible: dict[Op, None]) -> list[Nest]:
+        """The ops of a stage that turns out to be no stencil are left to XLA, and the search starts again."""
+        while True:
+            found = StageFinder(graph, fusible, self.generated, self.context.scale).find()
+            nests, failed = _grouped(found) if not found.failed else ([], found.failed)
+            if not failed:
+                return nests
+            for stage in failed:
+                irregular = [op for op in stage.ops if not isinstance(op, ops.Elementwise | ops.Broadcast)]
+                for op in irregular or stage.ops:
+                    fusible.pop(op, None)
+
+    def _launch(self, nest: Nest, order: dict[Op, int], halos: HaloFetcher) -> Op:
+        inside = sorted({op for stage in nest.stages for op in stage.ops}, key=order.__getitem__)
+        # The plan shows the kernel at the line of its first shift.
+        lead = next((op for op in inside if isinstance(op, ops.Move | ops.Sliding)), inside[-1])
+        boxes = {source: halos.boxes(nest, source, lead) for source in nest.inputs}
+        kernel = NestWriter(nest, boxes, self.constants, self.context.merges_constants).kernel()
+        steps, outputs = tuple(op.but(traffic=()) if op.traffic else op for op in inside), tuple(nest.outputs)
+        body = Graph(Graph((), steps, outputs).captures, steps, outputs)
+        inputs = dict.fromkeys([*body.inputs, *(name for name in kernel.operands if isinstance(name, Tensor))])
+        launch = Stencil(kernel=kernel, bodies=(body,), implementation="kernel")
+        return on_behalf_of(lead, launch, list(inputs), outputs)
+
+
+def _grouped(found: Stages) -> tuple[list[Nest], list[Stage]]:
+    """Adds each stage to the nest of the one before it, if that is cheaper than a nest of its own.
+
+    Also returns the stages that do not even fit in a nest of their own.
+    """
+    chains: dict[Hashable, list[Stage]] = defaultdict(list)
+    readers: dict[Tensor, set[Stage]] = defaultdict(set)
+    for stage in found.stages:
+        chains[stage.chain].append(stage)
+        for access in stage.reads:
+            readers[access.tensor].add(stage)
+
+    def nest_of(stages: Sequence[Stage]) -> Nest | None:
+        stored = (tensor for stage in stages for tensor in stage.tensors)
+        outputs = [tensor for tensor in stored if tensor in found.for_xla or not readers[tensor].issubset(stages)]
+        try:
+            return Nest(stages, outputs)
+        except NotAStencil:
+            return None
+
+    nests: list[Nest] = []
+    failed = []
+    for stages in chains.values():
+        last = None
+        for stage in stages:
+            alone = nest_of([stage])
+            if alone is None:
+                failed.append(stage)
+            elif last and (both := nest_of([*last.stages, stage])) and _pays(both, last, alone):
+                nests[-1] = alone = both
+            else:
+                nests.append(alone)
+            last = alone
+    return nests, failed
+
+
+def _pays(both: Nest, first: Nest, second: Nest) -> bool:
+    fits = len(both.stages) <= MAX_STAGES and not both.reaches_past_neighbours
+    return fits and both.cost() < first.cost() + second.cost()
+
+
+def _in_order(graph: Graph, new: Sequence[Op]) -> tuple[Op, ...]:
+    """The ops that are still needed, in their old order. Each new op runs just before its first reader."""
+    producers = {tensor: op for op in (*graph.ops, *new) for tensor in op.outputs}
+    effects = [op for op in graph.ops if op.effectful]
+    earlier_effect = {later: [earlier] for earlier, later in itertools.pairwise(effects)}
+
+    def sorted_from(roots: Sequence[Op]) -> dict[Op, None]:
+        done: dict[Op, None] = {}
+        stack = list(reversed(roots))
+        while stack:
+            op = stack[-1]
+            before = [
+                *earlier_effect.get(op, ()),
+                *(producers[tensor] for tensor in op.reads if tensor in producers),
+            ]
+            if waiting := [each for each in before if each not in done]:
+                stack += reversed(waiting)
+            else:
+                done[stack.pop()] = None
+        return done
+
+    live = sorted_from([*effects, *(producers[tensor] for tensor in graph.outputs if tensor in producers)])
+    return tuple(sorted_from([*(op for op in graph.ops if op in live), *live]))

@@ -1,0 +1,297 @@
+"""Finds the stencils in a graph, and decides which of their tensors are stored and which are recomputed.
+
+A *stage* is one loop over a grid that computes some stored tensors. Everything between stored tensors is inlined
+into the stages that use it. A tensor is stored if XLA needs it, or if computing it again at each neighbour that
+reads it would cost more than storing it. That bounds the work: no chain of stencils is recomputed exponentially.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Collection, Hashable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import networkx as nx
+import numpy as np
+
+from planner.ir import ops
+from planner.ir.graph import Graph, Op
+from planner.ir.tensor import Tensor, is_inexact
+from planner.lower.stencils.indices import Element, Index, NotAStencil, reshape_groups, spatial_dims
+from planner.lower.stencils.terms import Access, Term, accesses, formula
+from planner.sharding.layout import Shape
+from planner.sharding.mesh import Axes
+from planner.sharding.scale import Scale
+
+# Costs are in arithmetic instructions for one cell. Storing a value in the cache and loading it costs this many.
+STORE_COST = 6
+_COSTS = dict.fromkeys(
+    ("add", "add_any", "sub", "mul", "neg", "abs", "max", "min", "select_n", "and", "or", "not"), 1
+)
+_COSTS |= dict.fromkeys(("eq", "ne", "lt", "le", "gt", "ge", "convert_element_type", "square", "integer_pow"), 1)
+_OTHER_COST = 4
+# Stencils on small arrays are left to XLA, unless so many follow each other that it would recompute too much.
+SMALL_CHAIN = 3
+# The most instructions that a mask or other integer function of the coordinates may have and always be inlined.
+MAX_GENERATED_COST = 64
+
+
+class Grid(NamedTuple):
+    """The spatial dimensions of a tensor: their sizes, the mesh axes that split them, and their blocks' sizes."""
+
+    shape: Shape
+    axes: tuple[Axes, ...]
+    block: Shape
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> Grid:
+        layout, dims = tensor.layout, spatial_dims(tensor.shape)
+        shape, block = (tuple(sizes[dim] for dim in dims) for sizes in (tensor.shape, layout.local_shape))
+        return cls(shape, tuple(map(layout.axes_of, dims)), block)
+
+
+class Field(NamedTuple):
+    """One component of a tensor. `component` has each dimension's index, or `None` for those of the cells."""
+
+    tensor: Tensor
+    component: tuple[int | None, ...]
+
+    @classmethod
+    def of(cls, access: Access) -> Field:
+        pairs = zip(access.element, access.tensor.shape)
+        return cls(
+            access.tensor, tuple(at if isinstance(at, int) else 0 if size == 1 else None for at, size in pairs)
+        )
+
+
+@dataclass(eq=False)
+class Stage:
+    """One loop over a grid.
+
+    Attributes:
+        grid: The cells that it loops over.
+        chain: Stages with the same chain may share a kernel: they are connected, and no op of XLA's is between
+            them.
+        level: How many stages of its chain come after it, one after another.
+        terms: The formula of each field that it stores.
+        inlined: The formula of each element of another tensor that it computes on the way.
+        reads: The elements of stored tensors that it reads.
+        ops: The ops that it computes.
+        cost: Its instructions for one cell, apart from loads.
+    """
+
+    grid: Grid
+    chain: Hashable
+    level: int
+    terms: dict[Field, Term] = field(default_factory=dict)
+    inlined: dict[Access, Term] = field(default_factory=dict)
+    reads: dict[Access, None] = field(default_factory=dict)
+    ops: dict[Op, None] = field(default_factory=dict)
+    cost: int = 0
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        return list(dict.fromkeys(each.tensor for each in self.terms))
+
+
+class Stages(NamedTuple):
+    """The stencils of one graph.
+
+    Attributes:
+        stages: Each comes after those of its chain that it reads.
+        for_xla: The tensors that XLA's ops or the graph's results need.
+        failed: The stages that turned out to be no stencils.
+    """
+
+    stages: list[Stage]
+    for_xla: set[Tensor]
+    failed: list[Stage]
+
+
+def is_generated(op: Op, costs: Mapping[Tensor, int]) -> bool:
+    """Whether the op can be repeated anywhere with the same result, at little cost.
+
+    That holds if it only relabels its operand, or computes integers from coordinates and constants. `costs` has
+    the cost of each earlier tensor that is computed from those alone.
+    """
+    if op.is_relabelling or isinstance(op, ops.Iota | ops.Transpose):
+        return True
+    is_exact = isinstance(op, ops.Elementwise) and not any(is_inexact(t.dtype) for t in (*op.inputs, op.output))
+    return is_exact and sum(costs.get(tensor, math.inf) for tensor in op.inputs) < MAX_GENERATED_COST
+
+
+def own_cost(op: Op) -> int:
+    """Instructions for one element of the op's result."""
+    if isinstance(op, ops.Elementwise):
+        return _COSTS.get(op.function, _OTHER_COST)
+    if isinstance(op, ops.Reduce | ops.Sliding):
+        layouts = [[tensor.layout for tensor in side] for side in (op.inputs, op.outputs)]
+        return max(int(op.flops(*layouts)) // op.output.layout.local_size, 1)
+    return int(isinstance(op, ops.Combine))
+
+
+def _shifts(op: Op) -> bool:
+    """Whether a cell of its result comes from another cell of its operand."""
+    if isinstance(op, ops.Move):
+        return op.axis in spatial_dims(op.output.shape)
+    if isinstance(op, ops.Reshape) and len(spatial_dims(op.output.shape)) > 1:
+        spatial = spatial_dims(op.output.shape)
+        return any(
+            len(a) != len(b) and b[0] in spatial for a, b in reshape_groups(op.inputs[0].shape, op.output.shape)
+        )
+    return isinstance(op, ops.Sliding)
+
+
+def _rank(tensor: Tensor) -> int:
+    return len(spatial_dims(tensor.shape))
+
+
+class StageFinder:
+    """Works on one graph, and not on those inside its ops.
+
+    Args:
+        graph: The graph.
+        fusible: The ops that a stencil kernel can compute, in order. Generated ones may be from outer graphs.
+        generated: The cost of each tensor that is computed from coordinates and constants alone.
+    """
+
+    def __init__(
+        self, graph: Graph, fusible: Collection[Op], generated: Mapping[Tensor, int], scale: Scale
+    ) -> None:
+        self.graph, self.fusible, self.generated, self.scale = graph, fusible, generated, scale
+        # The results of stencils and of what follows them, each with the number of stencils in a row behind it.
+        self.depths: dict[Tensor, int] = {}
+        self.groups = nx.utils.UnionFind()
+        self.costs: dict[Tensor, int] = {}
+        self._follow_stencils()
+        self.phases = self._phases() if self.depths else {}
+
+    def _follow_stencils(self) -> None:
+        """A stencil is an op that combines shifted data with other data."""
+        shifted: set[Tensor] = set()
+        for op in self.fusible:
+            result = op.output
+            self.costs[result] = min(own_cost(op) + sum(self.costs.get(t, t.ndim > 0) for t in op.inputs), 1000)
+            data = {t for t in op.inputs if t not in self.generated and _rank(t) == _rank(result) > 0}
+            is_shifted = bool(data) and (_shifts(op) or not shifted.isdisjoint(data))
+            combines = isinstance(op, ops.Reduce | ops.Sliding) or (len(data) > 1 and own_cost(op))
+            earlier = [tensor for tensor in op.inputs if tensor in data and tensor in self.depths]
+            if is_shifted:
+                shifted.add(result)
+            if earlier or (is_shifted and combines):
+                self.depths[result] = max((self.depths[tensor] + _shifts(op) for tensor in earlier), default=1)
+                self.groups.union(result, *earlier)
+        worthwhile = {
+            self.groups[tensor]
+            for tensor, depth in self.depths.items()
+            if depth >= SMALL_CHAIN or not self.scale.is_small(tensor.size)
+        }
+        self.depths = {tensor: depth for tensor, depth in self.depths.items() if self.groups[tensor] in worthwhile}
+
+    def _phases(self) -> dict[Tensor, int]:
+        """A tensor's phase is later than that of any stencil that it depends on through one of XLA's ops."""
+        phases: dict[Tensor, int] = {}
+        last_effect = 0
+        for op in self.graph.ops:
+            leaves = not op.outputs or op.outputs[0] not in self.depths
+            phase = max((phases.get(t, 0) + (leaves and t in self.depths) for t in op.reads), default=0)
+            if op.effectful:
+                phase = last_effect = max(phase, last_effect)
+            phases |= dict.fromkeys(op.outputs, phase)
+        return phases
+
+    def find(self) -> Stages:
+        """Walks the graph backwards, so that each op knows all the elements of its result that are wanted."""
+        self.wanted: dict[Tensor, dict[tuple[Stage, Access], None]] = defaultdict(dict)
+        self.stages: dict[Hashable, Stage] = {}
+        self.failed: dict[Stage, None] = {}
+        for_xla, own_ops = set(self.graph.outputs), set(self.graph.ops)
+        steps = [*(op for op in self.fusible if op not in own_ops), *self.graph.ops]
+        for op in reversed(steps if self.depths else ()):
+            if op not in self.fusible:
+                for_xla.update(op.reads)
+                continue
+            result, wanted = op.output, self.wanted.get(op.output, {})
+            if is_generated(op, self.generated):
+                if result in for_xla:
+                    for_xla.update(op.inputs)
+                self._inline(op)
+                continue
+            # What varies along fewer axes than its reader is computed once, beforehand.
+            is_needed = result in for_xla or any(_rank(result) < len(stage.grid.shape) for stage, _ in wanted)
+            if is_needed and result not in self.depths:
+                for_xla.update(op.inputs)
+            elif is_needed or (
+                wanted and own_cost(op) and (_repeats(wanted) - 1) * self.costs[result] > STORE_COST
+            ):
+                self._store(op, result in for_xla)
+            else:
+                self._inline(op)
+        for wanted in self.wanted.values():
+            for stage, access in wanted:
+                stage.reads[access] = None
+        stages = sorted(self.stages.values(), key=lambda stage: -stage.level)
+        return Stages(stages, for_xla, list(self.failed))
+
+    def _inline(self, op: Op) -> None:
+        for stage, access in self.wanted.pop(op.output, ()):
+            if (term := self._expand(stage, op, access.element)) is not None:
+                stage.inlined[access] = term
+
+    def _expand(self, stage: Stage, op: Op, element: Element) -> Term | None:
+        stage.ops[op] = None
+        stage.cost += own_cost(op)
+        try:
+            term = formula(op, element)
+        except NotAStencil:
+            self.failed[stage] = None
+            return None
+        for each in accesses(term):
+            self.wanted[each.tensor][stage, each] = None
+        return term
+
+    def _store(self, op: Op, is_for_xla: bool) -> None:
+        result, grid = op.output, Grid.of(op.output)
+        readers = [stage for stage, _ in self.wanted.get(result, ())]
+        chains = list(dict.fromkeys(stage.chain for stage in readers))
+        if not is_for_xla and len(chains) == 1:
+            chain = chains[0]
+        elif result not in self.depths or (not readers and self._is_only_reduced(result)):
+            # XLA frees such a tensor at once. In a shared kernel many of them would be alive together.
+            chain = result
+        else:
+            chain = self.phases[result], self.groups[result]
+        level = max((stage.level + 1 for stage in readers if stage.chain == chain), default=0)
+        stage = self.stages.setdefault((grid, chain, level), Stage(grid, chain, level))
+        if any(
+            result.layout.splits_of(dim) for dim in range(result.ndim) if dim not in spatial_dims(result.shape)
+        ):
+            self.failed[stage] = None
+        for each, element in _fields(result):
+            if (term := self._expand(stage, op, element)) is not None:
+                stage.terms[each] = term
+
+    def _is_only_reduced(self, tensor: Tensor) -> bool:
+        users = self.graph.users.get(tensor, ())
+        return bool(users) and all(isinstance(user, ops.Reduce | ops.Dot) for user in users)
+
+
+def _fields(tensor: Tensor) -> Iterator[tuple[Field, Element]]:
+    """Each component of the tensor, with its element at the cell that a stage computes."""
+    spatial = spatial_dims(tensor.shape)
+    for at in np.ndindex(*(1 if dim in spatial else size for dim, size in enumerate(tensor.shape))):
+        cell = {dim: Index(axis, 0, tensor.shape[dim]) for axis, dim in enumerate(spatial)}
+        element = tuple(cell.get(dim, index) for dim, index in enumerate(at))
+        yield Field.of(Access(tensor, element)), element
+
+
+def _repeats(wanted: Collection[tuple[Stage, Access]]) -> int:
+    """How often the most wanted component of a tensor would be computed, for one cell, if it were inlined."""
+    places: dict[Field, dict[Hashable, int]] = defaultdict(dict)
+    for stage, access in wanted:
+        indices = [index for index in access.element if isinstance(index, Index)]
+        place = stage, *(index.formula for index in indices)
+        places[Field.of(access)][place] = math.prod(index.divisor for index in indices)
+    return max(sum(own.values()) for own in places.values())
