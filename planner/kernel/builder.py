@@ -26,6 +26,7 @@ from planner.kernel.program import (
     Loop,
     Memory,
     Paint,
+    Prefetch,
     Read,
     Statement,
     Store,
@@ -204,6 +205,9 @@ class KernelBuilder:
     def write(self, memory: Memory, offset: Value, value: Value) -> None:
         self._blocks[-1].statements.append(Write(memory, offset, value))
 
+    def prefetch(self, memory: Memory, offset: Value) -> None:
+        self._blocks[-1].statements.append(Prefetch(memory, offset))
+
     @contextlib.contextmanager
     def loop(self, stop: Value, is_parallel: bool = False) -> Iterator[Value]:
         """What is added inside the `with` runs `stop` times. Yields the counter, which has the type of `stop`."""
@@ -317,7 +321,7 @@ class KernelBuilder:
                 for each in paints.values()
             ),
             None if guard is None else place(guard),
-            _renumbered(statements, place),
+            _renumbered(statements, place, renumbered),
             tuple(self._outputs.values()),
             tuple(self._scratch),
         )
@@ -338,13 +342,17 @@ class KernelBuilder:
         return tabled
 
 
-def _renumbered(statements: Sequence[Statement], place: Callable[[Value], Value]) -> tuple[Statement, ...]:
+def _renumbered(
+    statements: Sequence[Statement], place: Callable[[Value], Value], renumbered: Callable[[Memory], Memory]
+) -> tuple[Statement, ...]:
     def one(each: Statement) -> Statement:
         if isinstance(each, Fetch):
             return Fetch(place(each.value))
         if isinstance(each, Write):
             return Write(each.memory, place(each.offset), place(each.value))
-        body = _renumbered(each.body, place)
+        if isinstance(each, Prefetch):
+            return Prefetch(renumbered(each.memory), place(each.offset))
+        body = _renumbered(each.body, place, renumbered)
         carries = tuple(Carry(place(c.variable), place(c.initial), place(c.update), c.how) for c in each.carries)
         if isinstance(each, When):
             return When(place(each.condition), body, carries)

@@ -159,6 +159,13 @@ class Write(NamedTuple):
     value: Value
 
 
+class Prefetch(NamedTuple):
+    """A hint that `memory[offset]` will soon be read. The offset may be out of range."""
+
+    memory: Memory
+    offset: Value
+
+
 class Carry(NamedTuple):
     """A variable that a loop or a condition updates. Afterwards it keeps its last value.
 
@@ -198,7 +205,7 @@ class When(NamedTuple):
     carries: tuple[Carry, ...] = ()
 
 
-Statement = Fetch | Write | Loop | When
+Statement = Fetch | Write | Prefetch | Loop | When
 
 
 class Store(NamedTuple):
@@ -232,6 +239,8 @@ def values_used(statements: Sequence[Statement]) -> Iterator[Value]:
                 yield each.value
             case Write():
                 yield from (each.offset, each.value)
+            case Prefetch():
+                yield each.offset
             case Loop() | When():
                 yield from (each.stop, each.counter) if isinstance(each, Loop) else (each.condition,)
                 yield from values_used(each.body)
@@ -332,6 +341,8 @@ def _statement_lines(statements: Sequence[Statement]) -> Iterator[str]:
                 yield f"fetch %{each.value}"
             case Write():
                 yield f"{each.memory}[%{each.offset}] = %{each.value}"
+            case Prefetch():
+                yield f"prefetch {each.memory}[%{each.offset}]"
             case Loop() | When():
                 yield from (f"%{carry.variable} = %{carry.initial}" for carry in each.carries)
                 if isinstance(each, Loop):

@@ -62,9 +62,7 @@ class _Fuser:
         for op in graph.ops:
             if isinstance(op, ops.Constant):
                 self.constants[op.output], self.generated[op.output] = op.value, 0
-            elif isinstance(op, ops.Reshard) and op.inputs[0] in self.constants:  # a device's part of a constant
-                self.generated[op.output] = 0
-            elif op.bodies and not isinstance(op, Launch):
+            if op.bodies and not isinstance(op, Launch):
                 op = op.but(bodies=tuple(map(self.fused, op.bodies)))
             elif is_fusible(op, self.support):
                 fusible[op] = None

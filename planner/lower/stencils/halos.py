@@ -44,7 +44,7 @@ class HaloFetcher:
         extent, tensor = nest.extents[source], source.tensor
         shifted, aligned = [], []
         for axis, dim in source.dims:
-            if nest.mesh_axes[axis]:
+            if tensor.layout.splits_of(dim):
                 pitch, low = extent.ratio[axis] * nest.units[axis], extent.low[axis]
                 # Where padding takes the place of periodic copies, or blocks differ in size, the block is of no
                 # use.

@@ -146,13 +146,13 @@ class Nest:
         }
 
     def _indices(self, access: Access) -> dict[int, Index]:
-        """The index into each dimension that follows the cell. It must be sharded as the cell's axis is."""
+        """The index into each dimension that follows the cell. It must be whole, or split as that axis is."""
         tensor = access.tensor
         found = {
             dim: at for dim, at in enumerate(access.element) if isinstance(at, Index) and tensor.shape[dim] > 1
         }
         for dim in range(tensor.ndim):
-            if tensor.layout.axes_of(dim) != (self.mesh_axes[found[dim].axis] if dim in found else ()):
+            if tensor.layout.axes_of(dim) not in ((), self.mesh_axes[found[dim].axis] if dim in found else ()):
                 raise NotAStencil
         if len({index.axis for index in found.values()}) < len(found):
             raise NotAStencil
@@ -264,9 +264,10 @@ class Nest:
     @property
     def reaches_past_neighbours(self) -> bool:
         """Whether an input's halo is wider than a block, and so comes from beyond the next device."""
-        return any(
-            max(-extent.low[axis], extent.high[axis]) > ratio * self.units[axis]
-            for extent in map(self.extents.__getitem__, self.inputs)
-            for axis, ratio in extent.ratio.items()
-            if self.mesh_axes[axis]
-        )
+        for source in self.inputs:
+            extent = self.extents[source]
+            for axis, dim in source.dims:
+                reach = max(-extent.low[axis], extent.high[axis])
+                if source.tensor.layout.splits_of(dim) and reach > extent.ratio[axis] * self.units[axis]:
+                    return True
+        return False

@@ -135,6 +135,13 @@ class NestWriter:
         )
         return builder.apply("add", first, cell[axis])
 
+    def _in_grid(self, source: Stage | Input, cell: Cell, axis: int, shift: int = 0) -> Value:
+        """The cell's coordinate in the whole grid, plus `shift`. It is not yet wrapped around."""
+        builder, nest = self.builder, self.nest
+        device = builder.convert(builder.position(nest.mesh_axes[axis]), self.index)
+        first = builder.by("mul", device, nest.extents[source].ratio[axis] * nest.units[axis])
+        return builder.apply("add", first, self._in_share(source, cell, axis, shift))
+
     def _is_below(self, value: Value, stop: int) -> Value:
         """`0 <= value < stop`."""
         return self.builder.by("lt", self.builder.convert(value, self.unsigned), stop)
@@ -170,16 +177,20 @@ class NestWriter:
                 indices[dim] = self._in_share(source, cell, axis, -box.starts[dim])
                 inside.append(self._is_below(indices[dim], shape[dim]))
             else:
-                indices[dim] = self._wrapped(self._in_share(source, cell, axis), shape[dim], extent.low[axis])
+                indices[dim] = self._wrapped(self._in_grid(source, cell, axis), shape[dim], extent.low[axis])
 
         def copy(cell: Cell, indices: dict[int, Value]) -> None:
             memory = builder.operand(box.tensor, _flat(box.tensor))
             for (owner, own), ring in self.rings.items():
                 if owner == source:
                     at = [indices[dim] if i is None else self._number(i) for dim, i in enumerate(own.component)]
-                    builder.write(
-                        ring, self._ring_offset(source, own, cell), builder.read(memory, self._offset(at, shape))
-                    )
+                    offset = self._offset(at, shape)
+                    builder.write(ring, self._ring_offset(source, own, cell), builder.read(memory, offset))
+                    if nest.streamed in dims:
+                        # A tile's part of a plane is too short for the CPU to see that the next plane will follow.
+                        builder.prefetch(
+                            memory, builder.by("add", offset, math.prod(shape[dims[nest.streamed] + 1 :]))
+                        )
 
         with builder.when(builder.all_of(inside)), self._line(source, cell) as cell:
             if line not in dims:
@@ -187,12 +198,13 @@ class NestWriter:
                 return
             dim, starts = dims[line], [box.starts.get(dims[line], 0)]
             if dim not in box.starts and line in extent.periodic:
-                last = extent.ratio[line] * nest.units[line] + extent.high[line] - 1
+                parts = source.tensor.layout.mesh.parts(nest.mesh_axes[line])
+                last = parts * extent.ratio[line] * nest.units[line] + extent.high[line] - 1
                 starts = [
                     lap * shape[dim] for lap in range(extent.low[line] // shape[dim], last // shape[dim] + 1)
                 ]
             for start in starts:
-                index = self._in_share(source, cell, line, -start)
+                index = (self._in_share if dim in box.starts else self._in_grid)(source, cell, line, -start)
                 with builder.when(self._is_below(index, shape[dim])):
                     copy(cell, indices | {dim: index})
 
@@ -283,11 +295,8 @@ class NestWriter:
         return builder.read(self.rings[source, own], self._ring_offset(source, own, there))
 
     def _coordinate(self, stage: Stage, cell: Cell, axis: int) -> Value:
-        """The cell's coordinate in the whole grid."""
-        builder, nest, extent = self.builder, self.nest, self.nest.extents[stage]
-        device = builder.convert(builder.position(nest.mesh_axes[axis]), self.index)
-        first = builder.by("mul", device, extent.ratio[axis] * nest.units[axis])
-        value = builder.apply("add", first, self._in_share(stage, cell, axis))
+        """The coordinate of the cell in the whole grid that this cell is, or is a periodic copy of."""
+        value, extent = self._in_grid(stage, cell, axis), self.nest.extents[stage]
         return self._wrapped(value, stage.grid.shape[axis], extent.low[axis]) if axis in extent.periodic else value
 
     def _index_value(self, stage: Stage, cell: Cell, index: Index, size: int) -> Value:

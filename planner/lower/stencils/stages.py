@@ -116,7 +116,7 @@ def is_generated(op: Op, costs: Mapping[Tensor, int]) -> bool:
     That holds if it only relabels its operand, or computes integers from coordinates and constants. `costs` has
     the cost of each earlier tensor that is computed from those alone.
     """
-    if op.is_relabelling or isinstance(op, ops.Iota | ops.Transpose):
+    if op.is_relabelling or isinstance(op, ops.Iota | ops.Constant | ops.Transpose | ops.Reshard):
         return True
     is_exact = isinstance(op, ops.Elementwise) and not any(is_inexact(t.dtype) for t in (*op.inputs, op.output))
     return is_exact and sum(costs.get(tensor, math.inf) for tensor in op.inputs) < MAX_GENERATED_COST

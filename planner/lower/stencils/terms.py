@@ -154,8 +154,39 @@ def _combines_plainly(op: ops.Combine) -> bool:
 
 
 @formula.register
-def _copy(op: ops.Copy, element: Element) -> Term:
+def _copy(op: ops.Copy | ops.Reshard, element: Element) -> Term:
     return access(op.inputs[0], element)
+
+
+@_has_stencil_form.register
+def _is_whole_already(op: ops.Reshard) -> bool:
+    """A kernel can read its cells, and their neighbours, from an array that every device holds."""
+    return not op.inputs[0].layout.axes
+
+
+@formula.register
+def _constant(op: ops.Constant, element: Element) -> Term:
+    first = op.value.flat[0]
+    if _is_uniform(op.value):
+        return Number(first, op.output.dtype)
+    # It is an iota that was folded while planning. As a formula it is known not to be negative.
+    counts = (
+        Number(at, op.output.dtype) if isinstance(at, int) else Count(at, size, op.output.dtype)
+        for at, size in zip(element, op.output.shape)
+        if size > 1
+    )
+    return functools.reduce(lambda *pair: Call("add", op.output.dtype, pair), counts)
+
+
+def _is_uniform(value: np.ndarray) -> bool:
+    return value.tobytes() == value.flat[0].tobytes() * value.size
+
+
+@_has_stencil_form.register
+def _has_formula(op: ops.Constant) -> bool:
+    """Whether it has one value throughout, or is the sum of its coordinates. Any other is read from memory."""
+    is_count = category(op.output.dtype) == "int" and np.array_equal(op.value, sum(np.indices(op.value.shape)))
+    return is_count or _is_uniform(op.value)
 
 
 @formula.register

@@ -29,6 +29,7 @@ from planner.kernel.program import (
     Load,
     Loop,
     Memory,
+    Prefetch,
     Read,
     Statement,
     Value,
@@ -126,6 +127,8 @@ class Body(RowMemory):
                     self._values[each.value] = self._access(step.memory, step.offset).read(self._mask)
                 case Write():
                     self._access(each.memory, each.offset).write(self._computed(each.value), self._mask)
+                case Prefetch() if not self.code.for_cuda:
+                    self._access(each.memory, each.offset).prefetch()
                 case When():
                     self._when(each)
                 case Loop():

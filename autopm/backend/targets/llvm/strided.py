@@ -29,6 +29,10 @@ class Access:
             f"getelementptr [{self.parts} x {self.element}], ptr {self.pointer}, {index}, i64 {part}"
         )
 
+    def prefetch(self) -> None:
+        """Brings the first lane's element into the second-level cache."""
+        self.code.call("void", "llvm.prefetch.p0", f"ptr {self._addresses(0, 1)}", "i32 0", "i32 2", "i32 1")
+
     def read(self, mask: Vec | None) -> Number:
         code, lanes, found = self.code, self.offsets.lanes, []
         for part in range(self.parts):
