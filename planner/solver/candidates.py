@@ -11,7 +11,7 @@ import math
 from collections.abc import Iterator, Sequence
 
 from planner.ir import ops
-from planner.ir.graph import Graph, Op
+from planner.ir.graph import Graph
 from planner.sharding.layout import Layout, Shape, Split
 from planner.sharding.mesh import Axes, ProcessMesh
 from planner.sharding.scale import SHORT, Scale
@@ -39,7 +39,7 @@ class Candidates:
                 for merged, parts in _merged_dims(op.inputs[0].shape, op.output.shape):
                     self._add_lattice(merged, parts)
         grids = dict.fromkeys(
-            tuple(op.inputs[0].shape[dim] for dim in _grid_dims(op)) for op in large_ops if _grid_dims(op)
+            tuple(op.inputs[0].shape[dim] for dim in op.grid_dims) for op in large_ops if op.grid_dims
         )
         for length in dict.fromkeys(size for tensor in graph.tensors() for size in tensor.shape):
             if length not in self._lattices and not scale.is_small(length):
@@ -164,7 +164,7 @@ def scale_of(graph: Graph, at_least: int) -> Scale:
     long = (splittable_digits([Split(dim, 1, size, ()) for dim, size in enumerate(shape)]) for shape in shapes)
     bulk = max([1, *(math.prod(digit.size for digit in digits) for digits in long)])
     largest = max([at_least, *map(math.prod, shapes)])
-    grids = (op.inputs[0] for op, _ in graph.walk() if _grid_dims(op))
+    grids = (op.inputs[0] for op, _ in graph.walk() if op.grid_dims)
     drawn = (op.output for op, _ in graph.walk() if isinstance(op, ops.RandomBits))
     state = {tensor.shape for tensor in (*graph.inputs, *graph.outputs, *grids, *drawn)}
     population = max((math.prod(n for n in shape if 16 * n >= max(shape)) for shape in state if shape), default=0)
@@ -190,7 +190,3 @@ def _similar_lattice(grid: Shape, length: int) -> Shape:
     ratio = (length / math.prod(grid)) ** (1 / len(grid))
     lattice = tuple(round(size * ratio) for size in grid)
     return lattice if math.prod(lattice) == length and min(lattice) > 1 and ratio > 0.2 else ()
-
-
-def _grid_dims(op: Op) -> tuple[int, ...]:
-    return op.axes if isinstance(op, ops.Fft) else op.grid_dims

@@ -68,15 +68,15 @@ class While(Loop):
     """`*carries -> *carries`, as in `lax.while_loop`. Its two bodies are the condition and the step.
 
     Attributes:
-        turns: The trip count that costs and totals assume.
+        expected_trips: The trip count that costs and totals assume.
     """
 
-    turns: int = WHILE_TRIPS
+    expected_trips: int = WHILE_TRIPS
     kind = "while"
 
     @property
     def trips(self) -> int:
-        return self.turns
+        return self.expected_trips
 
     def __str__(self) -> str:
         return f"while[carries={self.carries}]"
