@@ -1,11 +1,11 @@
-"""How many indices stray past the halo in a real run, how far they reach, and who serves them."""
+"""`profile`: counts how many indices of a real run stray past the halo, how far, and who serves them."""
 
 from __future__ import annotations
 
 import functools
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -16,25 +16,34 @@ from jax import Array, lax
 from jax.experimental import io_callback
 
 from autopm.backend.emitter import Emitter
-from autopm.backend.kernels import run_kernel
+from autopm.backend.kernels import Arrays, run_kernel
+from autopm.backend.registry import Env
 from autopm.driver.program import Program
 from autopm.runtime.blocks import position
 from autopm.settings import Settings
 from planner.comm.reach import reach_of
 from planner.ir import ops
+from planner.ir.graph import Op
 from planner.ir.tensor import Source
-from planner.lower.particles.census import census_kernel
+from planner.kernel.builder import Kernel
+from planner.lower.particles.counters import counting_kernels
 from planner.lower.particles.region import Region, halo_of
 
 
 @dataclass(frozen=True)
 class Site:
-    """The paints or reads of one source line, over all their trips.
+    """The paints or the reads of one source line, summed over all iterations of the loops around it.
 
-    `reach` is how many cells the furthest index lay outside its device's block, for each grid
-    dimension, and `load` how many indices each device served. `displacement` is the rms along an axis, in cells,
-    that would put the indices as far from their blocks as they were on average. A site `has_cells` unless its
-    indices are row numbers, as in `x[permutation]`.
+    Attributes:
+        source: The line.
+        kind: "paint" or "read".
+        strays: The number of indices past the halo.
+        reach: For each grid dimension, how many cells the furthest index was outside its device's block.
+        width: For each grid dimension, the width of the halo.
+        load: For each device, the number of indices that it served.
+        displacement: The rms displacement along an axis, in cells, that would put the indices as far from their
+            blocks as they were on average.
+        has_cells: Whether the indices are cells of a grid, and not row numbers as in `x[permutation]`.
     """
 
     source: Source
@@ -53,7 +62,13 @@ class Site:
 
 @dataclass(frozen=True)
 class Profile:
-    """`seconds` is the time of one ordinary call, compilation aside."""
+    """What `profile` measured. Printing it gives a table with a line for each site.
+
+    Attributes:
+        name: The function's name.
+        sites: The source lines that paint or read a large grid.
+        seconds: The time of one ordinary call, without compilation.
+    """
 
     name: str
     sites: tuple[Site, ...]
@@ -65,7 +80,7 @@ class Profile:
 
     @property
     def _grid_sites(self) -> list[Site]:
-        """Those that `halo=` and `reach=` are for. Beside a grid of three dimensions, a flat table is no grid."""
+        """The sites that `halo=` and `reach=` are for. A flat table counts only if there is no other grid."""
         sites = [site for site in self.sites if site.has_cells]
         return [site for site in sites if len(site.reach) > 1] or sites
 
@@ -97,88 +112,105 @@ class Profile:
     __repr__ = __str__
 
 
-class _Counting(Emitter):
-    """Each region reports to `tally`, once in each process."""
+# A callback's integers may have only 32 bits, so a count is passed as its quotient and remainder by this.
+_SPLIT = 2**24
 
-    def __init__(self, tally: _Tally, settings: Settings) -> None:
+
+def _split(count: Array) -> Array:
+    return jnp.stack([count // _SPLIT, count % _SPLIT]).astype(np.int32)
+
+
+def _joined(parts: Array) -> np.ndarray:
+    return np.array([_SPLIT, 1]) @ np.asarray(parts, np.int64)
+
+
+class _CountingEmitter(Emitter):
+    """Runs each region's counting kernel before the region, and reports the counts of all devices to a tally."""
+
+    def __init__(self, kernels: Mapping[Region, Kernel], tally: _Tally, settings: Settings) -> None:
         super().__init__(settings)
-        self._tally = tally
+        self._kernels, self._tally = kernels, tally
 
-    def region(self, op: Region, blocks: list[Array]) -> Sequence[Array]:
-        mesh, kernel = self.settings.mesh, census_kernel(op)
+    def lower(self, op: Op, blocks: list[Array], env: Env) -> Sequence[Array]:
+        if isinstance(op, Region):
+            self._count(op, blocks)
+        return super().lower(op, blocks, env)
+
+    def _count(self, region: Region, blocks: Sequence[Array]) -> None:
+        mesh, kernel = self.settings.mesh, self._kernels[region]
+        arrays: Arrays = dict(zip(region.inputs, blocks))
         with jax.enable_x64(True):
-            zeros = {
-                name: jnp.zeros(each.shape, each.dtype)
-                for name, each in zip(kernel.paints, kernel.program.results)
-            }
-            counts = run_kernel(
-                kernel, dict(zip(op.inputs, blocks)) | zeros, self.settings, None if op.is_native else op.tile
-            )
-        for each in (
-            each for each in op.bodies[0].ops if isinstance(each, ops.Indexing) and (each, "load") in counts
-        ):
-            with jax.enable_x64(True):  # a callback gets 32 bits at most, so a sum goes as two halves
-                sums = [counts[each, name] for name in ("strays", "load", "distance") if (each, name) in counts]
-                totals = lax.psum(sums, mesh.axis_names)
-                halves = [jnp.stack([total >> 24, total % 2**24]).astype(np.int32) for total in totals]
-                reach = (
-                    [lax.pmax(counts[each, "reach"], mesh.axis_names).astype(np.int32)]
-                    if (each, "reach") in counts
-                    else []
-                )
-            io_callback(
-                functools.partial(self._tally.add, each), None, position(mesh, mesh.live_axes), *halves, *reach
-            )
-        return super().region(op, blocks)
+            for name, buffer in zip(kernel.paints, kernel.program.results):
+                arrays[name] = jnp.zeros(buffer.shape, buffer.dtype)
+            counts = run_kernel(kernel, arrays, self.settings, region.xla_tile)
+        for op in region.bodies[0].ops:
+            if not isinstance(op, ops.Indexing) or (op, "load") not in counts:
+                continue
+            with jax.enable_x64(True):
+                sums = [counts[op, name] for name in ("strays", "load", "distance") if (op, name) in counts]
+                reported = list(map(_split, lax.psum(sums, mesh.axis_names)))
+                if (op, "reach") in counts:
+                    reported.append(lax.pmax(counts[op, "reach"], mesh.axis_names).astype(np.int32))
+            io_callback(functools.partial(self._tally.add, op), None, position(mesh, mesh.live_axes), *reported)
+
+
+# What tells sites apart: the source line, the kind, the number of indexed dimensions, and `has_cells`.
+_SiteKey = tuple[Source, str, int, bool]
 
 
 class _Tally:
+    """Adds up the counts. Every device reports the same totals, so only those of the `reporter` are used."""
+
     def __init__(self, reporter: int) -> None:
         self._reporter, self._lock = reporter, threading.Lock()
-        self.sites: dict[tuple[Source, str, int, bool], Site] = {}
-        self._moves: dict[tuple[Source, str, int, bool], dict[tuple[int, int], np.ndarray]] = {}
+        self._sites: dict[_SiteKey, Site] = {}
+        # For each site, and each pair of a block's and a box's length: the sum of the distances, and their number.
+        self._distances: dict[_SiteKey, dict[tuple[int, int], np.ndarray]] = {}
 
     def add(
         self, op: ops.Indexing, device: Array, strays: Array, load: Array, distance: Any = None, reach: Any = None
     ) -> None:
         if int(device) != self._reporter:
             return
-        halo = halo_of(op)
+        halo, served = halo_of(op), _joined(load)
         dims = [i for i, (dim, _) in enumerate(halo.digits) if op.passed[dim] is None]
-        (count,), served = (np.array([2**24, 1]) @ np.asarray(each, np.int64) for each in (strays, load))
         key = op.source, "paint" if isinstance(op, ops.Put) else "read", len(dims), halo.has_cells
         with self._lock:
+            distances = self._distances.setdefault(key, {})
             for dim in halo.routed_dims:
-                moves, blocks = (
-                    self._moves.setdefault(key, {}),
-                    (halo.layout.local_shape[dim], halo.layout.shape[dim]),
-                )
-                total = np.array([2**24, 1]) @ np.asarray(distance, np.int64)[:, dim]
-                moves[blocks] = moves.get(blocks, 0) + np.array([total, served.sum()])
-            old = self.sites.get(key) or Site(*key[:2], 0, (0,) * len(dims), (0,) * len(dims), (0,) * len(served))
-            self.sites[key] = Site(
+                lengths = halo.layout.local_shape[dim], halo.layout.shape[dim]
+                distances[lengths] = distances.get(lengths, 0) + np.array([_joined(distance)[dim], served.sum()])
+            old = self._sites.get(key) or Site(*key[:2], 0, (0,) * len(dims), (0,) * len(dims), (0,) * len(served))
+            self._sites[key] = Site(
                 *key[:2],
-                old.strays + int(count),
-                tuple(np.maximum(old.reach, 0 if reach is None else np.asarray(reach)[dims]).tolist()),
-                tuple(np.maximum(old.width, np.take(halo.widths, dims)).tolist()),
-                tuple((old.load + served).tolist()),
+                strays=old.strays + _joined(strays).item(),
+                reach=tuple(np.maximum(old.reach, 0 if reach is None else np.asarray(reach)[dims]).tolist()),
+                width=tuple(np.maximum(old.width, np.take(halo.widths, dims)).tolist()),
+                load=tuple((old.load + served).tolist()),
                 has_cells=halo.has_cells,
             )
 
-    def site(self, key: tuple[Source, str, int, bool]) -> Site:
-        moves = self._moves.get(key, {}).items()
-        reaches = [reach_of(total / max(count, 1), *blocks) for blocks, (total, count) in moves]
-        return replace(self.sites[key], displacement=round(float(np.mean(reaches or [0])), 1))
+    def sites(self) -> tuple[Site, ...]:
+        return tuple(
+            replace(self._sites[key], displacement=self._displacement(key)) for key in sorted(self._sites)
+        )
+
+    def _displacement(self, key: _SiteKey) -> float:
+        distances = self._distances[key].items()
+        reaches = [reach_of(total / max(count, 1), *lengths) for lengths, (total, count) in distances]
+        return round(float(np.mean(reaches or [0])), 1)
 
 
 def profile_of(program: Program, args: Sequence[Any]) -> Profile:
-    devices = program.devices.devices.ravel()
+    """Runs the program twice: once with counters, and once without them to time it."""
+    compiled, devices = program.compiled, program.devices.devices.ravel()
     tally = _Tally(next(i for i, device in enumerate(devices) if device.process_index == jax.process_index()))
-    with program.context():
+    with compiled.context():
         args = program.placed(args)
-        plain = program.sparing.lower(*args, *program.constants).compile()  # type: ignore[attr-defined]
-    jax.block_until_ready(program(*args, executable=program.jitted((), functools.partial(_Counting, tally))))
+        plain = compiled.without_donation.lower(*args, *program.constants).compile()  # type: ignore[attr-defined]
+    counting = compiled.jit((), functools.partial(_CountingEmitter, counting_kernels(compiled.graph), tally))
+    jax.block_until_ready(program(*args, executable=counting))
     jax.effects_barrier()
     start = time.perf_counter()
     jax.block_until_ready(program(*args, executable=plain))
-    return Profile(program.name, tuple(map(tally.site, sorted(tally.sites))), time.perf_counter() - start)
+    return Profile(compiled.traced.name, tally.sites(), time.perf_counter() - start)

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Mapping
 from typing import Any
 
 import numpy as np
 from jax import Array
 
 from autopm import compat
-from autopm.backend.registry import lowering
-from autopm.backend.targets import native, xla
+from autopm.backend.registry import Scope, lowering
+from autopm.backend.targets import native
+from autopm.backend.targets.xla import XlaTarget
 from autopm.runtime.blocks import position
 from autopm.runtime.indexing import counted_once
 from autopm.settings import Settings
@@ -18,7 +19,7 @@ from planner.ir.tensor import Tensor
 from planner.kernel.builder import Kernel, Position, Table
 from planner.kernel.launch import Launch
 from planner.kernel.program import KernelProgram, index_type
-from planner.lower.particles.region import CountOnce
+from planner.lower.particles.region import CountOnce, Region
 
 # Arrays, by the names that kernels know them by.
 Arrays = dict[Hashable, Array]
@@ -29,10 +30,16 @@ def count_once(op: CountOnce, grid: Array) -> Array:
     return counted_once(grid, op.output.layout.awaiting(op.reduction, op.axes))
 
 
-def run_launch(
+@lowering(Region, with_scope=True)
+def region(scope: Scope, op: Region, *blocks: Array) -> list[Array]:
+    return launch(scope, op, *blocks, tile=op.xla_tile, initial=op.initial)
+
+
+@lowering(Launch, with_scope=True)
+def launch(
+    scope: Scope,
     op: Launch,
-    blocks: Sequence[Array],
-    settings: Settings,
+    *blocks: Array,
     tile: int | None = None,
     initial: Mapping[Tensor, Tensor] | None = None,
 ) -> list[Array]:
@@ -44,7 +51,7 @@ def run_launch(
     assert op.kernel is not None
     arrays: Arrays = dict(zip(op.inputs, blocks))
     arrays |= {grid: arrays[start] for grid, start in (initial or {}).items()}
-    results = run_kernel(op.kernel, arrays, settings, tile)
+    results = run_kernel(op.kernel, arrays, scope.settings, tile)
     named = op.bodies[0].outputs
     names = (*named, *(name for name in op.kernel.stores if name not in named))
     return [
@@ -67,10 +74,11 @@ def run_kernel(kernel: Kernel, arrays: Arrays, settings: Settings, tile: int | N
         return np.frombuffer(name.bits, name.dtype) if isinstance(name, Table) else arrays[name]
 
     with compat.keeping(types_used(program)):
-        names = (*kernel.operands, *kernel.paints)
-        buffers = (*program.operands, *(paint.buffer for paint in program.paints))
-        given = [operand(name).reshape(buffer.shape) for name, buffer in zip(names, buffers)]
-        results = native.run(program, given, settings) if tile is None else xla.run(program, tile, *given)
+        # These keep their shapes, because XLA would copy a reshaped array that the kernel updates in place.
+        given = [operand(name) for name in (*kernel.operands, *kernel.paints)]
+        target = native.target_for(settings) if tile is None else XlaTarget(tile)
+        assert target, "A plan has generated kernels only if there is a target for them."
+        results = target.run(program, given)
     return dict(zip((*kernel.stores, *kernel.paints), results, strict=True))
 
 

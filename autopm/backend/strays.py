@@ -1,85 +1,116 @@
-"""Runs a region again for its strays: rounds of rows that travel, then batches of scattered ones."""
+"""Lowers the two ops that serve a region's strays: first those that go by row, then those that go by index."""
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import jax
 from jax import Array
 
 from autopm import compat
 from autopm.backend.kernels import Arrays, run_kernel, types_used
-from autopm.backend.targets import searching
+from autopm.backend.registry import Scope, lowering
+from autopm.backend.targets.cpu import CpuTarget
 from autopm.runtime import routing, strays
 from autopm.settings import Settings
 from planner.kernel.builder import Kernel
-from planner.lower.particles.listed import BEGINS, COUNTS, ORDER
-from planner.lower.particles.scattered import Delivery
+from planner.kernel.program import KernelProgram
+from planner.lower.particles.by_index import Messages
+from planner.lower.particles.by_row import ARRIVED, RoundKernels
+from planner.lower.particles.stray_rows import BEGINS, COUNTS, ORDER
 from planner.lower.particles.strays import ROUTE, StrayExchange, StrayRoute
-from planner.lower.particles.travel import ARRIVED, Trip
 
-# Their name in XLA's profiles.
+# The name under which an exchange appears in XLA's profiles.
 SCOPE = "strays"
 
 
-def run_route(op: StrayRoute, destinations: Array, settings: Settings) -> list[Array]:
-    lister, _ = searching.methods(op.is_native and settings.platform == "cpu")
+@dataclass(frozen=True)
+class CountingSort:
+    """A generated counting sort, as a `Lister` or a `Ranker`. It compares by value, so `jit` can cache on it.
+
+    Attributes:
+        program: The sort, which the planner has built for the right sizes.
+    """
+
+    program: KernelProgram
+
+    def __call__(self, keys: Array, *_: Any) -> Sequence[Array]:
+        positions, counts = CpuTarget().run(self.program, [keys])
+        return positions, counts.squeeze()
+
+
+@lowering(StrayRoute)
+def stray_route(op: StrayRoute, destinations: Array) -> list[Array]:
+    lister = CountingSort(op.counting_sort) if op.counting_sort else strays.listed_by_sorting
     return list(strays.route(destinations, op.rounds, op.outputs[0].dtype, lister))
 
 
-def run_exchange(op: StrayExchange, blocks: Sequence[Array], settings: Settings) -> list[Array]:
-    exchange = _Exchange(op, blocks, settings)
+@lowering(StrayExchange, with_scope=True)
+def stray_exchange(scope: Scope, op: StrayExchange, *blocks: Array) -> list[Array]:
+    exchange = _Exchange(op, blocks, scope.settings)
     route, results = exchange.route, exchange.results({})
-    kernels = [*(op.trip or ()), *(stage.kernel for stage in op.stages)]
-    types = [dtype for kernel in kernels for dtype in types_used(kernel.program)]
+    types = [dtype for kernel in op.kernels for dtype in types_used(kernel.program)]
     with compat.keeping(types), jax.named_scope(SCOPE):
-        if trip := op.trip:
-            results = strays.in_rounds(route, op.rounds, lambda *state: exchange.travel(trip, *state), results)
-        if op.stages:
-            results = strays.in_batches(route, op.region.batch, exchange.scatter, results)
+        if op.by_row:
+            one_round = functools.partial(exchange.serve_round, op.by_row)
+            results = strays.for_each_round(route, op.rounds, one_round, results)
+        if op.by_index:
+            results = strays.for_each_batch(route, op.region.batch, exchange.serve_batch, results)
     return [result.reshape(tensor.layout.local_shape) for result, tensor in zip(results, op.outputs)]
 
 
 class _Exchange:
+    """The bodies of an exchange's two loops. Each takes the region's results so far, and returns them corrected.
+
+    Attributes:
+        route: Which rows go where.
+        arrays: The exchange's inputs, by the names that its kernels know them by.
+    """
+
     def __init__(self, op: StrayExchange, blocks: Sequence[Array], settings: Settings) -> None:
-        self.op, self.region, self.settings = op, op.region, settings
+        self.op, self.settings = op, settings
         self.route = strays.Route(*blocks[:ROUTE])
-        # Flattened before the loops, or XLA would make each grid once for the region and once for them.
-        self.arrays: Arrays = {
-            name: block.reshape(-1) for name, block in zip(op.names, blocks[ROUTE:], strict=True)
-        }
+        # Flatten them before the loops. Otherwise XLA computes each grid twice: for the region and for the loops.
+        self.arrays: Arrays = {name: block.ravel() for name, block in zip(op.names, blocks[ROUTE:], strict=True)}
         self.arrays[ORDER] = self.route.order
 
     def results(self, changed: Arrays) -> list[Array]:
-        return [(self.arrays | changed)[name] for name in self.region.results]
+        return [(self.arrays | changed)[name] for name in self.op.region.results]
 
-    def run(self, kernel: Kernel, own: Arrays) -> Arrays:
-        tile = None if self.region.is_native else min(kernel.program.rows, self.region.batch)
-        return run_kernel(kernel, self.arrays | own, self.settings, tile)
+    def serve_round(self, kernels: RoundKernels, this_round: strays.Round, results: list[Array]) -> list[Array]:
+        local: Arrays = {BEGINS: this_round.begins, COUNTS: this_round.counts, ARRIVED: this_round.arrived}
+        local.update(zip(self.op.region.results, results))
+        local |= self._run(kernels.pack, local)
+        local |= {name: this_round.send(local[name]) for name in kernels.sent}
+        local |= self._run(kernels.serve, local)
+        local |= {name: this_round.send_back(local[name]) for name in kernels.serve.stores}
+        return self.results(local | self._run(kernels.finish, local))
 
-    def travel(self, trip: Trip, each: strays.Round, results: list[Array]) -> list[Array]:
-        own: Arrays = {BEGINS: each.begins, COUNTS: each.counts, ARRIVED: each.arrived}
-        own.update(zip(self.region.results, results))
-        for kernel, send in ((trip.pack, each.send), (trip.serve, each.send_back)):
-            own |= self.run(kernel, own)
-            own |= {name: send(own[name]) for name in kernel.stores}
-        return self.results(own | self.run(trip.finish, own))
+    def serve_batch(self, begin: Array, count: Array, results: list[Array]) -> list[Array]:
+        local: Arrays = {BEGINS: begin, COUNTS: count}
+        local.update(zip(self.op.region.results, results))
+        for phase in self.op.by_index:
+            local |= self._run(phase.kernel, local)
+            for messages in phase.messages:
+                local |= self._send(messages, self.arrays | local)
+        return self.results(local)
 
-    def scatter(self, begin: Array, count: Array, results: list[Array]) -> list[Array]:
-        own: Arrays = {BEGINS: begin, COUNTS: count}
-        own.update(zip(self.region.results, results))
-        for kernel, deliveries in self.op.stages:
-            own |= self.run(kernel, own)
-            for delivery in deliveries:
-                own |= self.delivered(delivery, self.arrays | own)
-        return self.results(own)
+    def _run(self, kernel: Kernel, local: Arrays) -> Arrays:
+        tile = self.op.xla_tile and min(self.op.xla_tile, kernel.program.rows)
+        return run_kernel(kernel, self.arrays | local, self.settings, tile)
 
-    def delivered(self, delivery: Delivery, arrays: Arrays) -> Arrays:
-        _, rank = searching.methods(self.region.is_native and self.settings.platform == "cpu")
-        name, places = delivery.name, (self.settings.mesh, delivery.halo.axes, rank)
-        owners, offsets = (arrays[name, part] for part in ("owners", "offsets"))
-        grids = [arrays[grid] for grid in delivery.grids]
-        if delivery.how:
-            values = arrays[name, "values"]
-            return {delivery.grids[0]: routing.deliver(*places, delivery.how, owners, offsets, grids[0], values)}
-        return {(name, "values"): routing.fetch(*places, owners, offsets, grids)}
+    def _send(self, messages: Messages, arrays: Arrays) -> Arrays:
+        """Returns the grid that the messages paint, or the values that they read."""
+        rank = CountingSort(messages.counting_sort) if messages.counting_sort else routing.ranks_by_sorting
+        name, mesh, axes = messages.name, self.settings.mesh, messages.halo.axes
+        owners, offsets = arrays[name, "owners"], arrays[name, "offsets"]
+        grids = [arrays[grid] for grid in messages.grids]
+        if messages.how:
+            painted = routing.deliver(
+                mesh, axes, rank, messages.how, owners, offsets, *grids, arrays[name, "values"]
+            )
+            return {messages.grids[0]: painted}
+        return {(name, "values"): routing.fetch(mesh, axes, rank, owners, offsets, grids)}

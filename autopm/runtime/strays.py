@@ -1,4 +1,7 @@
-"""Lists a device's strays by destination, and sends them there in rounds."""
+"""Lists a device's strays by destination, and sends them there in rounds.
+
+`planner.comm.rounds` explains slots, groups, and near and far rounds.
+"""
 
 from __future__ import annotations
 
@@ -13,25 +16,43 @@ from jax import Array, lax
 
 from autopm.runtime.blocks import on_bits, position
 from autopm.runtime.combine import gather
-from autopm.runtime.routing import rounds_for, smallest_swap, swapped, swaps
-from planner.comm.parcels import Rounds
+from autopm.runtime.routing import all_to_all, rounds_for, senders_by_size, smallest_size
+from planner.comm.rounds import StrayRounds, send_sizes
 
 State = TypeVar("State")
-# A function like `listed_by_sorting`.
+# A function that computes what `listed_by_sorting` does.
 Lister = Callable[[Array, int, np.dtype], Sequence[Array]]
+# The direction in which a round is sent: to the devices that serve the strays, or back from them.
+OUT, BACK = 1, -1
 
 
 class Route(NamedTuple):
-    """As `StrayRoute` gives it. `most` is for each neighbour, for any other device, and of scattered rows."""
+    """Which of a device's rows go where. These are the outputs of a `StrayRoute` op.
+
+    Attributes:
+        order: The strays' row numbers, sorted by destination. Those that go index by index come last.
+        starts: Where each destination's rows begin in `order`, and then where the last one's end.
+        arrivals: The number of rows that will come from each device.
+        maxima: The most rows that any device has for each of its neighbours, then for any other device, and then
+            to serve index by index. It is the same on all devices.
+    """
 
     order: Array
     starts: Array
     arrivals: Array
-    most: Array
+    maxima: Array
 
 
 class Round(NamedTuple):
-    """For each group of slots: where its rows start in the order, how many leave, and how many arrive."""
+    """One round, as one device sees it. A count may be negative or exceed the group's size.
+
+    Attributes:
+        begins: For each group of slots, where its rows begin in the route's `order`.
+        counts: For each group, how many rows are left to send from there on.
+        arrived: For each group, how many rows its sender had left.
+        send: Sends an array with an entry for each slot to the devices that serve those rows.
+        send_back: Returns such an array to the devices that the rows came from.
+    """
 
     begins: Array
     counts: Array
@@ -41,116 +62,139 @@ class Round(NamedTuple):
 
 
 def listed_by_sorting(destinations: Array, kinds: int, index: np.dtype) -> tuple[Array, Array]:
-    """The rows with destination 1, then 2, up to `kinds`; and where each kind starts and the last one ends."""
+    """Lists the rows with destination 1, then those with 2, and so on up to `kinds`.
+
+    Also returns where each destination's rows begin in the list, and where the last one's end.
+    """
 
     def sort() -> tuple[Array, Array]:
-        # Destination 0 wraps around to the end.
+        # The type is unsigned, so destination 0 wraps around and sorts last.
         keys, order = lax.sort((destinations - 1, lax.iota(index, len(destinations))), num_keys=1)
         starts = jnp.searchsorted(keys, lax.iota(keys.dtype, kinds + 1), method="scan_unrolled")
         return order, starts.astype(index)
 
-    def nothing() -> tuple[Array, Array]:
+    def no_strays() -> tuple[Array, Array]:
         return lax.empty(destinations.shape, index), jnp.zeros(kinds + 1, index)
 
-    return lax.cond(destinations.any(), sort, nothing)
+    return lax.cond(destinations.any(), sort, no_strays)
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2, 3))
-def route(destinations: Array, rounds: Rounds, index: np.dtype, lister: Lister) -> Route:
-    """One collective tells each device what it will get, and the most that any sends."""
-    mesh, (order, starts) = rounds.mesh, lister(destinations, rounds.parts + 1, index)
+def route(destinations: Array, rounds: StrayRounds, index: np.dtype, lister: Lister) -> Route:
+    """Lists the strays. One all-to-all then tells each device both what it will get and the `maxima`."""
+    mesh, (order, starts) = rounds.mesh, lister(destinations, rounds.devices + 1, index)
     counts = jnp.diff(starts)
-    arrivals, most = jnp.zeros(1, index), jnp.stack([counts[-1]] * 2)
-    if rounds.rings:
-        far, near = counts[:-1], _neighbours(rounds, 1)
-        most = jnp.concatenate([gather(far, near), far.at[near].set(0).max(keepdims=True), counts[-1:]])
-        table = swapped(jnp.concatenate([far[:, None], lax.broadcast(most, far.shape)], 1), mesh, rounds.axes)
-        arrivals, most = table[:, 0], table[:, 1:].max(0)
+    arrivals, maxima = jnp.zeros(1, index), jnp.stack([counts[-1]] * 2)
+    if rounds.axes:
+        by_row, neighbours = counts[:-1], _neighbours(rounds, OUT)
+        most_for_others = by_row.at[neighbours].set(0).max(keepdims=True)
+        maxima = jnp.concatenate([gather(by_row, neighbours), most_for_others, counts[-1:]])
+        table = jnp.concatenate([by_row[:, None], lax.broadcast(maxima, by_row.shape)], 1)
+        table = all_to_all(table, mesh, rounds.axes)
+        arrivals, maxima = table[:, 0], table[:, 1:].max(0)
     if others := [axis for axis in mesh.live_axes if axis not in rounds.axes]:
-        most = lax.pmax(most, mesh.names(others))
-    return Route(order, starts, arrivals, most)
+        maxima = lax.pmax(maxima, mesh.names(others))
+    return Route(order, starts, arrivals, maxima)
 
 
-def _beyond(rounds: Rounds, step: Sequence[int], sign: int) -> np.ndarray:
-    """For each device, the one that lies a step from it."""
-    devices = np.arange(rounds.parts, dtype=np.int32).reshape(rounds.sides)
-    return np.roll(devices, [-sign * each for each in step], range(devices.ndim)).ravel()
+def for_each_round(
+    route: Route, rounds: StrayRounds, body: Callable[[Round, State], State], state: State
+) -> State:
+    """Calls `body` for each round of the strays that go by row, equally often on all devices.
+
+    Near rounds come first, for as long as each saves a far round.
+    """
+    for_neighbours, most_left = route.maxima[:-2], route.maxima[-2]
+    near_rounds = jnp.zeros_like(most_left)
+    if rounds.neighbours:
+        capacities = np.array(list(rounds.neighbours.values()), most_left.dtype) * rounds.group_size
+        near_rounds = rounds_for(for_neighbours - jnp.maximum(most_left, rounds.capacity), capacities).max()
+        most_left = jnp.maximum(most_left, (for_neighbours - near_rounds * capacities).max())
+    near_branch = np.int32(len(send_sizes(rounds.capacity, rounds.devices)))
+
+    def one_round(number: Array, state: State) -> State:
+        receivers, sent = _partners(rounds, number, near_rounds, OUT)
+        senders, received = _partners(rounds, number, near_rounds, BACK)
+        begins = gather(route.starts, receivers) + sent
+        fullest = most_left - (number - near_rounds) * rounds.capacity
+        branch = jnp.where(
+            number < near_rounds, near_branch, smallest_size(fullest, rounds.capacity, rounds.devices)
+        )
+        this_round = Round(
+            begins,
+            counts=gather(route.starts, receivers + 1) - begins,
+            arrived=gather(route.arrivals, senders) - received,
+            send=functools.partial(_send, rounds, OUT, branch),
+            send_back=functools.partial(_send, rounds, BACK, branch),
+        )
+        return body(this_round, state)
+
+    count = near_rounds + rounds_for(most_left, rounds.capacity)
+    return lax.fori_loop(most_left.dtype.type(0), count, one_round, state)
 
 
-def _neighbours(rounds: Rounds, sign: int) -> Array:
-    """The devices that this one sends to in a near round or, with `sign` -1, gets from."""
-    steps = np.array(list(rounds.neighbours), np.int32).reshape(-1, len(rounds.rings))
-    devices = jnp.zeros(len(steps), np.int32)
-    for ring, side, step in zip(rounds.rings, rounds.sides, steps.T):
-        devices = devices * side + lax.rem(position(rounds.mesh, ring) + sign * step % side, np.int32(side))
+def for_each_batch(route: Route, size: int, body: Callable[[Array, Array, State], State], state: State) -> State:
+    """Calls `body` for each batch of the strays that go index by index, equally often on all devices.
+
+    `body` is told where the batch begins in the route's `order`, and how many rows are left from there on.
+    """
+
+    def one_batch(number: Array, state: State) -> State:
+        begin = route.starts[-2:-1] + number * size
+        return body(begin, route.starts[-1:] - begin, state)
+
+    return lax.fori_loop(route.maxima.dtype.type(0), rounds_for(route.maxima[-1], size), one_batch, state)
+
+
+def _neighbours(rounds: StrayRounds, direction: int) -> Array:
+    """The numbers of the devices to which this one sends in a near round, in that direction."""
+    shifts = np.array(list(rounds.neighbours), np.int32).reshape(-1, len(rounds.axes_by_dim))
+    devices = jnp.zeros(len(shifts), np.int32)
+    for axes, size, shift in zip(rounds.axes_by_dim, rounds.shape, shifts.T):
+        devices = devices * size + lax.rem(position(rounds.mesh, axes) + direction * shift % size, np.int32(size))
     return devices
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def _sent(rounds: Rounds, sign: int, way: Array, parcels: Array) -> Array:
-    """`way` numbers the sizes of a far round; one more is a near round."""
-    mesh = rounds.mesh
-    # A ppermute numbers the devices by the mesh's order of axes.
-    axes = sorted(rounds.axes)
-    numbers = np.arange(rounds.parts).reshape([mesh.shape[axis] for axis in axes])
-    numbers = numbers.transpose([axes.index(axis) for axis in rounds.axes]).ravel()
-
-    def to_neighbours(parcels: Array) -> Array:
-        *pieces, rest = jnp.split(parcels, np.cumsum(list(rounds.neighbours.values())) * rounds.group, 1)
-        pairs = (
-            zip(numbers.tolist(), numbers[_beyond(rounds, step, sign)].tolist()) for step in rounds.neighbours
-        )
-        come = [lax.ppermute(piece, mesh.names(axes), list(each)) for piece, each in zip(pieces, pairs)]
-        return jnp.concatenate([*come, rest], 1)
-
-    ways = [*swaps(mesh, rounds.axes, rounds.capacity), *[to_neighbours] * bool(rounds.neighbours)]
-    return on_bits(functools.partial(lax.switch, way, ways), [parcels])
-
-
-def _groups(rounds: Rounds, turn: Array, near_rounds: Array, sign: int) -> tuple[Array, Array]:
-    """For each group of slots: the device at its other end, and how many rows went between the two before."""
-    index, shares = turn.dtype, np.array(list(rounds.neighbours.values()), turn.dtype)
-    devices, ordinals = np.divmod(np.arange(rounds.groups, dtype=index), rounds.groups // rounds.parts)
-    gone = (turn - near_rounds) * rounds.capacity + ordinals * rounds.group
+def _partners(rounds: StrayRounds, number: Array, near_rounds: Array, direction: int) -> tuple[Array, Array]:
+    """For each group of slots in a round, the device at its other end, and the rows that went there before it."""
+    index = number.dtype
+    far_devices, ordinals = np.divmod(np.arange(rounds.groups, dtype=index), rounds.groups // rounds.devices)
+    far_before = (number - near_rounds) * rounds.capacity + ordinals * rounds.group_size
     if not rounds.neighbours:
-        return jnp.asarray(devices), gone
-    near = _neighbours(rounds, sign)
-    gone += jnp.zeros(rounds.parts, index).at[near].set(near_rounds * shares * rounds.group)[devices]
-    # Groups that are left over go to the device itself, to which no row strays.
+        return jnp.asarray(far_devices), far_before
+    neighbours, shares = _neighbours(rounds, direction), np.array(list(rounds.neighbours.values()), index)
+    in_near_rounds = jnp.zeros(rounds.devices, index).at[neighbours].set(near_rounds * shares * rounds.group_size)
+    far_before += in_near_rounds[far_devices]
+    # The groups that are left over in a near round go to the device itself, to which no row strays.
     spare = rounds.groups - shares.sum()
-    ends = jnp.concatenate(
-        [near[np.repeat(np.arange(len(shares)), shares)], jnp.full(spare, position(rounds.mesh, rounds.axes))]
+    near_devices = jnp.concatenate(
+        [
+            neighbours[np.repeat(np.arange(len(shares)), shares)],
+            jnp.full(spare, position(rounds.mesh, rounds.axes)),
+        ]
     )
     ordinals = np.concatenate([*(np.arange(share, dtype=index) for share in shares), np.zeros(spare, index)])
-    nearby = (turn * np.pad(np.repeat(shares, shares), (0, spare)) + ordinals) * rounds.group
-    return jnp.where(turn < near_rounds, ends, devices), jnp.where(turn < near_rounds, nearby, gone)
+    near_before = (number * np.pad(np.repeat(shares, shares), (0, spare)) + ordinals) * rounds.group_size
+    is_near = number < near_rounds
+    return jnp.where(is_near, near_devices, far_devices), jnp.where(is_near, near_before, far_before)
 
 
-def in_rounds(route: Route, rounds: Rounds, step: Callable[[Round, State], State], state: State) -> State:
-    """Calls `step` for each round, equally often on all devices: near rounds first, while they save far ones."""
-    near_rounds, left = jnp.zeros_like(route.most[0]), route.most[-2]
-    if rounds.neighbours:
-        capacities = np.array(list(rounds.neighbours.values()), left.dtype) * rounds.group
-        near_rounds = rounds_for(route.most[:-2] - jnp.maximum(left, rounds.capacity), capacities).max()
-        left = jnp.maximum(left, (route.most[:-2] - near_rounds * capacities).max())
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _send(rounds: StrayRounds, direction: int, branch: Array, buffer: Array) -> Array:
+    """Sends one array of a round. Each size of a far round has a `branch`, and a near round has the last."""
+    mesh = rounds.mesh
+    # A ppermute numbers the devices with the axes in the mesh's order, which may not be the grid's.
+    axes = sorted(rounds.axes)
+    numbers = np.arange(rounds.devices).reshape([mesh.shape[axis] for axis in axes])
+    numbers = numbers.transpose([axes.index(axis) for axis in rounds.axes]).reshape(rounds.shape)
 
-    def one(turn: Array, state: State) -> State:
-        (receivers, sent), (senders, come) = (_groups(rounds, turn, near_rounds, sign) for sign in (1, -1))
-        begins = gather(route.starts, receivers) + sent
-        way = smallest_swap(left - (turn - near_rounds) * rounds.capacity, rounds.capacity, rounds.parts)
-        way = jnp.where(turn < near_rounds, np.int32(len(swaps(rounds.mesh, rounds.axes, rounds.capacity))), way)
-        send, send_back = (functools.partial(_sent, rounds, sign, way) for sign in (1, -1))
-        counts, arrived = gather(route.starts, receivers + 1) - begins, gather(route.arrivals, senders) - come
-        return step(Round(begins, counts, arrived, send, send_back), state)
+    def shifted(piece: Array, shift: Sequence[int]) -> Array:
+        targets = np.roll(numbers, [-direction * each for each in shift], range(numbers.ndim))
+        return lax.ppermute(piece, mesh.names(axes), list(zip(numbers.ravel().tolist(), targets.ravel().tolist())))
 
-    return lax.fori_loop(left.dtype.type(0), near_rounds + rounds_for(left, rounds.capacity), one, state)
+    def to_neighbours(buffer: Array) -> Array:
+        *pieces, spare = jnp.split(buffer, np.cumsum(list(rounds.neighbours.values())) * rounds.group_size, 1)
+        return jnp.concatenate([*map(shifted, pieces, rounds.neighbours), spare], 1)
 
-
-def in_batches(route: Route, batch: int, step: Callable[[Array, Array, State], State], state: State) -> State:
-    """Calls `step` with the start and the count of each batch of scattered rows, equally often on all devices."""
-
-    def one(turn: Array, state: State) -> State:
-        begin = route.starts[-2:-1] + turn * batch
-        return step(begin, route.starts[-1:] - begin, state)
-
-    return lax.fori_loop(route.most.dtype.type(0), rounds_for(route.most[-1], batch), one, state)
+    branches = [*senders_by_size(mesh, rounds.axes, rounds.capacity), *[to_neighbours] * bool(rounds.neighbours)]
+    return on_bits(functools.partial(lax.switch, branch, branches), [buffer])

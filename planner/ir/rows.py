@@ -1,4 +1,8 @@
-"""Ops that a particle region can do one row at a time."""
+"""The interface of ops that a particle region can compute one row at a time.
+
+Such an op describes its work on one row in scalars. An elementwise op, for example, calls `row.apply` once for
+each component, and a transpose only rearranges the array of scalars that it is given.
+"""
 
 from __future__ import annotations
 
@@ -15,11 +19,12 @@ from planner.ir.primitive import Primitive
 from planner.ir.tensor import Tensor
 from planner.sharding.layout import Shape
 
-# One row of a tensor: an object array of its scalars, in which the dimensions that count rows have size 1.
+# One row of a tensor, as an object array of its scalars. The dimensions that number the rows have size 1.
 Cells = np.ndarray
 
 
 def cells(shape: Shape, make: Callable[[tuple[int, ...]], Any]) -> Cells:
+    """A row of this shape, with `make(index)` as each component."""
     result = np.empty(shape, object)
     for at in np.ndindex(shape):
         result[at] = make(at)
@@ -27,49 +32,55 @@ def cells(shape: Shape, make: Callable[[tuple[int, ...]], Any]) -> Cells:
 
 
 class Row(Protocol):
-    """Where an op writes down its work on one row. `shape` is that of the result's cells."""
+    """Records an op's work on one row."""
 
     @property
-    def shape(self) -> Shape: ...
+    def shape(self) -> Shape:
+        """The shape of one row of the result."""
 
     def apply(self, function: str, *operands: Any, dtype: Any = None, primitive: Primitive | None = None) -> Any:
         """An elementwise function of scalars. The result has the last operand's type, unless `dtype` is given."""
 
-    def literal(self, value: Any, dtype: Any) -> Any: ...
+    def literal(self, value: Any, dtype: Any) -> Any:
+        """A constant scalar."""
 
     def global_index(self, at: tuple[int, ...], dim: int) -> Any:
-        """Where along `dim` the cell `at` stands in the whole result."""
+        """The index along `dim`, in the whole result, of the row's component `at`."""
 
     def read(self, indices: Sequence[Cells]) -> Cells:
-        """What the op's first input holds at these indices."""
+        """Reads the op's first input at these indices."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class RowOp(Op, ABC):
-    """An op that can say what it does to one row. Whether it may, in a given layout, follows from its dims."""
+    """An op that can describe its work on one row. `works_by_rows` says whether its layout allows that."""
 
     @abstractmethod
     def on_row(self, row: Row, *inputs: Cells) -> Cells:
-        """The result's cells. A grid that is read at computed indices is not among the `inputs`."""
+        """Returns one row of the result. A grid that is read at computed indices is not among the `inputs`."""
 
     @property
     def rows(self) -> Tensor:
-        """The tensor that has all its rows."""
+        """The tensor whose shape spans all the op's rows. It is the result, except for a put."""
         return self.output
 
     @property
     def arithmetic(self) -> tuple[str, ...]:
-        """The functions that `on_row` applies, by which a kernel generator knows whether it can hold the op."""
+        """The functions that `on_row` applies, which decide whether a target can generate code for the op."""
         return ()
 
     @property
     def can_unroll(self) -> bool:
-        """Whether it works by rows in some layout."""
+        """Whether there is any layout in which the op works row by row."""
         return True
 
     @cached_property
     def works_by_rows(self) -> bool:
         assert self.einsum
         layout, (labels,) = self.output.layout, self.einsum.outputs
-        crosses = any(label in self.einsum.blocked and layout.splits_of(dim) for dim, label in enumerate(labels))
-        return self.can_unroll and not crosses and not layout.partial and all(t.size for t in self.inputs)
+        needs_other_blocks = any(
+            label in self.einsum.blocked and layout.splits_of(dim) for dim, label in enumerate(labels)
+        )
+        return (
+            self.can_unroll and not needs_other_blocks and not layout.partial and all(t.size for t in self.inputs)
+        )

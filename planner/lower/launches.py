@@ -6,9 +6,9 @@ import functools
 from collections.abc import Iterator
 
 from planner.ir.graph import Graph, Op
-from planner.ir.tensor import Tensor
+from planner.ir.inserted import on_behalf_of, placed_like
 from planner.kernel.launch import Launch
-from planner.lower.particles.home import HomeRows
+from planner.lower.particles.local_rows import LocalRows
 from planner.lower.particles.region import CountOnce, Region
 from planner.passes.rewriting import Context, graph_pass
 
@@ -32,18 +32,13 @@ def build_region_kernels(graph: Graph, context: Context) -> Graph:
 
 def _with_kernel(region: Region) -> Iterator[Op]:
     # Routing the strays evaluates the body, so a region that has strays got its kernel there.
-    kernel = region.kernel or HomeRows(region).kernel()
+    kernel = region.kernel or LocalRows(region).kernel()
     inputs, initial = list(region.inputs), {}
-    for grid, puts in region.chains.items():
+    for grid, puts in region.painted_grids.items():
         start = puts[0].inputs[0]
         if grid.layout.partial:
-            once = CountOnce(
-                grid.layout.partial,
-                grid.layout.reduction,
-                inputs=(start,),
-                outputs=(Tensor(start.shape, start.dtype, start.layout),),
-                **region.attribution(CountOnce.kind),
-            )
+            count_once = CountOnce(grid.layout.partial, grid.layout.reduction)
+            once = on_behalf_of(region, count_once, [start], [placed_like(start, start.layout)])
             yield once
             inputs.append(start := once.output)
         initial[grid] = start

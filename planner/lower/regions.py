@@ -1,4 +1,4 @@
-"""Gathers the row-by-row work around reads and paints into regions."""
+"""The passes that fuse paints and reads, and the row-by-row work around them, into regions."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from planner.ir.graph import Graph, Op, needed
 from planner.ir.rows import RowOp
 from planner.ir.tensor import Tensor
 from planner.kernel.launch import Launch
-from planner.lower.particles.finder import Finder, Found, is_anchor, searches
+from planner.lower.particles.finder import FoundRegion, RegionFinder, chained_lookups, is_anchor
 from planner.lower.particles.region import Region
 from planner.lower.particles.rounding import rounded_in_two_ways
 from planner.passes.rewriting import Context, graph_pass
@@ -23,69 +23,95 @@ from planner.passes.rewriting import Context, graph_pass
 def form_regions(graph: Graph, context: Context) -> Graph:
     """Each paint or read, with the arithmetic around it, becomes one loop over particles.
 
-    Exact up to the order of a paint's terms. What picks a cell is computed by XLA or by kernels, never both.
+    A value that chooses a cell is computed by XLA or by kernels, but never by both, since they may round it
+    differently. If that happens, the value is left to XLA and the regions are formed again.
+
+    Exact up to the order in which a paint adds its terms.
     """
     left_to_xla: set[Tensor] = set()
-    while doubled := rounded_in_two_ways(formed := _Former(context, left_to_xla).formed(graph)) - left_to_xla:
-        left_to_xla |= doubled
-    return formed
+    while True:
+        formed = _RegionFormer(context, left_to_xla).formed(graph)
+        if not (computed_twice := rounded_in_two_ways(formed) - left_to_xla):
+            return formed
+        left_to_xla |= computed_twice
 
 
 @functools.partial(graph_pass, required=True)
 def lone_regions(graph: Graph, context: Context) -> Graph:
     """A paint or read that is in no region yet gets one of its own, since only a region can route strays.
 
-    Exact up to the order of a paint's terms.
+    Exact up to the order in which a paint adds its terms.
     """
-    return _Former(context, set(), alone=True).formed(graph)
+    return _RegionFormer(context, set(), anchors_only=True).formed(graph)
 
 
-class _Former:
-    def __init__(self, context: Context, left_to_xla: set[Tensor], alone: bool = False) -> None:
-        self.left_to_xla = left_to_xla
-        self.context, self.scale, self.alone = context, context.scale, alone
-        self.free: dict[Tensor, Op] = {}  # the producers of tensors that are made from small ones alone
+class _RegionFormer:
+    """Replaces ops by regions, in a graph and in the bodies of its loops and branches.
+
+    Attributes:
+        left_to_xla: The tensors that no region may compute.
+        anchors_only: Whether regions hold nothing but paints and reads.
+        free: The producer of each free tensor so far. A body may use those of the graphs around it.
+        constants: The value of each constant so far.
+    """
+
+    def __init__(self, context: Context, left_to_xla: set[Tensor], anchors_only: bool = False) -> None:
+        self.context, self.scale = context, context.scale
+        self.left_to_xla, self.anchors_only = left_to_xla, anchors_only
+        self.free: dict[Tensor, Op] = {}
         self.constants: dict[Tensor, np.ndarray] = {}
 
-    def unsupported_reason(self, op: Op) -> str:
-        support = self.context.kernel_support
-        return support.unsupported_reason(op) if support and isinstance(op, RowOp) else ""
-
     def formed(self, graph: Graph) -> Graph:
-        steps, searching = [], set() if self.alone else searches(graph.ops, self.scale)
+        op_list = []
+        lookups = set() if self.anchors_only else chained_lookups(graph.ops, self.scale)
         for op in graph.ops:
             if isinstance(op, ops.Constant):
                 self.constants[op.output] = op.value
             elif op.bodies and not isinstance(op, Launch):
                 op = op.but(bodies=tuple(map(self.formed, op.bodies)))
-            elif op.works_by_rows and (op.einsum or not isinstance(op, ops.Indexing)) and not self.alone:
-                made_from_little = is_free(op, lambda t: t in self.free or self.scale.is_small(t.size))
-                can_join = op not in searching and op.output not in self.left_to_xla
-                if made_from_little and can_join and not self.scale.is_small(op.output.size):
-                    self.free[op.output] = op
-            steps.append(op)
-        if anchors := searching | {op for op in steps if is_anchor(op, self.scale)}:
-            steps = self.with_regions(steps, graph.outputs, anchors)
-        return Graph(graph.inputs, needed(steps, graph.outputs), graph.outputs)
+            elif not self.anchors_only and op not in lookups and self._is_free_in_a_kernel(op):
+                self.free[op.output] = op
+            op_list.append(op)
+        if anchors := lookups | {op for op in op_list if is_anchor(op, self.scale)}:
+            op_list = self._with_regions(op_list, graph.outputs, anchors)
+        return Graph(graph.inputs, needed(op_list, graph.outputs), graph.outputs)
 
-    def with_regions(self, steps: list[Op], results: Sequence[Tensor], anchors: set[Op]) -> list[Op]:
-        """An op that no kernel can hold stays outside, unless that stores something as wide as the corners."""
-        outside = {op for op in steps if self.alone and op not in anchors}
-        outside |= {op for op in steps if not self.left_to_xla.isdisjoint(op.outputs)}
-        notes: dict[Op, str] = {}
+    def _is_free_in_a_kernel(self, op: Op) -> bool:
+        """Whether each region that needs the op's result should recompute it rather than load it."""
+        if not op.works_by_rows or (isinstance(op, ops.Indexing) and not op.einsum):
+            return False
+        if op.output in self.left_to_xla or self.scale.is_small(op.output.size):
+            return False
+        return is_free(op, lambda tensor: tensor in self.free or self.scale.is_small(tensor.size))
+
+    def _unsupported_reason(self, op: Op) -> str:
+        support = self.context.kernel_support
+        return support.unsupported_reason(op) if support and isinstance(op, RowOp) else ""
+
+    def _with_regions(self, op_list: list[Op], results: Sequence[Tensor], anchors: set[Op]) -> list[Op]:
+        """Finds the regions, and puts them among the ops. The ops that they replace are left as dead code.
+
+        An op that generated code cannot compute stays outside, unless something wide would then be stored. In
+        that case it stays inside, and XLA runs the whole region.
+        """
+        excluded = {op for op in op_list if self.anchors_only and op not in anchors}
+        excluded |= {op for op in op_list if not self.left_to_xla.isdisjoint(op.outputs)}
+        reasons: dict[Op, str] = {}
         while True:
-            free = {tensor: op for tensor, op in self.free.items() if op not in notes}
-            found = Finder(steps, results, self.scale, free, outside | set(notes), anchors).regions()
-            refused = {op: why for each in found for op in each.narrow if (why := self.unsupported_reason(op))}
-            if not refused:
+            free = {tensor: op for tensor, op in self.free.items() if op not in reasons}
+            found = RegionFinder(op_list, results, self.scale, free, excluded | set(reasons), anchors).regions()
+            unsupported = {
+                op: why for each in found for op in each.narrow if (why := self._unsupported_reason(op))
+            }
+            if not unsupported:
                 break
-            notes |= refused
-        steps = [op.but(note=f"runs in XLA: {notes[op]}") if op in notes else op for op in steps]
-        return _in_order(steps, list(map(self.region, found)))
+            reasons |= unsupported
+        op_list = [op.but(note=f"runs in XLA: {reasons[op]}") if op in reasons else op for op in op_list]
+        return _in_order(op_list, list(map(self._region, found)))
 
-    def region(self, found: Found) -> Op:
+    def _region(self, found: FoundRegion) -> Op:
         body, lead = found.body, found.lead
-        why = next((f"{why}, at {op.source}" for op in body.ops if (why := self.unsupported_reason(op))), "")
+        why = next((f"{why}, at {op.source}" for op in body.ops if (why := self._unsupported_reason(op))), "")
         is_native = self.context.kernel_support is not None and not why
         return Region(
             found.views,
@@ -105,11 +131,14 @@ class _Former:
         )
 
 
-def _in_order(steps: Sequence[Op], regions: Sequence[Op]) -> list[Op]:
-    """The ops in their old order, except that a region brings forward all that it needs."""
-    producers = {tensor: op for op in (*steps, *regions) for tensor in op.outputs}
+def _in_order(op_list: Sequence[Op], regions: Sequence[Op]) -> list[Op]:
+    """The ops in their old order, with each region in place of the first op whose result it computes.
+
+    Whatever a region needs is moved up before it.
+    """
+    producers = {tensor: op for op in (*op_list, *regions) for tensor in op.outputs}
     done: dict[Op, None] = {}
-    for op in steps:
+    for op in op_list:
         stack = [producers[op.outputs[0]] if op.outputs else op]
         while stack:
             waiting = [producers[t] for t in stack[-1].reads if t in producers and producers[t] not in done]

@@ -1,4 +1,9 @@
-"""Gives each region's strays a route and an exchange."""
+"""The pass that gives each region's strays a route and an exchange.
+
+grid = region pos                  ->        partial, destinations = region pos
+                                             route = stray_route destinations
+                                             grid = stray_exchange route partial pos
+"""
 
 from __future__ import annotations
 
@@ -6,25 +11,28 @@ import functools
 from collections.abc import Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from planner.comm import parcels
-from planner.comm.parcels import Rounds
+from planner.comm.rounds import StrayRounds, all_to_all_axes, capacity_for, send_sizes
 from planner.comm.traffic import Traffic
 from planner.ir.graph import Graph, Op
+from planner.ir.inserted import on_behalf_of, placed_like
 from planner.ir.tensor import Tensor
+from planner.kernel import counting
 from planner.kernel.launch import Launch
 from planner.kernel.program import index_type
-from planner.lower.particles.home import DESTINATIONS, HomeRows, destination_type
+from planner.lower.particles.by_index import Messages, phases_of
+from planner.lower.particles.by_row import round_kernels
+from planner.lower.particles.local_rows import DESTINATIONS, LocalRows, destination_type
 from planner.lower.particles.region import Region
-from planner.lower.particles.scattered import Delivery, scattered_stages
 from planner.lower.particles.strays import StrayExchange, StrayRoute
-from planner.lower.particles.travel import trip_of
 from planner.passes.rewriting import Context, graph_pass
 from planner.sharding.layout import Layout, ceil_div
 from planner.sharding.mesh import ProcessMesh
 
-# A round carries at most this share of a device's rows, and this many: on a CPU, what its cache holds.
-ROUND_SHARE, FEWEST_ROWS = 16, 2**15
-# Where the share of strays is foreseen, a round is no larger than it takes to carry them in about so many.
+# A round carries at most one in this many of a device's rows.
+ROUND_SHARE = 16
+# Nor does it carry more than a tile, or than this many rows if that is more: about what a CPU's cache holds.
+CACHED_ROWS = 2**15
+# If the share of strays can be predicted, a round is only large enough to carry them in about this many rounds.
 EXPECTED_ROUNDS = 2
 
 
@@ -32,111 +40,113 @@ EXPECTED_ROUNDS = 2
 def route_strays(graph: Graph, context: Context) -> Graph:
     """A region whose rows can stray is followed by their exchange. Regions with the same strays share a route.
 
-    Exact, since they share one only if they work out destinations by the same steps from the same arrays.
+    Exact: they share one only if they compute the destinations by the same steps from the same arrays.
     """
-    steps = [
+    op_list = [
         op.but(bodies=tuple(route_strays(body, context) for body in op.bodies))
         if op.bodies and not isinstance(op, Launch)
         else op
         for op in graph.ops
     ]
-    leaks = {op: _Leak.of(op) for op in steps if isinstance(op, Region) and op.can_stray}
-    exact = {leak.key for leak in leaks.values()}
-    routes: dict[Hashable, StrayRoute] = {}
-    made: list[Op] = []
-    for op in steps:
-        made += _with_strays(op, leaks[op], exact, routes) if isinstance(op, Region) and op in leaks else [op]
-    return Graph(graph.inputs, tuple(made), graph.outputs)
+    strays = {op: _Strays.of(op, context) for op in op_list if isinstance(op, Region) and op.can_stray}
+    keys = {each.key for each in strays.values()}
+    routes: dict[Hashable, Op] = {}
+    routed: list[Op] = []
+    for op in op_list:
+        routed += _with_exchange(strays[op], keys, routes) if isinstance(op, Region) and op in strays else [op]
+    return Graph(graph.inputs, tuple(routed), graph.outputs)
 
 
-class _Leak(NamedTuple):
-    """Regions with the same `key` have the same destinations. The `wider_key` counts dropped indices too."""
+class _Strays(NamedTuple):
+    """What is known about one region's strays.
 
-    rows: HomeRows
-    rounds: Rounds
-    can_scatter: bool
+    Attributes:
+        rows: The region, evaluated on its local rows.
+        rounds: The size of a round, and the devices that take part in it.
+        sorts_by_counting: Whether generated counting sorts replace XLA's sort, which is slow on a CPU.
+        key: Is equal for regions whose rows have the same destinations.
+        key_with_dropped: The same, if the indices that the region's puts drop could make strays too.
+    """
+
+    rows: LocalRows
+    rounds: StrayRounds
+    sorts_by_counting: bool
     key: Hashable
-    wider_key: Hashable
+    key_with_dropped: Hashable
 
     @classmethod
-    def of(cls, region: Region) -> _Leak:
-        rows = HomeRows(region)
-        wanted = min(ceil_div(region.rows, ROUND_SHARE), max(region.max_tile, FEWEST_ROWS))
-        if (share := rows.leaky()[0].halo.strays) is not None:
-            wanted = min(wanted, max(ceil_div(wanted, 8), int(share * region.rows / EXPECTED_ROUNDS)))
-        rounds = Rounds(region.mesh, rows.rings, wanted)
-        kernels = (
-            rows.builder.kernel(region.rows, {DESTINATIONS: rows.destinations(d)}, {}) for d in (False, True)
-        )
-        return cls(rows, rounds, rows.can_scatter, *((each, rounds, region.is_native) for each in kernels))
+    def of(cls, region: Region, context: Context) -> _Strays:
+        rows, support = LocalRows(region), context.kernel_support
+        size = min(ceil_div(region.rows, ROUND_SHARE), max(region.max_tile, CACHED_ROWS))
+        if (share := rows.straying_accesses()[0].halo.strays) is not None:
+            size = min(size, max(ceil_div(size, 8), int(share * region.rows / EXPECTED_ROUNDS)))
+        rounds = StrayRounds(region.mesh, rows.axes_by_dim, size)
+
+        def key(with_dropped: bool) -> Hashable:
+            kernel = rows.builder.kernel(region.rows, {DESTINATIONS: rows.destinations(with_dropped)}, {})
+            return kernel, rounds, region.is_native
+
+        on_cpu = region.is_native and support is not None and support.platform == "cpu"
+        return cls(rows, rounds, on_cpu, key(False), key(True))
 
 
-def _with_strays(
-    region: Region, leak: _Leak, exact: set[Hashable], routes: dict[Hashable, StrayRoute]
-) -> Iterator[Op]:
-    key = leak.wider_key if leak.wider_key in exact else leak.key
-    first = tuple(Tensor(each.shape, each.dtype, each.layout) for each in region.outputs)
-    routes_dropped = key != leak.key
-    kernel = leak.rows.kernel(gives_destinations=key not in routes, routes_dropped=routes_dropped)
-    region = region.but(outputs=first, routes_dropped=routes_dropped, kernel=kernel)
+def _with_exchange(strays: _Strays, keys: set[Hashable], routes: dict[Hashable, Op]) -> Iterator[Op]:
+    """Yields the region, its route unless an earlier region has the same, and its exchange."""
+    region = strays.rows.region
+    # A paint treats its dropped indices like any others if that lets it share the route of a read.
+    key = strays.key_with_dropped if strays.key_with_dropped in keys else strays.key
+    kernel = strays.rows.kernel(stores_destinations=key not in routes, with_dropped=key != strays.key)
+    uncorrected = tuple(placed_like(each, each.layout) for each in region.outputs)
+    region = region.but(outputs=uncorrected, kernel=kernel)
     if key in routes:
         yield region
     else:
-        route = routes[key] = _route(region, leak.rounds)
-        yield region.but(outputs=(*first, *route.inputs))
+        route = routes[key] = _route(region, strays)
+        yield region.but(outputs=(*uncorrected, *route.inputs))
         yield route
-    yield _exchange(region, leak, routes[key])
+    yield _exchange(region, strays, routes[key])
 
 
 def _on_each_device(mesh: ProcessMesh, size: int, dtype: Any) -> Tensor:
+    """A tensor of which each device has its own `size` elements."""
     layout = Layout.blocks(mesh, (size * mesh.size,), [mesh.live_axes])
     return Tensor(layout.shape, dtype, layout)
 
 
-def _route(region: Region, rounds: Rounds) -> StrayRoute:
-    mesh, index, agreed = region.mesh, index_type(region.rows), len(rounds.neighbours) + 2
-    sizes = region.rows, rounds.parts + 2, max(rounds.parts, 1), agreed
-    hops = parcels.hops(mesh, rounds.axes) if rounds.rings else []
-    traffic = [Traffic(rounds.parts * (agreed + 1) * index.itemsize, 1, axes) for axes in hops]
+def _route(region: Region, strays: _Strays) -> Op:
+    mesh, rounds, index = region.mesh, strays.rounds, index_type(region.rows)
+    dtype, maxima = destination_type(rounds.devices), len(rounds.neighbours) + 2
+    sizes = region.rows, rounds.devices + 2, max(rounds.devices, 1), maxima
+    hops = all_to_all_axes(mesh, rounds.axes) if rounds.axes else []
+    traffic = [Traffic(rounds.devices * (maxima + 1) * index.itemsize, 1, axes) for axes in hops]
     if others := tuple(axis for axis in mesh.live_axes if axis not in rounds.axes):
-        traffic.append(Traffic(agreed * index.itemsize, 1, others))
-    return StrayRoute(
-        rounds,
-        region.is_native,
-        inputs=(_on_each_device(mesh, region.rows, destination_type(rounds.parts)),),
-        outputs=tuple(_on_each_device(mesh, size, index) for size in sizes),
-        traffic=tuple(traffic),
-        **region.attribution(StrayRoute.kind),
-    )
+        traffic.append(Traffic(maxima * index.itemsize, 1, others))
+    kinds = rounds.devices + 1
+    sort = counting.list_by_destination(region.rows, dtype, kinds, index) if strays.sorts_by_counting else None
+    inputs = [_on_each_device(mesh, region.rows, dtype)]
+    outputs = [_on_each_device(mesh, size, index) for size in sizes]
+    return on_behalf_of(region, StrayRoute(rounds, sort, traffic=tuple(traffic)), inputs, outputs)
 
 
-def _exchange(region: Region, leak: _Leak, route: StrayRoute) -> StrayExchange:
-    rounds = leak.rounds
-    trip = trip_of(region, rounds) if rounds.rings else None
-    stages = tuple(scattered_stages(region)) if leak.can_scatter else ()
-    deliveries = [each for stage in stages for each in stage.deliveries]
-    kernels = [*(trip or ()), *(stage.kernel for stage in stages)]
-    used = {*(name for each in kernels for name in each.operands), *(g for each in deliveries for g in each.grids)}
+def _exchange(region: Region, strays: _Strays, route: Op) -> Op:
+    rounds = strays.rounds
+    by_row = round_kernels(region, rounds) if rounds.axes else None
+    by_index = tuple(phases_of(region, strays.sorts_by_counting)) if strays.rows.can_go_by_index else ()
+    messages = [each for phase in by_index for each in phase.messages]
+    kernels = [*(by_row.kernels if by_row else ()), *(phase.kernel for phase in by_index)]
+    used = {name for kernel in kernels for name in kernel.operands} | {g for each in messages for g in each.grids}
     operands = [tensor for tensor in region.inputs if tensor in used]
-    count = _collectives(region.mesh, deliveries) + (len(trip.parcels) * rounds.collectives if trip else 0)
-    return StrayExchange(
-        region,
-        rounds,
-        trip,
-        stages,
-        (*region.results, *operands),
-        inputs=(*route.outputs, *region.outputs, *operands),
-        outputs=region.results,
-        traffic=(Traffic(0, count, rounds.axes or deliveries[0].halo.axes),),
-        **region.attribution(StrayExchange.kind),
-    )
+    count = _collectives(region.mesh, messages) + (len(by_row.send_buffers) * rounds.collectives if by_row else 0)
+    traffic = Traffic(0, count, rounds.axes or messages[0].halo.axes)
+    exchange = StrayExchange(region, rounds, by_row, by_index, (*region.results, *operands), traffic=(traffic,))
+    return on_behalf_of(region, exchange, (*route.outputs, *region.outputs, *operands), region.results)
 
 
-def _collectives(mesh: ProcessMesh, deliveries: Sequence[Delivery]) -> int:
-    """Each agrees on its rounds, and then sends offsets and values."""
+def _collectives(mesh: ProcessMesh, messages: Sequence[Messages]) -> int:
+    """For each set, one agrees on the number of rounds. Offsets and values then each have one for every size."""
     count = 0
-    for each in deliveries:
-        parts = mesh.parts(each.halo.axes)
-        sizes = parcels.rungs(parcels.even_share(each.messages, parts), parts)
-        count += 1 + 2 * len(sizes) * len(parcels.hops(mesh, each.halo.axes))
+    for each in messages:
+        devices = mesh.parts(each.halo.axes)
+        sizes = send_sizes(capacity_for(each.size, devices), devices)
+        count += 1 + 2 * len(sizes) * len(all_to_all_axes(mesh, each.halo.axes))
     return count

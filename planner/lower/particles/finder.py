@@ -1,7 +1,13 @@
-"""Finds the ops that belong in one loop over particles.
+"""Finds the ops that belong together in one loop over particles.
 
-What a region needs from earlier work is either stored or computed again, whichever holds fewer
-bytes: a minimum cut.
+A region forms around an *anchor*: a paint, a histogram or a read of a grid. The finder works in four parts:
+
+1. Each op that can work row by row gets a view.
+2. Ops that hand rows to each other form a *family*. Only families with an anchor matter.
+3. Each tensor gets a *level*. The level goes up wherever a loop must end before the next can start, as between
+   painting a grid and reading it. The anchors of one family on one level make one region.
+4. What a region needs from earlier work is either stored or recomputed, whichever holds fewer bytes. That choice
+   is a minimum cut.
 """
 
 from __future__ import annotations
@@ -21,18 +27,26 @@ from planner.lower.particles import views
 from planner.lower.particles.views import View
 from planner.sharding.scale import Scale
 
-# A tensor with this many components a row is not worth storing.
+# A tensor with at least this many components in a row is too wide to be worth storing.
 WIDE = 8
-# How many levels back a region looks for something narrower to start from.
-HORIZON = 2
-# So many lookups in a line are worth a region.
+# How many levels back a region looks for a narrower tensor from which to recompute its inputs.
+MAX_LEVELS_BACK = 2
+# A chain of this many table lookups is worth a region of its own.
 SEARCH_DEPTH = 3
-# Weights of a byte in the cut: already stored, stored for this region, a grid to be read again.
+# The cost of a byte in the minimum cut: of a tensor that is stored anyway, of one that would be stored only for
+# this region, and of a grid that would be read a second time.
 STORED, NEW, REREAD = 2, 3, 5
 
 
-class Found(NamedTuple):
-    """A region to be. It is named after its `lead`, and could leave out its `narrow` ops at little cost."""
+class FoundRegion(NamedTuple):
+    """The ops of one region.
+
+    Attributes:
+        body: The ops, with the tensors that they need from outside as its inputs.
+        views: The view of each op that works on the rows.
+        lead: The op whose source line the plan shows for the region.
+        narrow: The ops that could be left out without storing anything wide.
+    """
 
     body: Graph
     views: dict[Op, View]
@@ -41,99 +55,132 @@ class Found(NamedTuple):
 
 
 def is_anchor(op: Op, scale: Scale) -> bool:
-    """Whether it is a paint, a histogram or a read of a grid, around which a region forms."""
+    """Whether the op is a paint, a histogram or a read of a grid. A lookup in a small table is not."""
     if not isinstance(op, ops.Indexing) or isinstance(op, ops.Lookup) or not op.works_by_rows:
         return False
     if op.implementation == "routed":
         return True
-    is_table = isinstance(op, ops.Take) and scale.is_small(
-        math.prod(op.inputs[0].shape[dim] for dim in op.indexed)
-    )
+    indexed_size = math.prod(op.inputs[0].shape[dim] for dim in op.indexed)
+    is_table = isinstance(op, ops.Take) and scale.is_small(indexed_size)
     return not is_table and bool(op.rows.size) and any(scale.is_large(index.size) for index in op.indices)
 
 
-def searches(steps: Sequence[Op], scale: Scale) -> set[Op]:
-    """The lookups that follow several others, as in a search. XLA would redo the earlier work for each."""
+def chained_lookups(op_list: Sequence[Op], scale: Scale) -> set[Op]:
+    """The table lookups that depend on several earlier ones, as in a binary search.
+
+    They serve as anchors too, because XLA would repeat all the earlier lookups for each of them.
+    """
     depths: dict[Tensor, int] = {}
-    for op in steps:
+    for op in op_list:
         if op.works_by_rows and scale.is_large(op.output.size):
             is_lookup = isinstance(op, ops.Lookup)
             depths[op.output] = max((depths.get(tensor, 0) for tensor in op.inputs), default=0) + is_lookup
-    return {op for op in steps if isinstance(op, ops.Lookup) and depths.get(op.output, 0) >= SEARCH_DEPTH}
+    return {op for op in op_list if isinstance(op, ops.Lookup) and depths.get(op.output, 0) >= SEARCH_DEPTH}
 
 
-class Finder:
-    """Each tensor has a level: one more than any region that it needs other than row by row."""
+class RegionFinder:
+    """Finds the regions among the ops of one graph. Ops in `excluded` join none.
+
+    Attributes:
+        free: The producer of each free tensor. A region recomputes these instead of loading them.
+        anchors: The ops around which regions form.
+        uses: How often each tensor is read.
+        tensor_views: The view of each tensor.
+        op_views: The view of each op that can work row by row.
+        row_inputs: For each such op, the inputs that have the same rows as the op.
+        family: For each op in a family with an anchor, a token that is the same for the whole family.
+        producers: The op among those that computes each tensor.
+        level: The level of each tensor.
+        in_region: The tensors that must be computed in a region: the results of anchors, those computed from
+            wide tensors, and all that follows from either row by row on the same level.
+        stored: The tensors that are written to memory, as far as is known yet.
+    """
 
     def __init__(
         self,
-        steps: Sequence[Op],
+        op_list: Sequence[Op],
         results: Sequence[Tensor],
         scale: Scale,
         free: dict[Tensor, Op],
-        outside: Container[Op],
+        excluded: Container[Op],
         anchors: set[Op],
     ) -> None:
-        self.ops, self.scale, self.free = steps, scale, free
-        self.anchors = anchors
-        self.uses = Counter([*(tensor for op in steps for tensor in op.reads), *results])
+        self.ops, self.scale, self.free, self.anchors = op_list, scale, free, anchors
+        self.uses = Counter([*(tensor for op in op_list for tensor in op.reads), *results])
         self.tensor_views: dict[Tensor, View] = {}
         self.op_views: dict[Op, View] = {}
         self.row_inputs: dict[Op, list[Tensor]] = {}
-        for op in steps:
-            if isinstance(op, RowOp) and op not in outside:
-                self.assign_view(op)
-        self.family = self.families()
+        for op in op_list:
+            if isinstance(op, RowOp) and op not in excluded:
+                self._assign_view(op)
+        self.family = self._families()
         self.producers = {op.output: op for op in self.family}
         self.level: dict[Tensor, int] = {}
-        self.heavy: set[Tensor] = set()  # results of anchors or wide tensors on the same level
+        self.in_region: set[Tensor] = set()
         self.stored = set(results)
-        self.assign_levels()
+        self._assign_levels()
 
-    def is_data(self, tensor: Tensor) -> bool:
+    def regions(self) -> list[FoundRegion]:
+        """Goes from the last level to the first, since later regions decide what earlier ones must store."""
+        by_level = defaultdict(list)
+        for op in self.family:
+            by_level[self.level[op.output]].append(op)
+        order = {op: index for index, op in enumerate(self.ops)}
+        regions = []
+        for level in sorted(by_level, reverse=True):
+            self._store_inputs_of_xla_ops(by_level[level])
+            stored_by_family = defaultdict(list)
+            for op in by_level[level]:
+                if op.output in self.in_region and op.output in self.stored:
+                    stored_by_family[self.family[op]].append(op)
+            regions += [self._region(group, level, order) for group in stored_by_family.values()]
+            self._store_inputs_of_xla_ops(by_level[level])
+        return regions
+
+    def _takes_memory(self, tensor: Tensor) -> bool:
         return tensor not in self.free and not self.scale.is_small(tensor.size)
 
-    def view_of(self, tensor: Tensor) -> View:
+    def _view_of(self, tensor: Tensor) -> View:
         if tensor not in self.tensor_views:
-            self.tensor_views[tensor] = views.guessed(tensor)
+            self.tensor_views[tensor] = views.default_view(tensor)
         return self.tensor_views[tensor]
 
-    def assign_view(self, op: RowOp) -> None:
+    def _assign_view(self, op: RowOp) -> None:
+        """Gives the op the view of the first input whose rows it can keep, or else the default view."""
         if not op.works_by_rows or (isinstance(op, ops.Indexing) and not op.einsum and op not in self.anchors):
             return
         rows = op.rows
-        if op not in self.anchors and not self.is_data(rows):
+        if op not in self.anchors and not self._takes_memory(rows):
             return
         is_large = self.scale.is_large
         options = [
-            views.inherited(op, i, self.view_of(tensor))
+            views.view_from_input(op, i, self._view_of(tensor))
             for i, tensor in enumerate(op.inputs)
-            if self.is_data(tensor) and (is_large(tensor.size) or not is_large(rows.size))
+            if self._takes_memory(tensor) and (is_large(tensor.size) or not is_large(rows.size))
             if i or not isinstance(op, ops.Indexing)
         ]
-        for view in (*options, views.guessed(rows)):
-            if view is not None and (seen := views.input_views(op, view)):
+        for view in (*options, views.default_view(rows)):
+            if view is not None and (input_views := views.input_views(op, view)):
                 self.op_views[op] = view
                 self.row_inputs[op] = [
                     tensor
-                    for tensor, own in zip(op.inputs, seen)
-                    if self.is_data(tensor) and own == self.view_of(tensor)
+                    for tensor, own in zip(op.inputs, input_views)
+                    if self._takes_memory(tensor) and own == self._view_of(tensor)
                     if views.row_count(own) == views.row_count(view)
                 ]
                 if not isinstance(op, ops.Put):
                     self.tensor_views[op.output] = view
                 return
 
-    def families(self) -> dict[Op, object]:
-        """The ops that share their rows with an anchor, and a token that is equal for those that do."""
+    def _families(self) -> dict[Op, object]:
         sets = nx.utils.UnionFind()
         for op, inputs in self.row_inputs.items():
             sets.union(op, *inputs, *(() if isinstance(op, ops.Put) else op.outputs))
         anchored = {sets[op] for op in self.anchors}
         return {op: sets[op] for op in self.row_inputs if sets[op] in anchored}
 
-    def continues(self, op: Op) -> bool:
-        """Whether a put adds to what the one before it left, so that both fit in one loop."""
+    def _continues_paint(self, op: Op) -> bool:
+        """Whether the op is a put that only adds to the grid of an earlier put, so that both fit in one loop."""
         return (
             isinstance(op, ops.Put)
             and isinstance(earlier := self.producers.get(op.inputs[0]), ops.Put)
@@ -142,133 +189,128 @@ class Finder:
             and (earlier.how, earlier.halo) == (op.how, op.halo)
         )
 
-    def by_rows(self, op: Op) -> list[Tensor]:
-        """The inputs that can be handed over row by row."""
+    def _fusible_inputs(self, op: Op) -> list[Tensor]:
+        """The inputs that the op can take from their producers row by row, without their being stored."""
         if op not in self.family:
             return []
-        seen = views.input_views(op, self.op_views[op]) or ()
-        otherwise = [tensor for tensor, own in zip(op.inputs, seen) if own != self.tensor_views.get(tensor)]
+        input_views = views.input_views(op, self.op_views[op]) or ()
+        in_other_view = [t for t, own in zip(op.inputs, input_views) if own != self.tensor_views.get(t)]
         return [
             tensor
             for tensor in self.row_inputs[op]
-            if tensor not in otherwise and not isinstance(self.producers.get(tensor), ops.Put)
+            if tensor not in in_other_view and not isinstance(self.producers.get(tensor), ops.Put)
         ]
 
-    def assign_levels(self) -> None:
+    def _assign_levels(self) -> None:
+        """An op is one level above each region's result that it needs whole. Ops with effects keep their order."""
         last_effect = 0
         for op in self.ops:
-            joined = self.by_rows(op)
-            chained = op.inputs[:1] if op in self.family and self.continues(op) else ()
-            apart = [tensor for tensor in op.reads if tensor not in joined and tensor not in chained]
-            self.stored.update(apart)
+            fused = self._fusible_inputs(op)
+            continued = op.inputs[:1] if op in self.family and self._continues_paint(op) else ()
+            whole = [tensor for tensor in op.reads if tensor not in fused and tensor not in continued]
+            self.stored.update(whole)
             level = max(
-                [self.level.get(tensor, 0) for tensor in (*joined, *chained)]
-                + [self.level.get(tensor, 0) + (tensor in self.heavy) for tensor in apart],
+                [self.level.get(tensor, 0) for tensor in (*fused, *continued)]
+                + [self.level.get(tensor, 0) + (tensor in self.in_region) for tensor in whole],
                 default=0,
             )
             if op.effectful:
                 level = last_effect = max(level, last_effect)
             self.level.update(dict.fromkeys(op.outputs, level))
             if op in self.anchors or any(
-                views.width(t, self.view_of(t)) >= WIDE or (t in self.heavy and self.level[t] == level)
-                for t in joined
+                views.width(tensor, self._view_of(tensor)) >= WIDE or self._is_in_region_at(tensor, level)
+                for tensor in fused
             ):
-                self.heavy.add(op.output)
+                self.in_region.add(op.output)
 
-    def regions(self) -> list[Found]:
-        by_level = defaultdict(list)
-        for op in self.family:
-            by_level[self.level[op.output]].append(op)
-        order = {op: index for index, op in enumerate(self.ops)}
-        regions = []
-        for level in sorted(by_level, reverse=True):
-            self.store_inputs_of_plain_ops(by_level[level])
-            sinks = defaultdict(list)
-            for op in by_level[level]:
-                if op.output in self.heavy and op.output in self.stored:
-                    sinks[self.family[op]].append(op)
-            regions += [self.region(group, level, order) for group in sinks.values()]
-            self.store_inputs_of_plain_ops(by_level[level])
-        return regions
-
-    def store_inputs_of_plain_ops(self, steps: Sequence[Op]) -> None:
-        for op in reversed(steps):
-            if op.output in self.stored and op.output not in self.heavy:
+    def _store_inputs_of_xla_ops(self, op_list: Sequence[Op]) -> None:
+        """A stored tensor that is in no region is computed by XLA, which needs its inputs outside regions too."""
+        for op in reversed(op_list):
+            if op.output in self.stored and op.output not in self.in_region:
                 self.stored.update(op.inputs)
 
-    def is_forced(self, tensor: Tensor, level: int) -> bool:
-        return tensor in self.heavy and self.level[tensor] == level
+    def _is_in_region_at(self, tensor: Tensor, level: int) -> bool:
+        return tensor in self.in_region and self.level[tensor] == level
 
-    def region(self, sinks: Sequence[Op], level: int, order: dict[Op, int]) -> Found:
-        forced = list(sinks)
-        for op in forced:
-            earlier = [*self.by_rows(op), *(op.inputs[:1] if self.continues(op) else ())]
-            forced += [
-                self.producers[t]
-                for t in dict.fromkeys(earlier)
-                if self.is_forced(t, level) and self.producers[t] not in forced
+    def _region(self, stored_ops: Sequence[Op], level: int, order: dict[Op, int]) -> FoundRegion:
+        """The region that computes the results of these ops."""
+        required = list(stored_ops)
+        for op in required:
+            earlier = [*self._fusible_inputs(op), *(op.inputs[:1] if self._continues_paint(op) else ())]
+            required += [
+                self.producers[tensor]
+                for tensor in dict.fromkeys(earlier)
+                if self._is_in_region_at(tensor, level) and self.producers[tensor] not in required
             ]
-        wanted = [t for op in forced for t in self.by_rows(op) if not self.is_forced(t, level)]
-        inside = sorted({*forced, *self.recomputed(wanted)}, key=order.__getitem__)
-        steps = (*self.free_ops(inside), *inside)
-        outputs = tuple(op.output for op in sinks)
-        inputs = Graph((), steps, outputs).captures
+        wanted = [t for op in required for t in self._fusible_inputs(op) if not self._is_in_region_at(t, level)]
+        row_ops = sorted({*required, *self._recomputed(wanted)}, key=order.__getitem__)
+        body_ops = (*self._free_ops(row_ops), *row_ops)
+        outputs = tuple(op.output for op in stored_ops)
+        inputs = Graph((), body_ops, outputs).captures
         self.stored.update(inputs)
-        lead = next((op for op in inside if op in self.anchors), sinks[0])
-        narrow = [op for op in steps if op not in self.anchors and self.is_narrow(op)]
-        return Found(Graph(inputs, steps, outputs), {op: self.op_views[op] for op in inside}, lead, narrow)
-
-    def is_narrow(self, op: Op) -> bool:
-        return all(
-            views.width(t, self.view_of(t)) < WIDE
-            for t in (*op.inputs, *op.outputs)
-            if not self.scale.is_small(t.size)
+        return FoundRegion(
+            body=Graph(inputs, body_ops, outputs),
+            views={op: self.op_views[op] for op in row_ops},
+            lead=next((op for op in row_ops if op in self.anchors), stored_ops[0]),
+            narrow=[op for op in body_ops if op not in self.anchors and self._is_narrow(op)],
         )
 
-    def recomputed(self, wanted: Iterable[Tensor]) -> list[Op]:
-        """The producers on the near side of the narrowest cut between stored tensors and the wanted ones."""
+    def _is_narrow(self, op: Op) -> bool:
+        return all(
+            views.width(tensor, self._view_of(tensor)) < WIDE
+            for tensor in (*op.inputs, *op.outputs)
+            if not self.scale.is_small(tensor.size)
+        )
+
+    def _recomputed(self, wanted: Iterable[Tensor]) -> list[Op]:
+        """The earlier ops that the region repeats in order to get the wanted tensors.
+
+        Data flows from "memory" to "region". Each tensor is an edge whose capacity is the cost of loading it, and
+        the ops on the region's side of the minimum cut are recomputed.
+        """
         queue = list(dict.fromkeys(wanted))
         flow: nx.DiGraph = nx.DiGraph()
         flow.add_edges_from(((tensor, "out"), "region") for tensor in queue)
-        crossed, made = dict.fromkeys(queue, 0), []
+        levels_back, candidates = dict.fromkeys(queue, 0), []
         for tensor in queue:
             producer = None if tensor in self.stored else self.producers.get(tensor)
-            flow.add_edge(
-                (tensor, "in"), (tensor, "out"), capacity=tensor.local_bytes * (NEW if producer else STORED)
-            )
-            if producer is None or crossed[tensor] > HORIZON:
+            cost = tensor.local_bytes * (NEW if producer else STORED)
+            flow.add_edge((tensor, "in"), (tensor, "out"), capacity=cost)
+            if producer is None or levels_back[tensor] > MAX_LEVELS_BACK:
                 flow.add_edge("memory", (tensor, "in"))
                 continue
-            made.append(producer)
-            joined = self.by_rows(producer)
+            candidates.append(producer)
+            fused = self._fusible_inputs(producer)
             for source in producer.inputs:
-                if source in joined:
+                if source in fused:
                     flow.add_edge((source, "out"), (tensor, "in"))
-                    if source not in crossed:
+                    if source not in levels_back:
                         queue.append(source)
-                        crossed[source] = crossed[tensor] + (self.level.get(source, 0) < self.level[tensor])
-                elif self.is_data(source):
+                        levels_back[source] = levels_back[tensor] + (
+                            self.level.get(source, 0) < self.level[tensor]
+                        )
+                elif self._takes_memory(source):
                     flow.add_edge("memory", (source, "grid"), capacity=source.local_bytes * REREAD)
                     flow.add_edge((source, "grid"), (tensor, "in"))
         if "memory" not in flow:
-            return made
-        _, (_, near) = nx.minimum_cut(flow, "memory", "region", flow_func=nx.flow.edmonds_karp)
-        return [op for op in made if (op.output, "in") in near]
+            return candidates
+        _, (_, region_side) = nx.minimum_cut(flow, "memory", "region", flow_func=nx.flow.edmonds_karp)
+        return [op for op in candidates if (op.output, "in") in region_side]
 
-    def free_ops(self, inside: Sequence[Op]) -> list[Op]:
-        """The producers of the free tensors that these ops read, where they too work by rows."""
-        pending = [pair for op in inside for pair in self.free_inputs(op, self.op_views[op])]
-        seen, whole = set(pending), set()
+    def _free_ops(self, row_ops: Sequence[Op]) -> list[Op]:
+        """The producers of the free tensors that these ops read, as far as they can work on the same rows."""
+        pending = [pair for op in row_ops for pair in self._free_inputs(op, self.op_views[op])]
+        seen, needed_whole = set(pending), set()
         for tensor, view in pending:
             if view is None or views.input_views(self.free[tensor], view) is None:
-                whole.add(tensor)
+                needed_whole.add(tensor)
                 continue
-            more = [pair for pair in self.free_inputs(self.free[tensor], view) if pair not in seen]
+            more = [pair for pair in self._free_inputs(self.free[tensor], view) if pair not in seen]
             seen.update(more)
             pending += more
-        made = {tensor for tensor, _ in seen} - whole
-        steps = [op for tensor, op in self.free.items() if tensor in made] if made else []
-        return list(needed(steps, [tensor for op in inside for tensor in op.inputs]))
+        computed = {tensor for tensor, _ in seen} - needed_whole
+        producers = [op for tensor, op in self.free.items() if tensor in computed] if computed else []
+        return list(needed(producers, [tensor for op in row_ops for tensor in op.inputs]))
 
-    def free_inputs(self, op: Op, view: View) -> Iterator[tuple[Tensor, View | None]]:
+    def _free_inputs(self, op: Op, view: View) -> Iterator[tuple[Tensor, View | None]]:
         return ((t, own) for t, own in zip(op.inputs, views.input_views(op, view) or ()) if t in self.free)

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 
@@ -18,22 +17,29 @@ from planner.lower.particles.views import View, row_count
 from planner.sharding.layout import ceil_div
 from planner.sharding.mesh import Axes, ProcessMesh
 
-# Rows in a tile. On a CPU a tile's vectors stay in cache; an accelerator needs enough to fill it.
+# When XLA runs a region, it loops over tiles of at most this many rows. On a CPU a tile's vectors should stay in
+# the cache; an accelerator needs enough rows to keep it busy.
 CPU_TILE, ACCELERATOR_TILE = 4096, 2**21
-# A tile's temporaries take about so many bytes a row, so it is at most this share of the rows.
-TILE_ROW_BYTES, MIN_TILES = 400, 16
+# A tile's temporaries take about this many bytes for each row.
+TILE_ROW_BYTES = 400
+# There are at least this many tiles, so that those temporaries stay small beside the particles.
+MIN_TILES = 16
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Region(Launch):
-    """Runs its body one row at a time, so that nothing as wide as `(N, 8, 3)` is stored.
+    """Runs its body one row at a time, so that nothing as wide as the `(N, 8, 3)` corners of a paint is stored.
 
-    `views` says how the ops see their rows, and `constants` has the values of the inputs that are known.
-    If it `is_native` it runs as generated kernels. Otherwise XLA loops over tiles of at most `max_tile` rows.
-    It `merges_constants` if `jit` would turn `x * a * b` into `x * (a * b)`.
+    Its outputs are those of its body. If it finds the strays for a route, their destinations follow as one more.
 
-    If it `gives_destinations` for its strays, they are its last output. It `routes_dropped` indices of its puts
-    like any others where that lets it share a route with a read.
+    Attributes:
+        views: For each op of the body that works on rows, which of its dimensions number them.
+        constants: The values of the inputs that are known while planning.
+        is_native: Whether it runs as generated code. Otherwise XLA loops over tiles of rows.
+        max_tile: The most rows that such a tile may have.
+        merges_constants: Whether `jit` would turn `x * a * b` into `x * (a * b)`. The kernel must round alike.
+        initial: For each result that is a painted grid, the input that holds its initial contents.
+        overwrites: For each result that is written in place, the input whose buffer it takes.
     """
 
     views: Mapping[Op, View]
@@ -42,16 +48,17 @@ class Region(Launch):
     max_tile: int
     merges_constants: bool
     initial: Mapping[Tensor, Tensor] = field(default_factory=dict)
-    routes_dropped: bool = False
+    overwrites: Mapping[Tensor, Tensor] = field(default_factory=dict)
     kind = "region"
 
     @cached_property
     def producers(self) -> dict[Tensor, Op]:
+        """The op of the body that computes each tensor."""
         return {op.output: op for op in self.bodies[0].ops}
 
     @property
     def results(self) -> tuple[Tensor, ...]:
-        """As its body and its kernels name them."""
+        """The body's outputs, by which the kernels name what they store and paint."""
         return self.bodies[0].outputs
 
     @property
@@ -60,52 +67,49 @@ class Region(Launch):
 
     @property
     def rows(self) -> int:
+        """The number of rows on each device."""
         return row_count(self.views[self.producers[self.results[0]]])
 
     @property
     def tile(self) -> int:
+        """The number of rows in a tile, if XLA runs the region."""
         return min(self.rows, self.max_tile, ceil_div(self.rows, MIN_TILES * 32) * 32)
 
     @property
+    def xla_tile(self) -> int | None:
+        """The same, or `None` if the region runs as generated code."""
+        return None if self.is_native else self.tile
+
+    @property
     def batch(self) -> int:
-        """How many scattered rows a device serves at once."""
+        """How many strays a device serves at once when they go index by index."""
         return min(self.rows, max(self.tile, 16 * self.mesh.size))
 
     @property
-    def sinks(self) -> list[Op]:
-        """The producers of the results to which each row writes its own part."""
-        return [
-            self.producers[tensor] for tensor in self.results if not isinstance(self.producers[tensor], ops.Put)
-        ]
+    def stored_ops(self) -> list[Op]:
+        """The producers of the results that are not grids: each row stores its own part of those."""
+        return [op for tensor in self.results if not isinstance(op := self.producers[tensor], ops.Put)]
 
     @cached_property
-    def chains(self) -> dict[Tensor, list[ops.Put]]:
-        """For each result that is a grid, the puts that follow each other into it."""
-        chains: dict[Tensor, list[ops.Put]] = {}
+    def painted_grids(self) -> dict[Tensor, list[ops.Put]]:
+        """For each result that is a grid, the puts that paint it, in order."""
+        grids: dict[Tensor, list[ops.Put]] = {}
         for result in self.results:
             tensor = result
             while isinstance(put := self.producers.get(tensor), ops.Put):
-                chains.setdefault(result, []).insert(0, put)
+                grids.setdefault(result, []).insert(0, put)
                 tensor = put.inputs[0]
-        return chains
+        return grids
 
     @property
     def in_place_results(self) -> list[Tensor]:
-        return [output for output, result in zip(self.outputs, self.results) if result in self.chains]
+        in_place = {*self.painted_grids, *self.overwrites}
+        return [output for output, result in zip(self.outputs, self.results) if result in in_place]
 
     @property
     def can_stray(self) -> bool:
+        """Whether the region indexes a grid that a device's block and halo do not cover."""
         return any(halo_of(op).leaky_dims for op in self.bodies[0].ops if isinstance(op, ops.Indexing))
-
-    def attribution(self, kind: str) -> dict[str, Any]:
-        """The fields of an op of this kind that the planner adds on the region's behalf."""
-        return {
-            "name": kind,
-            "implementation": kind,
-            "source": self.source,
-            "origin": self.origin,
-            "chunk": self.chunk,
-        }
 
     def scratch_bytes(self) -> int:
         return 0 if self.is_native else self.tile * TILE_ROW_BYTES
@@ -133,4 +137,5 @@ class CountOnce(Op):
 
 
 def halo_of(op: ops.Indexing) -> Halo:
+    """The halo around the op's grid. A grid without one gets a halo of width zero."""
     return op.halo or Halo.bare(op.inputs[0].layout)

@@ -1,7 +1,8 @@
-"""Finds the values that pick a cell, and that a kernel and XLA would each compute with their own rounding.
+"""Finds the values that choose a cell, and that a kernel and XLA would each compute with their own rounding.
 
-XLA fuses multiplies with adds, and has its own maths functions. If it puts a particle at 2.9999998 and a kernel
-at 3.0, one part of the program weights it for one cell and another paints it into the next.
+XLA fuses multiplies with adds, and has its own maths functions. Suppose that it puts a particle at 2.9999998 and a
+kernel puts it at 3.0. Then one part of the program computes the weights for one cell, and another paints them into
+the next: a rounding error has become a large one. Such a value must be computed once, and stored.
 """
 
 from __future__ import annotations
@@ -13,24 +14,23 @@ from planner.ir.graph import Graph, Op
 from planner.ir.tensor import Tensor, is_inexact
 from planner.lower.particles.region import Region
 
-# Functions of floats whose results every compiler gives to the bit.
+# Functions of floats for which every compiler gives the same bits.
 EXACTLY_ROUNDED = frozenset(
     "abs bitcast_convert_type ceil clamp complex conj convert_element_type floor imag max min neg real rem round "  # noqa: SIM905
     "select_n sign".split()
 )
-# These are exact too, unless they are fused with a product.
+# These give the same bits too, unless they are fused with a product.
 SUMS = ("add", "add_any", "sub")
-# Functions from floats to floats that jump.
-STEPS = ("ceil", "floor", "rem", "round", "sign")
+# Functions from floats to floats that are not continuous.
+DISCONTINUOUS = ("ceil", "floor", "rem", "round", "sign")
 
 
 def rounded_in_two_ways(graph: Graph) -> set[Tensor]:
-    """The tensors that XLA computes, and that a generated kernel computes again on its way to a decision."""
-    every = [op for op, _ in graph.walk()]
-    kernels = [op.bodies[0] for op in every if isinstance(op, Region) and op.is_native]
+    """The tensors that XLA computes, and that a generated kernel recomputes and feeds to a discontinuous op."""
+    kernels = [op.bodies[0] for op, _ in graph.walk() if isinstance(op, Region) and op.is_native]
     by_xla = {tensor: op for op in _outside_kernels(graph) for tensor in op.outputs}
-    deciding = (op for body in kernels for op in _before_a_jump(body))
-    return {op.output for op in deciding if op.output in by_xla and _may_round_otherwise(op, by_xla)}
+    sensitive = (op for body in kernels for op in _feeding_discontinuities(body))
+    return {op.output for op in sensitive if op.output in by_xla and _may_round_differently(op, by_xla)}
 
 
 def _outside_kernels(graph: Graph) -> Iterator[Op]:
@@ -41,18 +41,20 @@ def _outside_kernels(graph: Graph) -> Iterator[Op]:
                 yield from _outside_kernels(body)
 
 
-def _before_a_jump(body: Graph) -> Iterator[Op]:
-    """The ops that a floor, a comparison or a conversion to integers depends on."""
-    deciding: set[Tensor] = set()
+def _feeding_discontinuities(body: Graph) -> Iterator[Op]:
+    """The floating-point ops that a floor, a comparison or a conversion to integers depends on."""
+    sensitive: set[Tensor] = set()
     for op in reversed(body.ops):
-        jumps = isinstance(op, ops.Elementwise) and (op.function in STEPS or not is_inexact(op.output.dtype))
-        if op.output in deciding:
+        jumps = isinstance(op, ops.Elementwise) and (
+            op.function in DISCONTINUOUS or not is_inexact(op.output.dtype)
+        )
+        if op.output in sensitive:
             yield op
-        if jumps or op.output in deciding:
-            deciding.update(tensor for tensor in op.inputs if is_inexact(tensor.dtype))
+        if jumps or op.output in sensitive:
+            sensitive.update(tensor for tensor in op.inputs if is_inexact(tensor.dtype))
 
 
-def _may_round_otherwise(op: Op, producers: Mapping[Tensor, Op]) -> bool:
+def _may_round_differently(op: Op, producers: Mapping[Tensor, Op]) -> bool:
     if not isinstance(op, ops.Elementwise):
         return isinstance(op, ops.Reduce | ops.Dot | ops.Cumulative)
     if op.function in SUMS:
@@ -61,7 +63,7 @@ def _may_round_otherwise(op: Op, producers: Mapping[Tensor, Op]) -> bool:
 
 
 def _is_product(tensor: Tensor, producers: Mapping[Tensor, Op]) -> bool:
-    """Whether XLA may see a product there, through the ops that only move or negate it."""
+    """Whether XLA may compute the tensor by a product, looking through the ops that only move or negate it."""
     op = producers.get(tensor)
     if isinstance(op, ops.Elementwise) and op.function != "neg":
         return op.function not in EXACTLY_ROUNDED and op.function not in SUMS

@@ -1,31 +1,38 @@
-"""The ops that follow a region whose rows can stray: their route, and the exchange along it."""
+"""The two collective ops that follow a region whose rows can stray: the route, and the exchange along it."""
 
 from __future__ import annotations
 
 from collections.abc import Hashable
 from dataclasses import dataclass
 
-from planner.comm.parcels import Rounds
+from planner.comm.rounds import StrayRounds
 from planner.ir import ops
 from planner.ir.graph import Op
+from planner.kernel.builder import Kernel
+from planner.kernel.program import KernelProgram
+from planner.lower.particles.by_index import Phase
+from planner.lower.particles.by_row import RoundKernels
 from planner.lower.particles.region import TILE_ROW_BYTES, Region, halo_of
-from planner.lower.particles.scattered import Stage
-from planner.lower.particles.travel import Trip
 
-# How many arrays a route is.
+# The number of arrays that make up a route.
 ROUTE = 4
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class StrayRoute(Op):
-    """`destinations -> order, starts, arrivals, most`: which rows go to whom, and in what order.
+    """`destinations -> order, starts, arrivals, maxima`: works out which rows go to which device.
 
-    `order` has the strays' numbers by destination, each from its entry in `starts` on, and `arrivals` says how
-    many come from each device. `most` has the counts that set the number of rounds, on which all devices agree.
+    `order` lists the strays' row numbers, sorted by destination, and `starts` says where each destination's run
+    begins. `arrivals` counts the rows that will come from each device. `maxima` holds the largest counts on any
+    device, from which all devices work out the same number of rounds.
+
+    Attributes:
+        rounds: The size of a round, and the devices that take part in it.
+        counting_sort: The generated code that lists the strays, or `None` if XLA's sort does.
     """
 
-    rounds: Rounds
-    is_native: bool
+    rounds: StrayRounds
+    counting_sort: KernelProgram | None
     kind = "stray_route"
     is_auxiliary = is_collective = True
 
@@ -35,31 +42,48 @@ class StrayRoute(Op):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class StrayExchange(Op):
-    """`*route, *results, *operands -> *results`: does the `region` again for its strays, if there are any.
+    """`*route, *results, *operands -> *results`: runs a region again for its strays, and corrects its results.
 
-    Rows make the `trip`, if they can, and scattered ones go through the `stages`. Kernels know the
-    results and operands by their `names`.
+    Attributes:
+        region: The region whose strays it serves.
+        rounds: The size of a round, and the devices that take part in it.
+        by_row: The kernels for strays that go to one device as a whole row, or `None` if no stray can.
+        by_index: The phases for strays whose indices go to different devices. Empty if no stray's can.
+        names: The name by which the kernels know each input after the route.
     """
 
     region: Region
-    rounds: Rounds
-    trip: Trip | None
-    stages: tuple[Stage, ...]
+    rounds: StrayRounds
+    by_row: RoundKernels | None
+    by_index: tuple[Phase, ...]
     names: tuple[Hashable, ...]
     kind = "stray_exchange"
     is_auxiliary = is_collective = works_in_place = True
 
     @property
+    def kernels(self) -> list[Kernel]:
+        return [*(self.by_row.kernels if self.by_row else ()), *(phase.kernel for phase in self.by_index)]
+
+    @property
+    def xla_tile(self) -> int | None:
+        """The most rows in a tile if XLA runs the kernels, or `None` if they run as generated code."""
+        return None if self.region.is_native else self.region.batch
+
+    @property
     def stray_bytes(self) -> int:
-        """What one stray sends and receives."""
-        if self.trip:
-            return self.trip.row_bytes
-        deliveries = (each for stage in self.stages for each in stage.deliveries)
-        sent = sum(each.messages * (4 + len(each.grids) * each.grids[0].dtype.itemsize) for each in deliveries)
+        """The bytes that are sent for one stray, there and back."""
+        if self.by_row:
+            return self.by_row.row_bytes
+        sent = sum(
+            each.size * (4 + len(each.grids) * each.grids[0].dtype.itemsize)
+            for phase in self.by_index
+            for each in phase.messages
+        )
         return sent // self.region.batch
 
     @property
     def expected_share(self) -> float | None:
+        """The share of the rows that is expected to stray, if the planner can tell."""
         shares = (halo_of(op).strays for op in self.region.bodies[0].ops if isinstance(op, ops.Indexing))
         return max((share for share in shares if share is not None), default=None)
 
@@ -69,13 +93,14 @@ class StrayExchange(Op):
 
     @property
     def reason(self) -> str:
+        """What the plan says about this op."""
         expected = "" if self.expected_share is None else f"; {self.expected_share:.1%} are expected to"
-        how = f"as rows, {self.rounds.slots:,} a round" if self.trip else "index by index"
+        how = f"as rows, {self.rounds.slots:,} a round" if self.by_row else "index by index"
         return f"particles that pass the halo travel {how}{expected}"
 
     def scratch_bytes(self) -> int:
-        parcels = 3 * self.rounds.slots * self.trip.row_bytes if self.trip else 0
-        return max(parcels, self.region.batch * TILE_ROW_BYTES * bool(self.stages))
+        buffers = self.rounds.slots * (3 * self.by_row.row_bytes + self.by_row.saved_bytes) if self.by_row else 0
+        return max(buffers, self.region.batch * TILE_ROW_BYTES * bool(self.by_index))
 
     def __str__(self) -> str:
         return f"{self.kind}[{self.stray_bytes} bytes a stray]"

@@ -1,7 +1,8 @@
-"""A block seen as rows, one a particle, each with a few components.
+"""Views: how a block is seen as rows, usually one for each particle, with a few components in each row.
 
-A view has an entry for each dimension: `(stride, size)` if its index is that digit of the row
-number, and `None` if it is an inner dimension, which every row has in full.
+A view has an entry for each dimension of the block. The entry is `(stride, size)` if the index along that
+dimension is `row // stride % size`. It is `None` for an *inner* dimension, which every row has in full. Positions
+of shape `(4, 5, 3)`, seen as 20 rows of 3 components, have the view `((5, 4), (1, 5), None)`.
 """
 
 from __future__ import annotations
@@ -18,21 +19,26 @@ from planner.sharding.scale import MAX_WIDTH, SHORT
 
 View = tuple[tuple[int, int] | None, ...]
 
+# A view that is guessed from a shape alone has at most this many components in a row.
+MAX_GUESSED_WIDTH = 32
+
 
 def row_count(view: View) -> int:
     return math.prod(digit[1] for digit in view if digit)
 
 
 def inner_shape(shape: Shape, view: View) -> Shape:
+    """The shape of one row: the dimensions that number the rows have size 1."""
     return tuple(1 if digit else size for size, digit in zip(shape, view))
 
 
 def width(tensor: Tensor, view: View) -> int:
+    """The number of components in a row."""
     return math.prod(inner_shape(tensor.layout.local_shape, view))
 
 
-def spanning(shape: Shape, dims: range) -> View:
-    """The view whose rows are these dimensions, in order."""
+def with_rows(shape: Shape, dims: range) -> View:
+    """The view in which these dimensions number the rows, in row-major order."""
     return tuple(
         (math.prod(shape[dim + 1 : dims.stop]), size) if dim in dims and size > 1 else None
         for dim, size in enumerate(shape)
@@ -40,30 +46,32 @@ def spanning(shape: Shape, dims: range) -> View:
 
 
 def row_dims(shape: Shape, view: View) -> range | None:
-    """The dimensions that are the rows, if they lie together and in order."""
+    """The dimensions that number the rows, or `None` unless they are adjacent and in row-major order."""
     dims = [dim for dim, digit in enumerate(view) if digit]
     span = range(dims[0], dims[-1] + 1) if dims else range(0)
-    return span if spanning(shape, span) == view else None
+    return span if with_rows(shape, span) == view else None
 
 
-def folded(shape: Shape, view: View) -> Shape | None:
-    """The block as (components before, rows, components after), if its rows lie together."""
-    dims = row_dims(shape, view)
-    return (
-        None if dims is None else (math.prod(shape[: dims.start]), row_count(view), math.prod(shape[dims.stop :]))
-    )
+def buffer_shape(shape: Shape, view: View) -> Shape | None:
+    """The block's shape as (components before, rows, components after), or `None` if no reshape gives that."""
+    if (dims := row_dims(shape, view)) is None:
+        return None
+    return math.prod(shape[: dims.start]), row_count(view), math.prod(shape[dims.stop :])
 
 
-def guessed(tensor: Tensor) -> View:
-    """Short dimensions in front and behind are components."""
+def default_view(tensor: Tensor) -> View:
+    """A guess from the shape alone: short dimensions at the front and at the back are components."""
     local, longest = tensor.layout.local_shape, max(tensor.shape, default=0)
     long = [dim for dim, size in enumerate(tensor.shape) if size > SHORT or 2 * size > longest]
-    view = spanning(local, range(long[0], long[-1] + 1) if long else range(0))
-    return view if width(tensor, view) <= 32 else spanning(local, range(len(local)))
+    view = with_rows(local, range(long[0], long[-1] + 1) if long else range(0))
+    return view if width(tensor, view) <= MAX_GUESSED_WIDTH else with_rows(local, range(len(local)))
 
 
 def input_views(op: Op, view: View) -> list[View | None] | None:
-    """How the op's inputs are seen when its rows are; `None` for a grid, or if it does not work by rows."""
+    """The views of the op's inputs that go with this view of its rows. A grid that it indexes has none.
+
+    Returns `None` if the op cannot be done one such row at a time.
+    """
     if not isinstance(op, RowOp) or not op.works_by_rows:
         return None
     if isinstance(op, ops.Reshape):
@@ -80,8 +88,8 @@ def input_views(op: Op, view: View) -> list[View | None] | None:
     return None if too_wide else views
 
 
-def inherited(op: RowOp, position: int, view: View) -> View | None:
-    """The view of the op's rows that has the same rows as this view of one input."""
+def view_from_input(op: RowOp, position: int, view: View) -> View | None:
+    """The view of `op.rows` that has the same rows as this view of the op's input number `position`, if any."""
     rows = op.rows
     if isinstance(op, ops.Reshape):
         result = _reshaped(view, op.inputs[0].layout.local_shape, rows.layout.local_shape)
@@ -95,6 +103,7 @@ def inherited(op: RowOp, position: int, view: View) -> View | None:
 
 
 def _labels(op: RowOp) -> tuple[tuple[Labels, ...], Labels]:
+    """Einsum-style labels for the dimensions of the op's inputs and of its rows."""
     if op.einsum:
         return op.einsum.inputs, op.einsum.outputs[0]
     shape = op.rows.shape
@@ -103,13 +112,16 @@ def _labels(op: RowOp) -> tuple[tuple[Labels, ...], Labels]:
 
 
 def _reshaped(view: View, shape: Shape, target: Shape) -> View | None:
-    runs: list[tuple[int | None, int]] = []  # (stride, or None if inner; size), the least significant first
+    """The same rows after a reshape, or `None` if one dimension of the target would mix rows with components."""
+    # First merge adjacent dimensions into runs, from the last to the first. An inner run has no stride.
+    runs: list[tuple[int | None, int]] = []
     for digit, size in zip(reversed(view), reversed(shape)):
         stride = digit[0] if digit else None
         if runs and stride == (None if runs[-1][0] is None else runs[-1][0] * runs[-1][1]):
             runs[-1] = (runs[-1][0], runs[-1][1] * size)
         elif size != 1:
             runs.append((stride, size))
+    # Then cut the target's dimensions out of the runs.
     result: list[tuple[int, int] | None] = []
     for size in reversed(target):
         if size == 1:

@@ -9,8 +9,12 @@ import pytest
 from jax import P
 
 import autopm
-from autopm.backend.targets import native, searching
+from autopm.backend.strays import CountingSort
+from autopm.backend.targets.cpu import when_compiled
+from autopm.runtime.routing import ranks_by_sorting
+from autopm.runtime.strays import listed_by_sorting
 from bench.corpus import _pm
+from planner.kernel import counting
 from tests.helpers import assert_same, mesh_of, noise, planned_ops
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*indivisible-boundary")
@@ -198,13 +202,9 @@ class TestProfile:
 
 @pytest.mark.parametrize("is_native", [True, False])
 def test_both_ways_to_rank_messages(is_native):
-    owners, (_, ranks) = (
-        np.random.default_rng(0).choice([0, 1, 3, 5, 5], 200).astype(np.int32),
-        searching.methods(is_native),
-    )
-    found, crowd = jax.jit(lambda x: native.when_compiled(ranks(x, 5)))(
-        jax.device_put(owners, jax.devices("cpu")[0])
-    )
+    owners = np.random.default_rng(0).choice([0, 1, 3, 5, 5], 200).astype(np.int32)
+    ranks = CountingSort(counting.rank_by_owner(200, 5)) if is_native else ranks_by_sorting
+    found, crowd = jax.jit(lambda x: when_compiled(ranks(x, 5)))(jax.device_put(owners, jax.devices("cpu")[0]))
     np.testing.assert_array_equal(found, [(owners[:i] == owner).sum() for i, owner in enumerate(owners)])
     assert crowd == np.bincount(owners)[:5].max()
 
@@ -212,8 +212,9 @@ def test_both_ways_to_rank_messages(is_native):
 @pytest.mark.parametrize(("rows", "dtype"), [(5, np.uint8), (381, np.uint8), (64, np.uint16)])
 @pytest.mark.parametrize("is_native", [True, False])
 def test_both_ways_to_list_strays(is_native, rows, dtype):
-    listed, _ = searching.methods(is_native)
-    run = jax.jit(lambda x: native.when_compiled(listed(x, 4, np.dtype(np.int32))))
+    program = counting.list_by_destination(rows, np.dtype(dtype), 4, np.dtype(np.int32))
+    listed = CountingSort(program) if is_native else listed_by_sorting
+    run = jax.jit(lambda x: when_compiled(listed(x, 4, np.dtype(np.int32))))
     for given in np.random.default_rng(0).choice([0, 0, 0, 1, 2, 4], rows), np.zeros(rows):
         order, starts = jax.device_get(run(jax.device_put(given.astype(dtype), jax.devices("cpu")[0])))
         assert starts[0] == 0

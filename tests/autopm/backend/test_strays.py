@@ -8,7 +8,7 @@ from jax import P
 
 import autopm
 from bench.corpus import _pm
-from planner.comm import parcels
+from planner.comm import rounds
 from planner.comm.reach import mean_distance, reach_of, share_past
 from planner.lower.particles.strays import StrayExchange
 from planner.sharding.mesh import ProcessMesh
@@ -54,7 +54,7 @@ def states():
 )
 def test_from_no_stray_to_all(mesh, spec, kernels, monkeypatch):
     if kernels == "auto":
-        monkeypatch.setattr(parcels, "FEWEST_SLOTS", 8)  # so that small rounds have several sizes too
+        monkeypatch.setattr(rounds, "FEWEST_SLOTS", 8)  # so that small rounds have several sizes too
     run = autopm.parallelize(there_and_back, jax.NamedSharding(mesh_of(*mesh), spec), halo=1, kernels=kernels)
     single = jax.jit(there_and_back)
     for displacement in states():
@@ -62,8 +62,8 @@ def test_from_no_stray_to_all(mesh, spec, kernels, monkeypatch):
 
 
 def test_near_rounds_reach_across_faces_and_edges(monkeypatch):
-    monkeypatch.setattr(parcels, "NEAR_SHARE", 1)
-    monkeypatch.setattr(parcels, "PARTNERS", 4)  # far rounds go one axis at a time, as among many devices
+    monkeypatch.setattr(rounds, "NEAR_SHARE", 1)
+    monkeypatch.setattr(rounds, "PARTNERS", 4)  # far rounds go one axis at a time, as among many devices
 
     def in_pencils(displacement):
         pos = autopm.shard_tensor(_pm.lattice(SHAPE) + displacement, [0, 1, -1, -1])
@@ -119,10 +119,10 @@ def test_the_plan_has_the_collectives_of_the_compiled_program(mesh):
 
 
 def test_one_stray_sends_little_and_a_clump_takes_no_room():
-    rounds = parcels.Rounds(ProcessMesh((8, 8)), ((0,), (1,)), 2**21)
-    assert min(parcels.rungs(rounds.capacity, rounds.parts)) * rounds.parts == 4096
-    assert rounds.slots == 2**21
-    assert sorted(rounds.neighbours.values()) == [4] * 4 + [12] * 4
+    sizes = rounds.StrayRounds(ProcessMesh((8, 8)), ((0,), (1,)), 2**21)
+    assert min(rounds.send_sizes(sizes.capacity, sizes.devices)) * sizes.devices == 4096
+    assert sizes.slots == 2**21
+    assert sorted(sizes.neighbours.values()) == [4] * 4 + [12] * 4
 
 
 class TestReach:

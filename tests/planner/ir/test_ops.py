@@ -13,24 +13,12 @@ from planner.ir.graph import Op
 CLASSES = [
     each for each in vars(ops).values() if inspect.isclass(each) and issubclass(each, Op) and hasattr(each, "kind")
 ]
-# These need the emitter's state or the platform; a large constant has become an argument by then.
-EMITTED = {
-    ops.Scan,
-    ops.While,
-    ops.Cond,
-    ops.Check,
-    ops.Fft,
-    ops.Reshard,
-    ops.Callback,
-    ops.FromHost,
-    ops.HostOperator,
-    ops.LargeConstant,
-}
 
 
 def test_every_op_has_a_lowering():
     assert len(CLASSES) > 40
-    assert {each for each in CLASSES if not lowering_of(each)} == EMITTED
+    # A large constant has become an argument by the time a plan is emitted.
+    assert {each for each in CLASSES if not lowering_of(each)} == {ops.LargeConstant}
 
 
 def test_ops_are_frozen_and_say_what_they_do():

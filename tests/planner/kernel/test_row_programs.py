@@ -9,8 +9,8 @@ import numpy as np
 import autopm
 from bench.corpus import _pm
 from planner.kernel.program import Load
+from planner.lower.particles.by_index import phases_of
 from planner.lower.particles.region import Region
-from planner.lower.particles.scattered import scattered_stages
 from tests.helpers import planned_ops
 from tests.planner.passes.printed import f32
 
@@ -56,7 +56,7 @@ def test_reads_at_the_same_places_share_their_indices_and_their_route():
         step for step in program.steps if isinstance(step, Load) and program.operands[step.operand].size > 1000
     ]
     assert (len(loads), len({load.offset for load in loads})) == (24, 8)
-    assert [[len(each.grids) for each in stage.deliveries] for stage in scattered_stages(region)] == [[3], []]
+    assert [[len(each.grids) for each in phase.messages] for phase in phases_of(region)] == [[3], []]
 
 
 def test_steps_that_differ_in_their_constants_have_one_program():
@@ -70,7 +70,7 @@ def test_steps_that_differ_in_their_constants_have_one_program():
     assert kernels[2].program == kernels[3].program and kernels[2].operands != kernels[3].operands
 
 
-def test_the_stages_for_strays_do_not_grow_with_the_number_of_steps():
+def test_the_phases_for_strays_do_not_grow_with_the_number_of_steps():
     def programs(steps):
         def advect(field, pos):
             for _ in range(steps):
@@ -78,7 +78,7 @@ def test_the_stages_for_strays_do_not_grow_with_the_number_of_steps():
             return pos
 
         (region,) = regions(advect, f32(*SHAPE), f32(*SHAPE, 3), halo=2)
-        return [stage.kernel.program for stage in scattered_stages(region)]
+        return [phase.kernel.program for phase in phases_of(region)]
 
     few, many = programs(5), programs(10)
     assert (len(few), len(many)) == (6, 11)
