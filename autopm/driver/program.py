@@ -312,15 +312,3 @@ class Program:
             *results, status = results
             review.enforce_checks(status, compiled.graph, self.settings)
         return results
-
-    # Shorthands for the profiler.
-
-    @property
-    def sparing(self) -> Jitted:
-        return self.compiled.without_donation
-
-    def jitted(self, donated: Sequence[int], emitter: Any) -> Jitted:
-        return self.compiled.jit(donated, emitter)
-
-    def context(self) -> Any:
-        return self.compiled.context()
