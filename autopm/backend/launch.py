@@ -1,6 +1,8 @@
-"""Wraps a plan's graph in `shard_map`: in one, or in several if global ops lie between.
+"""Wraps a plan's graph in `shard_map`.
 
-Between them a value is the array that its blocks form side by side, whatever its layout.
+Usually one `shard_map` holds the whole graph. A *global* op, such as jaxDecomp's FFT, must run outside of it, so
+the ops before and after it get one each. Between them, a value is the array that its blocks form side by side,
+whatever its layout.
 """
 
 from __future__ import annotations
@@ -28,7 +30,7 @@ from planner.ir.tensor import Tensor
 def launch(
     graph: Graph, settings: Settings, arrays: Sequence[Array], emitter: Callable[[Settings], Emitter] = Emitter
 ) -> tuple[list[Array], Array | None]:
-    """The graph on whole sharded arrays, for use under `jit`. Gives its results, and its status if it can fail."""
+    """Runs the graph on whole sharded arrays, under `jit`. Returns its results, and its status if it can fail."""
     launcher = _Launcher(emitter(settings))
     launcher.stops_scans = launcher.inner.stops_scans = calls_host(graph)
     arrays = [compat.with_weak_type(array, False) for array in arrays]
@@ -40,7 +42,7 @@ def launch(
 
 
 def raise_from_devices(status: Array, results: Sequence[Array], graph: Graph, settings: Settings) -> None:
-    """Makes the program raise JAX's runtime error if its status tells of a failure."""
+    """Makes the program raise JAX's runtime error if its status reports a failure."""
     specs = (PartitionSpec(), _specs(graph.outputs))
     on_each = jax.shard_map(
         host.raise_unless_well, mesh=settings.devices, in_specs=specs, out_specs=None, check_vma=False
@@ -63,12 +65,17 @@ def _specs(tensors: Sequence[Tensor]) -> list[PartitionSpec]:
 
 
 def _unless_empty(arrays: Sequence[Array]) -> list[Array | None]:
-    """XLA's partitioner fails on a manual region that has only empty operands or results."""
+    """Replaces empty arrays by `None`. XLA's partitioner fails if a `shard_map` has no other kind."""
     return [array if array.size else None for array in arrays]
 
 
 class _Launcher(Emitter):
-    """Runs global ops, and the loops and branches around them, on whole arrays. The rest goes to `inner`."""
+    """Runs global ops, and the loops and branches around them, on whole arrays.
+
+    Attributes:
+        inner: The emitter that runs all other ops, on blocks, inside `shard_map`.
+        constants: The op that defines each constant seen so far.
+    """
 
     def __init__(self, inner: Emitter) -> None:
         super().__init__(inner.settings)
@@ -78,7 +85,7 @@ class _Launcher(Emitter):
     def run(self, graph: Graph, blocks: Sequence[Array], outer: Env, fetched: int | None = None) -> list[Array]:
         self.inner.note_fetches(graph)
         self.constants |= {op.output: op for op in graph.ops if isinstance(op, ops.Constant)}
-        env = dict(outer) | dict(zip(graph.inputs, map(self.held, graph.inputs, blocks)))
+        env = dict(outer) | dict(zip(graph.inputs, map(self.constrained, graph.inputs, blocks)))
         last_read = {tensor: i for i, op in enumerate(graph.ops) for tensor in op.reads}
         last_read |= dict.fromkeys(graph.outputs, len(graph.ops))
         done = 0
@@ -87,18 +94,19 @@ class _Launcher(Emitter):
             done += len(steps)
             if is_global:
                 for op in steps:
-                    results = self.lower(op, [self.held(tensor, env[tensor]) for tensor in op.inputs], env)
-                    env.update(zip(op.outputs, map(self.held, op.outputs, results), strict=True))
+                    results = self.lower(op, [self.constrained(tensor, env[tensor]) for tensor in op.inputs], env)
+                    env.update(zip(op.outputs, map(self.constrained, op.outputs, results), strict=True))
                 continue
             outputs = tuple(tensor for op in steps for tensor in op.outputs if last_read.get(tensor, -1) >= done)
             read = Graph((), steps, outputs).captures
-            # Constants are made again, so that they stay known while tracing.
+            # Constants are repeated in each `shard_map`, so that their values stay known while tracing.
             inputs = tuple(tensor for tensor in read if tensor not in self.constants)
             steps = (*(self.constants[tensor] for tensor in read if tensor in self.constants), *steps)
             env.update(zip(outputs, self.on_each_device(Graph(inputs, steps, outputs), [env[t] for t in inputs])))
         return [env[tensor] for tensor in graph.outputs]
 
     def on_each_device(self, graph: Graph, arrays: Sequence[Array]) -> list[Array]:
+        """Runs a graph without global ops in one `shard_map`."""
         if self.status is None and can_fail(graph.ops):
             self.status = host.all_well()
 
@@ -120,9 +128,10 @@ class _Launcher(Emitter):
         )(self.status, _unless_empty(arrays))
         return [self.blank(tensor) if result is None else result for tensor, result in zip(graph.outputs, results)]
 
-    def held(self, tensor: Tensor, array: Array) -> Array:
+    def constrained(self, tensor: Tensor, array: Array) -> Array:
+        """Constrains the array to the tensor's layout."""
         sharding = NamedSharding(self.settings.devices, partition_spec(tensor.layout))
         return lax.with_sharding_constraint(compat.with_weak_type(array, False), sharding)
 
     def blank(self, tensor: Tensor) -> Array:
-        return self.held(tensor, jnp.zeros(padded_shape(tensor.layout), tensor.dtype))
+        return self.constrained(tensor, jnp.zeros(padded_shape(tensor.layout), tensor.dtype))

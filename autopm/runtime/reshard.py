@@ -1,4 +1,4 @@
-"""The steps of a reshard, on one device's block."""
+"""Runs the steps of a reshard on one device's block."""
 
 from __future__ import annotations
 
@@ -15,60 +15,73 @@ from autopm.runtime.routing import Router, ranks_by_sorting
 from planner.comm.reshard import ReshardStep
 from planner.sharding.layout import Layout, Split, ceil_div, factors_of
 
+# The number of elements that a device fetches in one iteration, where they must be routed one by one.
 ROUTED_AT_ONCE = 2**16
 
 
 def take_step(block: Array, step: ReshardStep, is_cpu: bool = False) -> Array:
+    """Takes this device's block in the step's source layout, and returns its block in the target layout."""
     if step.kind == "all_reduce":
         return all_reduce(block, step.source.reduction, step.source.mesh, step.axes)
     if not block.size or not step.target.local_size:
         return blocks.on_key_data(lambda data: jnp.zeros(_shape(step.target, data), data.dtype), [block])
-    run = {"permute": _permute, "route": _route}.get(step.kind, functools.partial(_recut, is_cpu=is_cpu))
+    run = {"permute": _permute, "route": _route}.get(step.kind, functools.partial(_change_split, is_cpu=is_cpu))
     return blocks.on_bits(lambda data: run(data, step).reshape(_shape(step.target, data)), [block])
 
 
 def _shape(layout: Layout, data: Array) -> tuple[int, ...]:
+    """The shape of a block in this layout, with the trailing dimensions that the bits of a random key add."""
     return (*layout.local_shape, *data.shape[len(layout.shape) :])
 
 
-def _recut(block: Array, step: ReshardStep, is_cpu: bool) -> Array:
-    """Unfolds the block so that the digits to cut and to join are dimensions of their own."""
-    source, old, new = step.source, step.removed, step.added
+def _change_split(block: Array, step: ReshardStep, is_cpu: bool) -> Array:
+    """Removes one split of the layout (an all-gather), adds one (a local slice), or does both (an all-to-all).
+
+    The block is first reshaped so that the digits of both splits are dimensions of their own.
+    """
+    source, removed, added = step.source, step.removed, step.added
     mesh, names = source.mesh, source.mesh.names(step.axes)
     parts = mesh.parts(step.axes)
-    joined = source.with_splits([old]).splits if old else ()
-    digits = [split for split in source.splits if split not in joined] + [split for split in (old, new) if split]
+    restored = source.with_splits([removed]).splits if removed else ()
+    digits = [split for split in source.splits if split not in restored] + [
+        split for split in (removed, added) if split
+    ]
     shape: list[int] = []
-    place = {}
+    axis_of = {}
     for dim, extent in enumerate(source.shape):
         for stride, size, axes, local in factors_of(mesh, extent, (split for split in digits if split.dim == dim)):
-            place[Split(dim, stride, size, axes)] = len(shape)
-            shape.append(size if Split(dim, stride, size, axes) == new else local)
+            axis_of[Split(dim, stride, size, axes)] = len(shape)
+            shape.append(size if Split(dim, stride, size, axes) == added else local)
     block = block.reshape(*shape, *block.shape[len(source.shape) :])
-    if new:
-        if spare := -new.size % parts:
-            block = jnp.pad(block, [(0, spare * (dim == place[new])) for dim in range(block.ndim)])
-        if not old:
-            length = ceil_div(new.size, parts)
+    if added:
+        if padding := -added.size % parts:
+            block = jnp.pad(block, [(0, padding * (dim == axis_of[added])) for dim in range(block.ndim)])
+        if not removed:
+            length = ceil_div(added.size, parts)
             start = blocks.position(mesh, step.axes) * np.int32(length)
-            return lax.dynamic_slice_in_dim(block, start, length, place[new], allow_negative_indices=False)
-    assert old
-    if new:
-        if new.size < parts:
-            # XLA would make parcels of padding alone in another memory order than the rest, and refuse them.
+            return lax.dynamic_slice_in_dim(block, start, length, axis_of[added], allow_negative_indices=False)
+    assert removed
+    if added:
+        if added.size < parts:
+            # XLA would give the pieces that hold only padding another memory order, and then reject the mix.
             block = lax.optimization_barrier(block)
-        # With the joined dimension first, a CPU's copies fetch a cache line once. A GPU would make one more copy.
-        first = [at for split, at in place.items() if is_cpu and split.dim == old.dim]
+        # Putting the gathered dimension first lets a CPU fetch each cache line once. On a GPU it costs a copy.
+        first = [at for split, at in axis_of.items() if is_cpu and split.dim == removed.dim]
         order = [*first, *(at for at in range(block.ndim) if at not in first)]
-        cut, join = order.index(place[new]), order.index(place[old])
-        block = lax.all_to_all(block.transpose(order), names, cut, join, tiled=True).transpose(np.argsort(order))
+        split_axis, concat_axis = order.index(axis_of[added]), order.index(axis_of[removed])
+        block = lax.all_to_all(block.transpose(order), names, split_axis, concat_axis, tiled=True).transpose(
+            np.argsort(order)
+        )
     else:
-        # Along any other dimension, XLA's CPU back end imposes a memory order that its FFT then refuses.
-        block = jnp.moveaxis(lax.all_gather(jnp.moveaxis(block, place[old], 0), names, tiled=True), 0, place[old])
-    return lax.slice_in_dim(block, 0, old.size, axis=place[old])
+        # Along any other dimension, XLA's CPU back end imposes a memory order that its FFT then rejects.
+        block = jnp.moveaxis(
+            lax.all_gather(jnp.moveaxis(block, axis_of[removed], 0), names, tiled=True), 0, axis_of[removed]
+        )
+    return lax.slice_in_dim(block, 0, removed.size, axis=axis_of[removed])
 
 
 def _permute(block: Array, step: ReshardStep) -> Array:
+    """Sends each block whole to another device, between layouts that differ only in their mesh axes."""
     mesh, axes = step.source.mesh, tuple(sorted(step.axes))
     devices = np.arange(mesh.parts(axes)).reshape([mesh.shape[axis] for axis in axes])
     senders, receivers = (
@@ -79,7 +92,7 @@ def _permute(block: Array, step: ReshardStep) -> Array:
 
 
 def _route(block: Array, step: ReshardStep) -> Array:
-    """Any layout to any other: each element is asked of its owner."""
+    """Goes from any layout to any other, by fetching each element from the device that owns it."""
     source, target = step.source, step.target
     if max(source.shape) >= 2**31 or max(source.local_size, target.local_size) >= 2**31:
         raise NotImplementedError(

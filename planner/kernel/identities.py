@@ -1,24 +1,34 @@
-"""Identities by which a row program drops needless steps, and rounds as `jit` does.
+"""Algebraic identities that remove needless instructions from a kernel, and make it round as `jit` does.
 
-An index wrapped by `% n` is in bounds, yet NumPy's negative indices and the gather's mode would test it
-three more times, for every corner. Neither XLA nor LLVM sees that; the bounds kept here do.
+An index that was wrapped by `% n` is in bounds. Yet NumPy's negative indices and the gather's out-of-bounds mode
+would test it three more times, for every corner. Neither XLA nor LLVM can drop those tests. The integer ranges
+that are tracked here can.
 """
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from planner.ir.exact import EXACT
+from planner.ir.ranges import Interval, interval_of
 from planner.ir.tensor import category
 from planner.kernel.program import Apply, Coordinate, Instruction, Literal, Value
 
+_COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
+
 
 class Identities:
-    """Watches a growing list of `steps`, and adds to it through `literal` and `apply`."""
+    """Simplifies the instructions that a `KernelBuilder` is about to add.
+
+    Args:
+        steps: The builder's list of instructions, which grows as the builder works.
+        literal: The builder's method that adds a constant.
+        apply: The builder's method that adds an elementwise function.
+        merges_constants: Whether this version of XLA turns `(x * a) * b` into `x * (a * b)`, and sums likewise.
+    """
 
     def __init__(
         self,
@@ -28,69 +38,99 @@ class Identities:
         merges_constants: bool,
     ) -> None:
         self._steps, self._literal, self._apply, self._merges_constants = steps, literal, apply, merges_constants
-        self._bounds: dict[Value, tuple[int, int]] = {}
-
-    def _known(self, value: Value) -> Any:
-        return step.value if isinstance(step := self._steps[value], Literal) else None
-
-    def _range(self, value: Value) -> tuple[float, float]:
-        return self._bounds.get(value, (-math.inf, math.inf))
-
-    def _operands(self, value: Value, function: str) -> tuple[Value, ...]:
-        step = self._steps[value]
-        return (
-            step.operands if isinstance(step, Apply) and step.function == function and not step.primitive else ()
-        )
-
-    def _compares_with_zero(self, flag: Value, function: str) -> Value | None:
-        operands = self._operands(flag, function)
-        return operands[0] if operands and self._known(operands[1]) == 0 else None
+        self._ranges: dict[Value, Interval] = {}
 
     def simplified(self, step: Apply) -> Value | None:
-        """A value that equals the step, and takes less work."""
+        """Returns a value that equals the instruction and takes less work, or `None` if none is known."""
         function, operands = step.function, step.operands
-        if function == "select_n" and (which := self._known(operands[0])) is not None:
+        if function == "select_n" and (which := self._constant(operands[0])) is not None:
             return operands[1 + min(max(int(which), 0), len(operands) - 2)]
         if function == "convert_element_type" and self._steps[operands[0]].dtype == step.dtype:
             return operands[0]
-        if all(category(self._steps[each].dtype) in ("bool", "int", "uint") for each in operands):
-            return self._of_integers(step)
-        return self._of_floats(step) if step.dtype in (np.float32, np.float64) else None
+        if all(map(self._is_integer, operands)):
+            return self._simplify_integers(step)
+        return self._simplify_floats(step) if step.dtype in (np.float32, np.float64) else None
 
-    def _of_integers(self, step: Apply) -> Value | None:
+    def learn(self, value: Value) -> None:
+        """Records the range of a new integer instruction, if it is known."""
+        step = self._steps[value]
+        if category(step.dtype) not in ("int", "uint"):
+            return
+        if isinstance(step, Literal):
+            self._ranges[value] = int(step.value), int(step.value)
+        elif isinstance(step, Coordinate):
+            self._ranges[value] = 0, step.size - 1
+        elif (
+            isinstance(step, Apply) and category(step.dtype) == "int" and all(map(self._is_integer, step.operands))
+        ):
+            low, high = self._range_of_wrapped_index(step) or self._range_without_overflow(step)
+            if np.iinfo(step.dtype).min <= low <= high <= np.iinfo(step.dtype).max:
+                self._ranges[value] = low, high
+
+    def _constant(self, value: Value) -> Any:
+        return step.value if isinstance(step := self._steps[value], Literal) else None
+
+    def _is_integer(self, value: Value) -> bool:
+        return category(self._steps[value].dtype) in ("bool", "int", "uint")
+
+    def _range(self, value: Value) -> Interval:
+        """The least and the greatest value that an integer or a boolean can have."""
+        if value in self._ranges:
+            return self._ranges[value]
+        dtype = self._steps[value].dtype
+        return (0, 1) if category(dtype) == "bool" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+
+    def _operands(self, value: Value, function: str) -> tuple[Value, ...]:
+        """The value's operands if it applies this function, and else none."""
+        step = self._steps[value]
+        is_match = isinstance(step, Apply) and step.function == function and not step.primitive
+        return step.operands if isinstance(step, Apply) and is_match else ()
+
+    def _compared_with_zero(self, flag: Value, comparison: str) -> Value | None:
+        """Returns `x` if the flag is this comparison of `x` with zero."""
+        operands = self._operands(flag, comparison)
+        return operands[0] if operands and self._constant(operands[1]) == 0 else None
+
+    def _simplify_integers(self, step: Apply) -> Value | None:
         function, first, last = step.function, step.operands[0], step.operands[-1]
-        known = list(map(self._known, step.operands))
-        if function in EXACT and all(each is not None for each in known):
+        constants = list(map(self._constant, step.operands))
+        if function in EXACT and all(each is not None for each in constants):
             with np.errstate(all="ignore"):
-                return self._literal(EXACT[function](*known), step.dtype)
-        if function == "lt" and self._range(first)[0] >= self._range(last)[1]:
-            return self._literal(False, bool)
+                return self._literal(EXACT[function](*constants), step.dtype)
         if function == "eq" and first == last:
             return self._literal(True, bool)
+        if function in _COMPARISONS:
+            low, high = interval_of(function, self._range(first), self._range(last))
+            if low == high:
+                return self._literal(bool(low), bool)
         if function == "clamp":
             low, high = self._range(step.operands[1])
             return step.operands[1] if self._range(first)[1] <= low and high <= self._range(last)[0] else None
+        if function == "rem" and self._range(first)[0] >= 0 and self._range(first)[1] < self._range(last)[0]:
+            return first
         is_flag = self._steps[first].dtype == bool
         neutral = {"add": 0, "or": 0, "mul": 1, "div": 1} | ({"and": 1, "ne": 0} if is_flag else {})
-        if function in neutral and known[-1] == neutral[function]:
+        if function in neutral and constants[-1] == neutral[function]:
             return first
-        if function in neutral and function != "div" and known[0] == neutral[function]:
+        if function in neutral and function != "div" and constants[0] == neutral[function]:
             return last
-        if function == "and" and (tested := self._compares_with_zero(first, "lt")) is not None:
-            return first if self._compares_with_zero(last, "ne") == tested else None
+        # `x < 0 and x != 0` is `x < 0`. It occurs in `jnp.remainder`.
+        if function == "and" and (x := self._compared_with_zero(first, "lt")) is not None:
+            return first if self._compared_with_zero(last, "ne") == x else None
         return None
 
-    def _of_floats(self, step: Apply) -> Value | None:
-        """XLA multiplies by the reciprocal of a constant, and older ones merge constants that follow each other.
+    def _simplify_floats(self, step: Apply) -> Value | None:
+        """Rewrites arithmetic with a constant as XLA does.
 
-        That decides in which cell `floor(i * spacing / spacing)` lies, so a kernel does the same.
+        XLA multiplies by the reciprocal of a constant instead of dividing, and older versions merge consecutive
+        constants. That decides which cell `floor(i * spacing / spacing)` is, so a kernel must do the same.
         """
         if step.function not in ("add", "sub", "mul", "div"):
             return None
-        function, (x, by) = step.function, step.operands
-        if function in ("add", "mul") and self._known(by) is None and self._known(x) is not None:
-            return self._apply(function, by, x)
-        if (constant := self._known(by)) is None or self._known(x) is not None:
+        function, (x, y) = step.function, step.operands
+        if function in ("add", "mul") and self._constant(y) is None and self._constant(x) is not None:
+            return self._apply(function, y, x)
+        if (constant := self._constant(y)) is None or self._constant(x) is not None:
             return None
         with np.errstate(all="ignore"):
             if function in ("mul", "div") and constant == 1:
@@ -98,37 +138,23 @@ class Identities:
             if function in ("sub", "div"):
                 function, constant = ("add", -constant) if function == "sub" else ("mul", 1 / constant)
                 return self._apply(function, x, self._literal(constant, step.dtype))
-            earlier = self._operands(x, function) if self._merges_constants else ()
-            if earlier and (other := self._known(earlier[1])) is not None:
-                return self._apply(
-                    function, earlier[0], self._literal(EXACT[function](other, constant), step.dtype)
-                )
+            inner = self._operands(x, function) if self._merges_constants else ()
+            if inner and (other := self._constant(inner[1])) is not None:
+                merged = self._literal(EXACT[function](other, constant), step.dtype)
+                return self._apply(function, inner[0], merged)
         return None
 
-    def learn(self, value: Value) -> None:
-        """Notes the bounds of a new step, where they are known."""
-        step = self._steps[value]
-        if category(step.dtype) not in ("int", "uint"):
-            return
-        if isinstance(step, Literal):
-            self._bounds[value] = int(step.value), int(step.value)
-        elif isinstance(step, Coordinate):
-            self._bounds[value] = 0, step.size - 1
-        elif isinstance(step, Apply) and category(step.dtype) == "int" and (bounds := self._derived(step)):
-            self._bounds[value] = int(bounds[0]), int(bounds[1])
+    def _range_without_overflow(self, step: Apply) -> Interval:
+        ranges = [self._range(each) for each in step.operands]
+        return ranges[0] if step.function == "convert_element_type" else interval_of(step.function, *ranges)
 
-    def _derived(self, step: Apply) -> tuple[float, float] | None:
-        low, high = self._range(step.operands[-1])
-        if step.function == "rem" and 0 < low == high:
-            return 1 - high, high - 1
-        if step.function == "and" and 0 <= low == high:
-            return 0, high
-        if step.function == "convert_element_type" and step.dtype.kind == "i":
-            return (low, high) if np.iinfo(step.dtype).min <= low <= high <= np.iinfo(step.dtype).max else None
-        if step.function == "select_n" and len(step.operands) == 3:  # x < 0 ? x + n : x
-            flag, x, shifted = step.operands
-            terms = self._operands(shifted, "add")
-            if self._compares_with_zero(flag, "lt") == x and terms[:1] == (x,) and (by := self._known(terms[1])):
-                low, high = self._range(x)
-                return (0, max(high, int(by) - 1)) if low + int(by) >= 0 and high < math.inf else None
-        return None
+    def _range_of_wrapped_index(self, step: Apply) -> Interval | None:
+        """The range of `where(x < 0, x + n, x)`, which is narrower than that of its two cases together."""
+        if step.function != "select_n" or len(step.operands) != 3:
+            return None
+        flag, x, shifted = step.operands
+        terms = self._operands(shifted, "add")
+        if self._compared_with_zero(flag, "lt") != x or terms[:1] != (x,) or not (n := self._constant(terms[1])):
+            return None
+        low, high = self._range(x)
+        return (0, max(high, int(n) - 1)) if n > 0 and low + int(n) >= 0 else None

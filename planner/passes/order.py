@@ -12,10 +12,10 @@ from dataclasses import replace
 from planner.ir.graph import Graph
 from planner.passes.debugging import Observer
 from planner.passes.fft.delegation import delegate_transforms
-from planner.passes.fft.long_transforms import fold_long_transforms
-from planner.passes.fft.real_transforms import real_transforms
-from planner.passes.fft.serial import serialise_transforms
-from planner.passes.fft.shared_transforms import share_forward_passes, share_inverse_passes
+from planner.passes.fft.long_ffts import fold_long_transforms
+from planner.passes.fft.real_ffts import real_transforms
+from planner.passes.fft.serialization import serialise_transforms
+from planner.passes.fft.shared_passes import share_forward_passes, share_inverse_passes
 from planner.passes.indexing.last_write import last_write_wins
 from planner.passes.indexing.overflow import check_overflow
 from planner.passes.indexing.static_indexing import static_indexing

@@ -1,7 +1,7 @@
-"""The elementwise functions that a kernel can hold, for each category of type.
+"""LLVM code for the elementwise functions that a kernel can contain, for each category of dtype.
 
-Floor, rounding, remainder and conversion decide which cell is hit, so they agree with XLA to the bit:
-nothing here has a fast-math flag, and no input is undefined.
+Floor, rounding, remainder and conversion decide which cell a particle hits, so they must agree with XLA to the
+bit. No instruction here has a fast-math flag, and no input has an undefined result.
 """
 
 from __future__ import annotations
@@ -17,7 +17,7 @@ from planner.kernel.program import Apply
 
 Function = Callable[..., Vec]
 
-# Those of the C library on a host, and of libdevice on a GPU.
+# The functions that come from the C library on a CPU, and from libdevice on a GPU.
 MATHS = frozenset(
     "acos acosh asin asinh atan atan2 atanh cbrt cos cosh erf erfc exp exp2 expm1 lgamma log log1p log2 pow sin "  # noqa: SIM905
     "sinh tan tanh".split()
@@ -38,7 +38,7 @@ def _maths(name: str) -> Function:
 
 
 def _as_in_xla(exact: Function, on_cuda: str) -> Function:
-    """On a GPU, XLA divides float32 and takes its roots by instructions that may be off in the last places."""
+    """On a GPU, XLA divides float32 and takes roots with approximate instructions, so a kernel does too."""
 
     def function(code: Code, *operands: Vec) -> Vec:
         is_approximate = code.for_cuda and operands[0].element == "float"
@@ -59,7 +59,11 @@ def _negated(code: Code, x: Vec) -> Vec:
 
 
 def _float_remainder(code: Code, x: Vec, y: Vec) -> Vec:
-    """C's fmod, by long division: each subtraction is exact. A position a box away takes one turn."""
+    """C's `fmod`, by binary long division, in which each subtraction is exact.
+
+    The first loop doubles the divisor for as long as it fits, and the second subtracts and halves it. A position
+    that is at most one box outside the grid needs one iteration.
+    """
     rest, by = code.intrinsic("fabs", x), code.intrinsic("fabs", y)
     defined = code.op("and", code.op("fcmp olt", rest, float("inf")), code.op("fcmp ogt", by, 0))
     multiple = code.select(code.op("and", defined, code.op("fcmp oge", rest, by)), by, by.constant(float("nan")))
@@ -77,19 +81,19 @@ def _float_remainder(code: Code, x: Vec, y: Vec) -> Vec:
     ):
         following.append(code.select(*doubled(top), named(top)).name)
 
-    def is_going(part: str, _: str = "") -> Vec:
+    def can_subtract(part: str, _: str = "") -> Vec:
         return code.op("fcmp oge", named(part), by)
 
     starts = [(x.type, top), (x.type, rest.name)]
-    with code.repeat(starts, lambda *names: code.reduced("or", is_going(*names))) as ((part, left), following):
-        fits = code.op("and", is_going(part), code.op("fcmp oge", named(left), named(part)))
+    with code.repeat(starts, lambda *names: code.reduced("or", can_subtract(*names))) as ((part, left), following):
+        fits = code.op("and", can_subtract(part), code.op("fcmp oge", named(left), named(part)))
         less = code.select(fits, code.op("fsub", named(left), named(part)), named(left))
         following += [code.op("fmul", named(part), 0.5).name, less.name]
     return code.select(defined, code.intrinsic("copysign", named(left), x), x.constant(float("nan")))
 
 
 def _in_total_order(predicate: str) -> Function:
-    """-NaN < -inf < -0 < +0 < inf < NaN, as sorts and searches compare."""
+    """A comparison in the order that sorts and searches use: -NaN < -inf < -0 < +0 < inf < NaN."""
 
     def key(code: Code, x: Vec) -> Vec:
         bits = code.cast("bitcast", x, f"i{_bits(x)}")
@@ -99,7 +103,7 @@ def _in_total_order(predicate: str) -> Function:
 
 
 def _division(instruction: str) -> Function:
-    """By zero, the quotient has all bits set and the remainder is the dividend. MIN / -1 is MIN."""
+    """Integer division as in XLA: `x / 0` has all bits set, `x % 0` is `x`, and `MIN / -1` is `MIN`."""
 
     def divide(code: Code, x: Vec, y: Vec) -> Vec:
         by_zero = unsafe = code.op("icmp eq", y, 0)
@@ -113,6 +117,8 @@ def _division(instruction: str) -> Function:
 
 
 def _shift(instruction: str) -> Function:
+    """A shift as in XLA, where a distance of the full width or more shifts all bits out."""
+
     def shift(code: Code, x: Vec, by: Vec) -> Vec:
         all_out = code.op("ashr", x, _bits(x) - 1) if instruction == "ashr" else x.constant(0)
         return code.select(code.op("icmp ult", by, _bits(x)), code.op(instruction, x, by), all_out)
@@ -149,7 +155,8 @@ _FLOAT: dict[str, Function] = {
 }
 
 
-def _whole_numbers(sign: str) -> dict[str, Function]:
+def _integer_functions(sign: str) -> dict[str, Function]:
+    """The functions on integers that are signed ("s") or unsigned ("u")."""
     return {
         **{name: _instruction(name) for name in ("add", "sub", "mul", "and", "or", "xor")},
         **{name: _instruction(f"icmp {name}") for name in ("eq", "ne")},
@@ -175,18 +182,20 @@ def _whole_numbers(sign: str) -> dict[str, Function]:
 
 _REAL = {
     "float": _FLOAT,
-    "int": _whole_numbers("s"),
-    "uint": _whole_numbers("u"),
-    "bool": _whole_numbers("u") | {"add": _instruction("or")},
+    "int": _integer_functions("s"),
+    "uint": _integer_functions("u"),
+    "bool": _integer_functions("u") | {"add": _instruction("or")},
 }
 
 
-def _product(code: Code, x: Number, y: Number) -> Number:
+def _complex_product(code: Code, x: Number, y: Number) -> Number:
     real = code.op("fsub", code.op("fmul", x[0], y[0]), code.op("fmul", x[1], y[1]))
     return real, code.op("fadd", code.op("fmul", x[0], y[1]), code.op("fmul", x[1], y[0]))
 
 
-def _by_parts(name: str, merge: str = "") -> Callable[..., Number]:
+def _partwise(name: str, merge: str = "") -> Callable[..., Number]:
+    """Applies a real function to both parts of complex numbers. The instruction `merge` joins the results."""
+
     def function(code: Code, *operands: Number) -> Number:
         real, imaginary = (_FLOAT[name](code, *each) for each in zip(*operands))
         return (code.op(merge, real, imaginary),) if merge else (real, imaginary)
@@ -195,17 +204,17 @@ def _by_parts(name: str, merge: str = "") -> Callable[..., Number]:
 
 
 _COMPLEX: dict[str, Callable[..., Number]] = {
-    **{name: _by_parts(name) for name in ("add", "sub", "neg")},
-    "eq": _by_parts("eq", "and"),
-    "ne": _by_parts("ne", "or"),
-    "mul": _product,
+    **{name: _partwise(name) for name in ("add", "sub", "neg")},
+    "eq": _partwise("eq", "and"),
+    "ne": _partwise("ne", "or"),
+    "mul": _complex_product,
     "conj": lambda code, x: (x[0], _negated(code, x[1])),
     "real": lambda _, x: x[:1],
     "imag": lambda _, x: x[1:],
     "abs": lambda code, x: (code.maths("hypot", *x),),
 }
-# These are written with others, and hold wherever those do.
-_WRITTEN_WITH = {
+# Each of these functions is built from another, and is supported for the same dtypes as that one.
+_BUILT_FROM = {
     "add_any": "add",
     "square": "mul",
     "integer_pow": "mul",
@@ -219,14 +228,14 @@ _ON_ANY_TYPE = ("select_n", "convert_element_type", "bitcast_convert_type")
 SUPPORTED = frozenset(
     (function, kind)
     for kind, table in (_REAL | {"complex": _COMPLEX}).items()
-    for function in (*table, *_ON_ANY_TYPE, *(name for name, other in _WRITTEN_WITH.items() if other in table))
+    for function in (*table, *_ON_ANY_TYPE, *(name for name, other in _BUILT_FROM.items() if other in table))
 )
-# Those that call the C library on a host, and libdevice on a GPU.
+# The pairs that call the C library on a CPU, and libdevice on a GPU.
 NEEDING_MATHS = frozenset({*((function, "float") for function in (*MATHS, "logistic")), ("abs", "complex")})
 
 
 def basic(code: Code, function: str, dtype: Any, *operands: Number) -> Number:
-    """A function of the tables, on operands of one type and with equally many lanes."""
+    """Applies a function from the tables above, to operands of one dtype and with equally many lanes."""
     if category(dtype) == "complex":
         return _COMPLEX[function](code, *operands)
     result = _REAL[category(dtype)][function](code, *(x for (x,) in operands))
@@ -234,6 +243,7 @@ def basic(code: Code, function: str, dtype: Any, *operands: Number) -> Number:
 
 
 def applied(code: Code, step: Apply, dtypes: Sequence[Any], operands: Sequence[Number]) -> Number:
+    """Computes an `Apply` instruction from operands of these dtypes. Those with one lane are broadcast."""
     lanes = max(number[0].lanes for number in operands)
     operands = [tuple(code.spread(part, lanes) for part in number) for number in operands]
     (x, *others), dtype, params = operands, dtypes[0], step.primitive.params if step.primitive else {}
@@ -253,14 +263,14 @@ def applied(code: Code, step: Apply, dtypes: Sequence[Any], operands: Sequence[N
             return (code.intrinsic("roundeven" if params["rounding_method"] else "round", x[0]),)
         case "square" | "integer_pow":
             return _power(code, x, dtype, params.get("y", 2))
-        case "mul" | "pow":  # the first may widen, and the second may have a whole exponent
+        case "mul" | "pow":  # a product may be wider than its operands, and an exponent may be an integer
             return basic(
                 code,
                 step.function,
                 step.dtype,
                 *(numbers.converted(code, *each, step.dtype) for each in zip(operands, dtypes)),
             )
-    return basic(code, _WRITTEN_WITH.get(step.function, step.function), dtype, *operands)
+    return basic(code, _BUILT_FROM.get(step.function, step.function), dtype, *operands)
 
 
 def _selected(code: Code, which: Vec, dtype: Any, cases: Sequence[Number]) -> Number:
@@ -272,7 +282,7 @@ def _selected(code: Code, which: Vec, dtype: Any, cases: Sequence[Number]) -> Nu
 
 
 def _power(code: Code, x: Number, dtype: Any, exponent: int) -> Number:
-    """By squaring, in JAX's order."""
+    """An integer power by repeated squaring. It multiplies in the same order as JAX, so it rounds alike."""
     one, total, left = numbers.literal(1, dtype, x[0].lanes), None, abs(exponent)
     while left:
         if left & 1:

@@ -1,4 +1,4 @@
-"""All that is known here of XLA's C interface, `xla/ffi/api/c_api.h`: a typed handler, and the thread pool."""
+"""Everything that depends on XLA's C interface (`xla/ffi/api/c_api.h`): typed handlers and the thread pool."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ import jax
 
 from autopm.backend.targets.llvm.code import Code
 
-# The offsets are those of versions 0.3 to 0.6. Within a major version XLA only adds fields, at the ends.
+# The byte offsets of struct fields in versions 0.3 to 0.6. Within a major version XLA only appends fields.
 MAJOR, OLDEST_MINOR, NEWEST_MINOR = 0, 3, 6
 OFFSETS = {
     "XLA_FFI_CallFrame": {"extension_start": 8, "api": 16, "ctx": 24, "args.args": 72, "rets.rets": 112},
@@ -36,14 +36,14 @@ HANDLER = "handler"
 
 @functools.cache
 def version() -> tuple[int, int]:
-    """Of the interface in the installed jaxlib."""
+    """The major and minor version of the C interface in the installed jaxlib."""
     header = Path(jax.ffi.include_dir(), "xla", "ffi", "api", "c_api.h").read_text(encoding="utf-8")
     found = dict(re.findall(r"#define XLA_FFI_API_(MAJOR|MINOR) (\d+)", header))
     return int(found["MAJOR"]), int(found["MINOR"])
 
 
 def obstacle() -> str:
-    """Why no handler can be written for this jaxlib, or nothing."""
+    """Why no handler can be written for this jaxlib, or the empty string if one can."""
     try:
         major, minor = version()
     except (OSError, KeyError) as error:
@@ -66,7 +66,7 @@ def _pointer(code: Code, base: str, struct: str, name: str) -> str:
 
 @contextlib.contextmanager
 def unless_asked_for_version(code: Code) -> Iterator[None]:
-    """XLA first calls a handler only to ask which version it was written for. Other calls run the block."""
+    """Answers XLA's first call, which only asks for the handler's API version. Other calls run the block."""
     extension, asked = _pointer(code, "%frame", "CallFrame", "extension_start"), code.stack("i1")
     code.do(f"store i1 false, ptr {asked}")
     with code.when(code.emit(f"icmp ne ptr {extension}, null")):
@@ -82,7 +82,7 @@ def unless_asked_for_version(code: Code) -> Iterator[None]:
 
 @contextlib.contextmanager
 def handler(code: Code, operands: int, results: int) -> Iterator[list[str]]:
-    """Defines the handler. The block gets the data of its first `operands` arguments, and of its results."""
+    """Defines the handler, and yields pointers to the data of its first `operands` arguments and its results."""
     with code.function(f"void @{HANDLER}(ptr %frame)"):
         lists = (
             (_pointer(code, "%frame", "CallFrame", name), count)
@@ -95,7 +95,7 @@ def handler(code: Code, operands: int, results: int) -> Iterator[list[str]]:
 
 
 def _api_call(code: Code, result: str, name: str, *values: str) -> str:
-    """The text of a call to a function of XLA's, from a function with the handler's `%frame`."""
+    """The text of a call to a function of XLA's API. The calling function must have the handler's `%frame`."""
     api, size = _pointer(code, "%frame", "CallFrame", "api"), 16 + 8 * len(values)
     arguments = code.stack(f"[{size} x i8]")
     for field, value in zip(OFFSETS[f"XLA_FFI_{name}_Args"], (f"i64 {size}", "ptr null", *values), strict=True):
@@ -104,12 +104,12 @@ def _api_call(code: Code, result: str, name: str, *values: str) -> str:
 
 
 def new_error(code: Code, message: str) -> str:
-    """What a handler returns to fail with this C string."""
+    """Creates the error that a handler returns in order to fail with this C string as its message."""
     return code.emit(_api_call(code, "ptr", "Error_Create", f"ptr {message}", f"i32 {INTERNAL_ERROR}"))
 
 
 def schedule(code: Code, task: str, data: str) -> str:
-    """Asks XLA's pool to run `task(data)`. Gives whether it will."""
+    """Asks XLA's thread pool to run `task(data)`, and returns a flag that says whether it accepted."""
     context = _pointer(code, "%frame", "CallFrame", "ctx")
     error = code.emit(_api_call(code, "ptr", "ThreadPool_Schedule", *(f"ptr {x}" for x in (context, task, data))))
     with code.when(code.emit(f"icmp ne ptr {error}, null")):

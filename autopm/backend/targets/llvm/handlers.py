@@ -1,8 +1,8 @@
 """Compiles FFI handlers for this CPU in the background, and frees their machine code with `jax.clear_caches()`.
 
-XLA never forgets a handler's address, and nothing tells when an executable has run for the last time. So XLA is
-given the address of a permanent *stub*, a few instructions that call the real handler through a slot. Freeing
-empties the slot, and a stub that finds its slot empty has the handler compiled again.
+XLA never forgets a handler's address, and there is no way to know when an executable has run for the last time. So
+XLA gets the address of a permanent *stub*: a few instructions that call the real handler through a *slot*. Freeing
+a handler empties its slot, and a stub that finds its slot empty has the handler recompiled.
 """
 
 from __future__ import annotations
@@ -22,19 +22,34 @@ from autopm import compat
 from autopm.backend.targets.llvm import ffi, threads
 from autopm.backend.targets.llvm.code import Code, optimise, parsed
 
-# So many stubs are compiled at a time.
+# Stubs are compiled in batches of this size.
 STUBS = 32
 
 
 class _Slot(ctypes.Structure):
-    """What a stub reads: the handler's address, how many calls are under way, and the handler's number."""
+    """The memory that a stub shares with Python.
+
+    Attributes:
+        address: The address of the handler's machine code, or null if it has been freed.
+        calls: The number of calls that are running.
+        number: The handler's position in the order of registration.
+    """
 
     _fields_ = (("address", ctypes.c_void_p), ("calls", ctypes.c_int64), ("number", ctypes.c_int64))
 
 
 @dataclass
 class _Handler:
-    """`source` is compressed LLVM IR. Its machine code lives as long as its `engine`."""
+    """One FFI handler.
+
+    Attributes:
+        name: The name under which XLA knows it.
+        source: Its LLVM IR, compressed. It is kept so that the handler can be recompiled.
+        level: LLVM's optimisation level.
+        slot: Its stub's slot, once it is registered with XLA.
+        engine: The owner of its machine code, or `None` while it has none.
+        failure: The message of a failed recompilation, which must stay alive while XLA reads it.
+    """
 
     name: str
     source: bytes
@@ -45,7 +60,7 @@ class _Handler:
 
 
 class _Handlers:
-    """LLVM works on a thread of its own, while Python goes on tracing."""
+    """All handlers of this process. LLVM compiles them on a thread of its own while Python keeps tracing."""
 
     def __init__(self) -> None:
         self.by_name: dict[str, _Handler] = {}
@@ -54,10 +69,10 @@ class _Handlers:
         self._registered: list[_Handler] = []
         self._batches: list[tuple[llvm.ExecutionEngine, ctypes.Array[_Slot]]] = []
         self._pending = threading.local()
-        self._reload = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_int64)(self._compile_again)
+        self._reload = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_int64)(self._recompile)
 
     def start(self, name: str, write: Callable[[], Code], level: int) -> str:
-        """Starts to compile a handler at this level of optimisation, unless one of this name has machine code."""
+        """Starts compiling the handler that `write` returns, unless one of this name has machine code already."""
         with self._names_lock:
             if name not in self.by_name:
                 self.by_name[name] = _Handler(name, zlib.compress(str(write()).encode(), 1), level)
@@ -67,7 +82,7 @@ class _Handlers:
         return name
 
     def finish(self) -> None:
-        """Waits until XLA knows all handlers. A failure is raised once, in the thread that asked for it."""
+        """Waits until all handlers are registered. A failure is raised once, in the thread that started it."""
         if self.by_name:
             self._compiler.submit(lambda: None).result()
         futures: list[Future[None]] = vars(self._pending).pop("futures", [])
@@ -78,11 +93,11 @@ class _Handlers:
         """Frees the machine code of every handler that is not running."""
         with self._engines_lock:
             for handler in self._registered:
-                if handler.engine is not None and handler.slot is not None and self._emptied(handler.slot):
+                if handler.engine is not None and handler.slot is not None and self._empty_if_idle(handler.slot):
                     handler.engine.close()
                     handler.engine = None
 
-    def _emptied(self, slot: _Slot) -> bool:
+    def _empty_if_idle(self, slot: _Slot) -> bool:
         address = self._batches[0][0].get_function_address("empty_if_idle")
         return bool(ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_void_p)(address)(ctypes.addressof(slot)))
 
@@ -107,8 +122,8 @@ class _Handlers:
         jax.ffi.register_ffi_target(handler.name, jax.ffi.pycapsule(stub), platform="cpu")
         return slots[place]
 
-    def _compile_again(self, number: int) -> int | None:
-        """Called by a stub. Gives the address of a message if it fails."""
+    def _recompile(self, number: int) -> int | None:
+        """Called by a stub whose slot is empty. Returns the address of an error message, or `None` on success."""
         handler = self._registered[number]
         try:
             self._load(handler)
@@ -124,7 +139,7 @@ handlers = _Handlers()
 
 @functools.cache
 def features() -> dict[str, bool]:
-    """Which extensions of its instruction set this CPU has."""
+    """Maps each instruction set extension, such as "avx2", to whether this CPU has it."""
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
     return llvm.get_host_cpu_features()
@@ -134,7 +149,8 @@ def _compiled(source: str, level: int) -> llvm.ExecutionEngine:
     flags = ",".join(f"{'+' if present else '-'}{name}" for name, present in features().items())
     target = llvm.Target.from_default_triple()
     machine = target.create_target_machine(llvm.get_host_cpu_name(), flags, opt=level, jit=True)
-    module = parsed(source, machine, llvm.create_context())  # the global one would keep its constants for ever
+    # LLVM's global context would keep the module's constants for ever.
+    module = parsed(source, machine, llvm.create_context())
     if level > 1:
         optimise(module, machine, 1)
     engine = llvm.create_mcjit_compiler(module, machine)
@@ -144,14 +160,14 @@ def _compiled(source: str, level: int) -> llvm.ExecutionEngine:
 
 @functools.cache
 def _link_parallel_loop() -> llvm.ExecutionEngine:
-    """It is never freed, since one of its helper threads may start after the handler has returned."""
+    """Compiles the parallel loop. It is never freed, since a worker may start after its handler ends."""
     engine = _compiled(str(threads.parallel_loop()), 0)
     llvm.add_symbol(threads.PARALLEL_LOOP, engine.get_function_address(threads.PARALLEL_LOOP))
     return engine
 
 
 def _stubs(slots: ctypes.Array[_Slot], reload: Callable[[int], int | None]) -> Code:
-    """Defines `stub0`, `stub1`, … for these slots, and `empty_if_idle(slot)`, which says whether it did so."""
+    """Defines `stub0`, `stub1`, … for these slots, and `empty_if_idle(slot)`, which returns 1 if it emptied one."""
     code = Code()
 
     def field(name: str) -> str:
@@ -167,7 +183,7 @@ def _stubs(slots: ctypes.Array[_Slot], reload: Callable[[int], int | None]) -> C
         error, handler = code.stack("ptr"), code.stack("ptr")
         code.do(f"store ptr null, ptr {error}")
         with ffi.unless_asked_for_version(code):
-            # The count goes up first: a handler that is counted is not freed.
+            # The call is counted before the address is read, since a handler with running calls is never freed.
             code.emit(f"atomicrmw add ptr {field('calls')}, i64 1 seq_cst")
 
             def is_missing() -> str:

@@ -1,7 +1,7 @@
-"""How each NumPy type lies in registers and in memory, and how one becomes another, exactly as in XLA.
+"""How each NumPy dtype is represented in registers and in memory, and conversions that match XLA's exactly.
 
-A number is a tuple of vectors: its real and imaginary parts, or just itself. Half-precision numbers
-are held as floats, and rounded after each step.
+A `Number` is a tuple of vectors: the real and imaginary parts of a complex number, or else a single vector.
+Half-precision numbers are held in registers as floats, and rounded after each operation.
 """
 
 from __future__ import annotations
@@ -33,11 +33,13 @@ SUPPORTED = frozenset(_IN_REGISTERS)
 
 @functools.cache
 def element(dtype: Any) -> str:
+    """The LLVM type of one part of a number in a register."""
     return _IN_REGISTERS[dtype.name]
 
 
 @functools.cache
 def stored_element(dtype: Any) -> str:
+    """The LLVM type of one part of a number in memory."""
     return _IN_MEMORY[dtype.name]
 
 
@@ -56,7 +58,7 @@ def literal(value: Any, dtype: Any, lanes: int = 1) -> Number:
 
 
 def from_memory(code: Code, x: Vec, dtype: Any) -> Vec:
-    """`to_memory` gives back the same bits, those of a NaN too."""
+    """Converts loaded elements to their form in registers. `to_memory` restores every bit, even of a NaN."""
     if dtype.name == "float16":
         wide, bits = code.cast("fpext", code.cast("bitcast", x, "half"), "float"), code.cast("sext", x, "i32")
         nan = code.op("or", code.op("shl", bits, 13), 0x7F80_0000)  # `fpext` would make a signalling NaN quiet
@@ -67,15 +69,16 @@ def from_memory(code: Code, x: Vec, dtype: Any) -> Vec:
 
 
 def to_memory(code: Code, x: Vec, dtype: Any) -> Vec:
+    """Converts a register to the elements to store, rounding to half precision where that is the dtype."""
     if dtype.name not in ("float16", "bfloat16"):
         return code.cast("zext", x, "i8") if dtype.name == "bool" else x
     bits = code.cast("bitcast", x, "i32")
     if dtype.name == "float16":
         nearest, mantissa_bits = code.cast("bitcast", code.cast("fptrunc", x, "half"), "i16"), 10
-    else:  # to nearest even, by adding just under or just half of the last place
+    else:  # round to nearest even: add half a unit in the last place, or just under half if that place is even
         half = code.op("add", code.op("and", code.op("lshr", bits, 16), 1), 0x7FFF)
         nearest, mantissa_bits = code.cast("trunc", code.op("lshr", code.op("add", bits, half), 16), "i16"), 7
-    # A NaN keeps its sign and the top of its payload. If that is 0 it needs a bit, or it would be infinite.
+    # A NaN keeps its sign and the top of its payload. If that is 0, a bit is set, or it would be infinity.
     mask = (1 << mantissa_bits) - 1
     payload = code.op("and", code.op("lshr", bits, 23 - mantissa_bits), mask)
     payload = code.select(code.op("icmp eq", payload, 0), payload.constant((mask + 1) // 2), payload)
@@ -84,11 +87,12 @@ def to_memory(code: Code, x: Vec, dtype: Any) -> Vec:
 
 
 def rounded(code: Code, x: Vec, dtype: Any) -> Vec:
-    """A float in a register, to the precision of its type."""
+    """Rounds a float in a register to the precision of its dtype."""
     return from_memory(code, to_memory(code, x, dtype), dtype) if dtype.itemsize == 2 else x
 
 
 def converted(code: Code, x: Number, source: Any, target: Any) -> Number:
+    """`lax.convert_element_type`, from the dtype `source` to the dtype `target`."""
     if source == target:
         return x
     if category(target) == "bool":
@@ -101,13 +105,10 @@ def converted(code: Code, x: Number, source: Any, target: Any) -> Number:
 def _real_converted(code: Code, x: Vec, source: Any, target: Any) -> Vec:
     into, from_float = element(target), source.name in _FLOATS
     if target.name in _FLOATS:
-        how = (
-            ("fpext" if into == "double" else "fptrunc")
-            if from_float
-            else "sitofp"
-            if category(source) == "int"
-            else "uitofp"
-        )
+        if from_float:
+            how = "fpext" if into == "double" else "fptrunc"
+        else:
+            how = "sitofp" if category(source) == "int" else "uitofp"
         return rounded(code, code.cast(how, x, into), target)
     if from_float:
         return _saturated(code, x, target)
@@ -116,7 +117,7 @@ def _real_converted(code: Code, x: Vec, source: Any, target: Any) -> Vec:
 
 
 def _saturated(code: Code, x: Vec, target: Any) -> Vec:
-    """Towards zero; NaN gives 0, and what is out of range the nearer end."""
+    """Converts floats to integers, rounding towards zero. NaN becomes 0, and values out of range are clamped."""
     limits = np.iinfo(target)
     whole = code.cast("fptosi" if limits.min else "fptoui", x, element(target))
     whole = code.select(code.op("fcmp oge", x, limits.max + 1), whole.constant(limits.max), whole)

@@ -1,7 +1,8 @@
-"""A parallel loop on XLA's own threads.
+"""A parallel loop on XLA's own thread pool.
 
-The caller takes tasks as its helpers do, and waits only for those under way. So it ends even if the
-pool is busy with other devices. A helper may start after that, so what they share is freed by the last.
+The calling thread takes tasks just as the workers do, and then waits only for tasks that have already started. So
+the loop ends even if the pool is busy with other devices. A worker may start after the loop has ended, so the
+shared state is on the heap and has a reference count.
 """
 
 from __future__ import annotations
@@ -10,11 +11,12 @@ from autopm.backend.targets.llvm import ffi
 from autopm.backend.targets.llvm.code import Code
 
 PARALLEL_LOOP = "autopm_parallel_loop"
-_SHARED = ("next", "done", "owners", "tasks", "work", "job")
+# The shared words: the next task, the number of finished tasks, the reference count, and the arguments.
+_SHARED = ("next", "done", "references", "tasks", "work", "job")
 
 
 def parallel_loop() -> Code:
-    """Defines `PARALLEL_LOOP(frame, work, job, tasks, threads)`: it calls `work(job, i)` for each task i."""
+    """Defines `PARALLEL_LOOP(frame, work, job, tasks, threads)`, which calls `work(job, i)` for each task i."""
     code = Code()
 
     def field(name: str) -> str:
@@ -35,21 +37,21 @@ def parallel_loop() -> Code:
             add("done", 1)
             following.append(add("next", 1))
     with (
-        code.function("internal void @let_go(ptr %shared) noinline"),
-        code.when(code.emit(f"icmp eq i64 {add('owners', -1)}, 1")),
+        code.function("internal void @release(ptr %shared) noinline"),
+        code.when(code.emit(f"icmp eq i64 {add('references', -1)}, 1")),
     ):
         code.call("void", "free", "ptr %shared")
-    with code.function("internal void @help(ptr %shared)"):
-        code.do("call void @take_tasks(ptr %shared)\ncall void @let_go(ptr %shared)")
+    with code.function("internal void @worker(ptr %shared)"):
+        code.do("call void @take_tasks(ptr %shared)\ncall void @release(ptr %shared)")
     with code.function(f"void @{PARALLEL_LOOP}(ptr %frame, ptr %work, ptr %job, i64 %tasks, i64 %threads)"):
         code.do(f"%shared = bitcast ptr {code.call('ptr', 'malloc', f'i64 {8 * len(_SHARED)}')} to ptr")
         for name, value in zip(_SHARED, ("i64 0", "i64 0", "i64 %threads", "i64 %tasks", "ptr %work", "ptr %job")):
             code.do(f"store {value}, ptr {field(name)}")
         with (
             code.count(1, "%threads"),
-            code.when(code.emit(f"xor i1 {ffi.schedule(code, '@help', '%shared')}, true")),
+            code.when(code.emit(f"xor i1 {ffi.schedule(code, '@worker', '%shared')}, true")),
         ):
-            add("owners", -1)
+            add("references", -1)
         code.do("call void @take_tasks(ptr %shared)")
 
         def is_busy() -> str:
@@ -58,5 +60,5 @@ def parallel_loop() -> Code:
 
         with code.repeat([], is_busy):
             code.call("i32", "sched_yield")
-        code.do("call void @let_go(ptr %shared)")
+        code.do("call void @release(ptr %shared)")
     return code

@@ -1,11 +1,11 @@
-"""Transforms that share a pass, and so the transpose beside it.
+"""Lets several FFTs share one pass, and with it the distributed transpose next to that pass.
 
-A factor that does not vary along an axis commutes with the transform along that axis. Real space is split along
-its first axis, so that is the one pass which has a transpose between it and the rest.
+A factor that does not vary along an axis commutes with the FFT along that axis. Real space is sharded along its
+first axis, so the pass along that axis is the one that a transpose separates from the others.
 
 Moving a factor across a pass may change the order of a product. In physical units that can overflow or underflow:
-`x * 1e-25 * 1e25` is fine where `x * 1e25` is not. So a factor overtakes another only if one of the two is known
-to be of order one, as a wavenumber is.
+`x * 1e-25 * 1e25` is fine where `x * 1e25` is not. So two factors swap places only if one of them is known to be
+of order one, as a wavenumber is.
 """
 
 from __future__ import annotations
@@ -25,11 +25,19 @@ from planner.passes.rewriting import Context, graph_pass, rewritten
 from planner.passes.simplify.constants import estimated_value
 from planner.sharding.scale import Scale
 
-# A factor is of order one if all its values lie between these, or are 0. Wavenumbers do, in cells or in h/Mpc.
+# A factor is of order one if all its magnitudes are 0 or between these, like wavenumbers in cells or h/Mpc.
 SMALLEST_OF_ORDER_ONE, LARGEST_OF_ORDER_ONE = 2.0**-14, 2.0**5
 
 
 class Factor(NamedTuple):
+    """A small tensor that multiplies a spectrum.
+
+    Attributes:
+        tensor: The factor, which broadcasts against the spectrum.
+        is_conjugated: Whether its complex conjugate is what multiplies.
+        is_of_order_one: Whether it is known to change magnitudes too little to cause overflow or underflow.
+    """
+
     tensor: Tensor
     is_conjugated: bool = False
     is_of_order_one: bool = False
@@ -39,17 +47,24 @@ class Factor(NamedTuple):
 
 
 class Product(NamedTuple):
-    """The modes `base`, as one tensor or as two parts, times `factors`; all that conjugated if it says so."""
+    """A spectrum, written as a product.
+
+    Attributes:
+        base: The modes, as one complex tensor or as their real and imaginary parts.
+        factors: What multiplies them, in the order in which it is applied.
+        is_conjugated: Whether the spectrum is the complex conjugate of the whole product.
+    """
 
     base: tuple[Tensor, ...]
     factors: tuple[Factor, ...] = ()
     is_conjugated: bool = False
 
     def along(self, axis: int, varying: bool = True) -> tuple[Factor, ...]:
+        """The factors that vary along the axis, or with `varying=False` those that do not."""
         return tuple(factor for factor in self.factors if factor.varies(axis) == varying)
 
     def can_start_with(self, first: Sequence[Factor]) -> bool:
-        """Whether these factors can be applied before the others, and no partial product gets a new magnitude."""
+        """Whether these factors can be applied first without changing the magnitude of any partial product."""
         reordered = [*first, *(factor for factor in self.factors if factor not in first)]
         before, after = ([f for f in order if not f.is_of_order_one] for order in (self.factors, reordered))
         return before == after
@@ -57,9 +72,12 @@ class Product(NamedTuple):
 
 @graph_pass
 def share_inverse_passes(graph: Graph, context: Context) -> Graph:
-    """`irfftn(ky * p)`, `irfftn(kz * p)` become `irfft2(ky * q)`, `irfft2(kz * q)`, with `q = ifft(p, axis=0)`.
+    """Compute the first pass once for inverse FFTs whose inputs differ only by factors along other axes.
 
-    Exact up to the order of a product's factors: each factor that moves is constant along the lines of the pass.
+    For example, `irfftn(ky * p)` and `irfftn(kz * p)` become `irfft2(ky * q)` and `irfft2(kz * q)`, with
+    `q = ifft(p, axis=0)`.
+
+    Exact up to the order of a product's factors: each factor that moves is constant along the axis of the pass.
     """
     products, first_passes = _Products(graph, context.scale), dict[Tensor, Hashable]()
     for body in _bodies(graph) if context.mesh.size > 1 else ():
@@ -68,8 +86,8 @@ def share_inverse_passes(graph: Graph, context: Context) -> Graph:
                 product, axis = products.of(op.inputs[0]), op.axes[0]
                 if product.can_start_with(product.along(axis)):
                     first_passes[op.output] = body, axis, product._replace(factors=product.along(axis))
-    sharers = Counter(first_passes.values())
-    shared = {result for result, first in first_passes.items() if sharers[first] > 1}
+    users_of_pass = Counter(first_passes.values())
+    shared = {result for result, first in first_passes.items() if users_of_pass[first] > 1}
 
     def rule(builder: Builder, op: Op) -> Sequence[Tensor] | None:
         if not isinstance(op, ops.Fft) or op.output not in shared:
@@ -78,18 +96,21 @@ def share_inverse_passes(graph: Graph, context: Context) -> Graph:
         product, (axis, *rest) = products.of(op.inputs[0]), op.axes
         base = product.base[0] if len(product.base) == 1 else _complex(builder, *product.base)
         modes = _conjugate(builder, _times(builder, base, product.along(axis)), product.is_conjugated)
-        half = make.fft(builder, modes, "ifft", [axis], modes.type)
+        partial_fft = make.fft(builder, modes, "ifft", [axis], modes.type)
         others = (Factor(f.tensor, f.is_conjugated != product.is_conjugated) for f in product.along(axis, False))
-        return [make.fft(builder, _times(builder, half, others), op.transform, rest, op.output.type)]
+        return [make.fft(builder, _times(builder, partial_fft, others), op.transform, rest, op.output.type)]
 
     return rewritten(graph, context, rule) if shared else graph
 
 
 @graph_pass
 def share_forward_passes(graph: Graph, context: Context) -> Graph:
-    """`ky * rfftn(a) + kz * rfftn(b)` becomes `fft(ky * rfft2(a) + kz * rfft2(b), axis=0)`, as in a gradient.
+    """Add forward FFTs before their last pass, if their factors differ only along other axes.
 
-    Exact up to the order of sums and products: each factor that moves is constant along the lines of the pass.
+    For example, `ky * rfftn(a) + kz * rfftn(b)` becomes `fft(ky * rfft2(a) + kz * rfft2(b), axis=0)`. Such sums
+    occur in gradients.
+
+    Exact up to the order of sums and products: each factor that moves is constant along the axis of the pass.
     """
     products = _Products(graph, context.scale)
     sums = [op for op, _ in graph.walk() if _is_sum(op)]
@@ -102,30 +123,36 @@ def share_forward_passes(graph: Graph, context: Context) -> Graph:
         for term in products.terms(op):
             product = products.of(term)
             fft = builder.produced_by(product.base[0], ops.Fft)
-            is_own = products.uses[term] == 1 == products.uses[product.base[0]] and fft in builder.scopes[-1].ops
+            has_one_user = (
+                products.uses[term] == 1 == products.uses[product.base[0]] and fft in builder.scopes[-1].ops
+            )
             is_forward = fft and fft.transform in ("fft", "rfft") and term.type == op.output.type
             is_ordered = fft and product.can_start_with(product.along(fft.axes[0], False))
-            if fft and is_own and is_forward and is_ordered and _has_transpose(fft, context):
+            if fft and has_one_user and is_forward and is_ordered and _has_transpose(fft, context):
                 groups[fft.axes[0], product.along(fft.axes[0]), product.is_conjugated].append(term)
             else:
                 groups[len(groups)].append(term)
         if all(len(terms) == 1 for terms in groups.values()):
             return None
-        merged = [_merged(builder, list(map(products.of, own))) if own[1:] else own[0] for own in groups.values()]
+        merged = [
+            _sum_with_shared_pass(builder, list(map(products.of, group))) if group[1:] else group[0]
+            for group in groups.values()
+        ]
         return [_sum(builder, merged)]
 
     return rewritten(graph, context, rule) if roots and context.mesh.size > 1 else graph
 
 
-def _merged(builder: Builder, products: Sequence[Product]) -> Tensor:
-    halves = []
+def _sum_with_shared_pass(builder: Builder, products: Sequence[Product]) -> Tensor:
+    """The sum of these products of forward FFTs, with one last pass for all of them."""
+    partial_ffts = []
     for product in products:
         fft = builder.produced_by(product.base[0], ops.Fft)
         assert fft
         axis, *rest = fft.axes
-        half = make.fft(builder, fft.inputs[0], fft.transform, rest, fft.output.type)
-        halves.append(_times(builder, half, product.along(axis, False)))
-    whole = make.fft(builder, _sum(builder, halves), "fft", [axis], halves[0].type)
+        partial_fft = make.fft(builder, fft.inputs[0], fft.transform, rest, fft.output.type)
+        partial_ffts.append(_times(builder, partial_fft, product.along(axis, False)))
+    whole = make.fft(builder, _sum(builder, partial_ffts), "fft", [axis], partial_ffts[0].type)
     return _conjugate(builder, _times(builder, whole, product.along(axis)), product.is_conjugated)
 
 
@@ -144,11 +171,11 @@ def _is_sum(op: Op | None) -> bool:
 
 
 class _Products:
-    """Takes products apart, but not what others read too: that is made anyway."""
+    """Factorises spectra. It stops at a tensor with other users, since that has to be computed anyway."""
 
     def __init__(self, graph: Graph, scale: Scale) -> None:
         self._scale = scale
-        self.producers = {tensor: op for op, _ in graph.walk() for tensor in op.outputs}
+        self.producers = graph.producers
         self.uses = Counter(t for op, _ in graph.walk() for t in op.inputs)
         self.uses.update(t for body in _bodies(graph) for t in body.outputs)
 
@@ -157,6 +184,7 @@ class _Products:
         return op.inputs if isinstance(op, ops.Elementwise) and op.function == function else ()
 
     def terms(self, total: Op) -> Iterator[Tensor]:
+        """The terms of a sum, with inner sums that have no other user flattened."""
         stack = list(total.inputs[::-1])
         while stack:
             op = self.producers.get(term := stack.pop())
@@ -166,6 +194,7 @@ class _Products:
                 yield term
 
     def of(self, tensor: Tensor) -> Product:
+        """Peels factors and conjugations off a spectrum, for as long as that is possible."""
         base: tuple[Tensor, ...] = (tensor,)
         factors: list[Factor] = []
         is_conjugated = False
@@ -174,8 +203,8 @@ class _Products:
                 base, is_conjugated = inner, not is_conjugated
             elif (parts := self._operands(base[0], "complex")) and parts[0].shape == parts[1].shape:
                 base = parts
-            elif peeled := self._peeled(base):
-                factors[:0] = [Factor(each, is_conjugated) for each in self._lines(peeled[0])]
+            elif peeled := self._common_factor(base):
+                factors[:0] = [Factor(each, is_conjugated) for each in self._split_factor(peeled[0])]
                 base = peeled[1]
             else:
                 break
@@ -189,22 +218,22 @@ class _Products:
         )
         return Product(base, tuple(inside), is_conjugated)
 
-    def _peeled(self, base: tuple[Tensor, ...]) -> tuple[Tensor, tuple[Tensor, ...]] | None:
-        """A smaller factor that all parts have, and what it multiplies."""
+    def _common_factor(self, base: tuple[Tensor, ...]) -> tuple[Tensor, tuple[Tensor, ...]] | None:
+        """A smaller tensor that multiplies every part of the base, and the parts without it."""
         pairs = [sorted(self._operands(part, "mul"), key=lambda t: t.size) for part in base]
         for pair, part in zip(pairs, base):
             if not pair or pair[0] is not pairs[0][0] or pair[0].size == part.size or pair[1].type != part.type:
                 return None
         return pairs[0][0], tuple(pair[1] for pair in pairs)
 
-    def _lines(self, factor: Tensor) -> list[Tensor]:
-        """`kx * ky` is two factors, also where JAX has made the product complex, if one is of order one."""
+    def _split_factor(self, factor: Tensor) -> list[Tensor]:
+        """Splits a factor such as `kx * ky` in two if either is of order one, even after a cast to complex."""
         converted = self._operands(factor, "convert_element_type")
         is_real = converted and converted[0].dtype == np.finfo(factor.dtype).dtype
         operands = self._operands(converted[0] if is_real else factor, "mul")
         if any(each.size == factor.size for each in operands) or not any(map(self._is_of_order_one, operands)):
             return [factor]
-        return [line for each in operands for line in self._lines(each)]
+        return [part for each in operands for part in self._split_factor(each)]
 
     def _is_of_order_one(self, factor: Tensor) -> bool:
         value = estimated_value(factor, self.producers, self._scale)
@@ -218,8 +247,8 @@ def _complex(builder: Builder, real: Tensor, imaginary: Tensor) -> Tensor:
     return make.apply(builder, "complex", real, imaginary, dtype=np.result_type(real.dtype, np.complex64))
 
 
-def _conjugate(builder: Builder, x: Tensor, does: bool) -> Tensor:
-    return make.apply(builder, "conj", x) if does and category(x.dtype) == "complex" else x
+def _conjugate(builder: Builder, x: Tensor, is_wanted: bool) -> Tensor:
+    return make.apply(builder, "conj", x) if is_wanted and category(x.dtype) == "complex" else x
 
 
 def _times(builder: Builder, modes: Tensor, factors: Iterable[Factor]) -> Tensor:
