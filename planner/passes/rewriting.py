@@ -75,11 +75,12 @@ class Context:
     Attributes:
         scale: Which sizes count as small and as large in this program.
         mesh: The mesh that the program is planned for.
-        delegate: The request to have jaxDecomp do the FFTs, if the user has results one.
+        delegate: The request to have jaxDecomp do the FFTs, if the user has made one.
         kernel_support: What generated kernels can compute, or `None` if XLA runs all regions.
         max_tile: The greatest number of rows that XLA processes at a time in a region.
         merges_constants: Whether this version of XLA rewrites `(x * a) * b` as `x * (a * b)` for constants, and
             likewise for sums. Kernels must then do the same, in order to round alike.
+        platform: The devices' platform: "cpu", "cuda", "rocm" or "tpu".
         memory_policy: How much time to give up in order to save memory.
         canonicalizers: The rules that apply to every op that a pass adds or changes.
     """
@@ -90,6 +91,7 @@ class Context:
     kernel_support: KernelSupport | None = None
     max_tile: int = 4096
     merges_constants: bool = False
+    platform: str = "cuda"
     memory_policy: MemoryPolicy = field(default_factory=MemoryPolicy)
     canonicalizers: tuple[Rule, ...] = ()
 
