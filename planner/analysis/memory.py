@@ -1,11 +1,11 @@
-"""How much memory a device needs at once: arguments, results and temporaries, as XLA counts them.
+"""Estimates a device's peak memory: arguments, results and temporaries, as XLA counts them.
 
-The estimate follows the compiler. Cheap ops are fused into their readers and store nothing. Every
-other result lives until its last reader, which writes over it if it can. Transforms and transposes
-need a copy to work in, and a loop's carries stay reserved for as long as it turns.
+The estimate follows the compiler. Cheap ops are fused into their readers and store nothing. Every other result
+is live until its last reader, which overwrites it if it can. FFTs and transposes need a copy to work in, and a
+loop's carries are reserved for as long as the loop runs.
 
-XLA's choices cannot all be foreseen. So where a wrong guess would be costly, as for the pairs of an all-pairs sum,
-a tensor counts as stored unless it is fairly sure to be fused.
+XLA's choices cannot all be predicted. So where a wrong guess would be costly, as for the pairs of an all-pairs
+sum, a tensor counts as stored unless it is very likely to be fused.
 """
 
 from __future__ import annotations
@@ -28,9 +28,12 @@ SMALLEST_TABLE = 1024
 
 
 class Peak(NamedTuple):
-    """`alive` has what makes up the `bytes`, by source line, the largest first.
+    """The most memory that a device needs at once.
 
-    It `is_doubtful` if it counts large tensors that XLA may fuse after all.
+    Attributes:
+        bytes: Its size.
+        alive: What makes it up, by source line, the largest first.
+        is_doubtful: Whether it counts large tensors that XLA may fuse after all.
     """
 
     bytes: int
@@ -95,7 +98,7 @@ def _doubtful(graph: Graph, peak: int, is_cpu: bool) -> set[Tensor]:
     found: set[Tensor] = set()
     producers = {op.output: op for op in graph.ops if _is_fused(op)}
     uses = Counter(tensor for op in graph.ops for tensor in set(op.reads))
-    # A CPU's library does a long float sum together with plain arithmetic before it. Other reductions read memory.
+    # On a CPU, XLA fuses plain float arithmetic into a long sum. Other reductions read their operand from memory.
     is_plain: dict[Tensor, bool] = {}
     for op in graph.ops:
         if _is_fused(op):
@@ -112,16 +115,16 @@ def _doubtful(graph: Graph, peak: int, is_cpu: bool) -> set[Tensor]:
 
 
 def _shifted(graph: Graph) -> set[Tensor]:
-    """What is read at several places for one result. XLA stores that rather than work it out for each."""
+    """The tensors that one result reads at several shifts. XLA stores those rather than recompute them."""
     counts = Counter(tensor for op in graph.ops for tensor in op.reads)
     moves = {op for op in graph.ops if isinstance(op, ops.Move) and op.output.shape[op.axis] > SHORT}
     return {x for op in moves for x in op.sources if counts[x] > 1 or len(op.segments) > len(op.sources)}
 
 
 def stored(graph: Graph, unfused: Collection[Tensor] = ()) -> list[tuple[Op, list[Tensor]]]:
-    """The ops that write to memory, each with the stored tensors that it reads, through whatever is fused."""
+    """The ops that write to memory, each with the stored tensors that it reads, directly or through fused ops."""
     results = set(graph.outputs)
-    readers: dict[Tensor, set[Op]] = defaultdict(set)  # the writing ops that need a tensor; two tell enough
+    readers: dict[Tensor, set[Op]] = defaultdict(set)  # the writing ops that need a tensor; two are enough
     demanded = set(unfused)
     weight: dict[Tensor, int] = {}  # the largest stored operand behind a fusible tensor
     for op in graph.ops:
@@ -160,7 +163,7 @@ class _Estimate(NamedTuple):
     unfused: Collection[Tensor]
 
     def peak(self, graph: Graph, placed: Collection[Tensor]) -> list[Alive]:
-        """The most that the graph's own ops hold at once. The `placed` tensors have a home outside it."""
+        """The most that the graph's own ops hold at once. The memory of the `placed` tensors is counted elsewhere."""
         steps = stored(graph, self.unfused)
         last = {tensor: i for i, (_, reads) in enumerate(steps) for tensor in reads}
         last |= dict.fromkeys(graph.outputs, len(steps))
@@ -178,7 +181,8 @@ class _Estimate(NamedTuple):
                 for at, tensor in enumerate(op.outputs)
             }
             live -= _total(dying)
-            passing = [*_not_overwritten(op, dying, list(made.values())), *made.values(), *self.scratch(op)]
+            reusing = [tensor for tensor in op.outputs if made[tensor].bytes or (tensor in placed and op.bodies)]
+            passing = [*_not_overwritten(op, dying, reusing), *made.values(), *self.scratch(op)]
             if live + _total(passing) > most:
                 peak, most = [*held.values(), *passing], live + _total(passing)
             held |= (kept := {tensor: part for tensor, part in made.items() if tensor in last})
@@ -191,13 +195,13 @@ class _Estimate(NamedTuple):
             return max((self.peak(body, _in_place(body, carries)) for body in op.bodies), key=_total)
         size = op.scratch_bytes()
         if isinstance(op, ops.Fft) and self.has_cufft:
-            # cuFFT works in a buffer as large as the spectrum, and an inverse real transform spoils a copy of it.
+            # cuFFT works in a buffer as large as the spectrum, and an inverse real FFT overwrites a copy of it.
             size += max(op.inputs[0].local_bytes, op.output.local_bytes) * (1 + (op.transform == "irfft"))
         return [Alive(op.source, size, f"work space of {op.name}")]
 
 
 def _line_of(op: Op, position: int) -> Source:
-    """A stack is on the line that makes its elements."""
+    """A scan's stacked output is charged to the line that computes its elements."""
     if isinstance(op, ops.Scan) and position >= op.carries:
         element = op.bodies[0].outputs[position]
         return next((each.source for each in op.bodies[0].ops if element in each.outputs), op.source)
@@ -213,20 +217,33 @@ def _stored_elsewhere(op: Op) -> set[Tensor]:
     return set(op.outputs[count:]) - set(distinct.values())
 
 
-def _not_overwritten(op: Op, dying: list[Alive], made: list[Alive]) -> list[Alive]:
-    """Of the operands that nothing reads again, those whose place no result takes."""
+def _not_overwritten(op: Op, dying: list[Alive], results: list[Tensor]) -> list[Alive]:
+    """Of the operands that nothing reads again, those whose buffers none of these results reuses."""
     if isinstance(op, Launch):
-        made = [part for tensor, part in zip(op.outputs, made) if tensor in op.in_place_results]
+        results = [tensor for tensor in results if tensor in op.in_place_results]
     elif not (_is_fused(op) or op.works_in_place):
         return dying
     left = list(dying)
-    for part in made:
-        if same := [each for each in left if each.bytes == part.bytes]:
+    for tensor in results:
+        if same := [each for each in left if each.bytes == tensor.local_bytes]:
             left.remove(same[0])
     return left
 
 
 def _in_place(body: Graph, carries: int | None) -> set[Tensor]:
-    """The results that go straight into their carries. A region still reads the old ones while it writes."""
-    copied = {tensor for op in body.ops if isinstance(op, Launch | StrayExchange) for tensor in op.outputs}
+    """The results that go straight into their carries' buffers.
+
+    A kernel cannot do that while it, or a later op, still reads the old carry, unless it updates it in place.
+    """
+    steps, copied = stored(body), set()
+    last_read = {tensor: position for position, (_, reads) in enumerate(steps) for tensor in reads}
+    for position, (op, _) in enumerate(steps):
+        if isinstance(op, Launch | StrayExchange):
+            own = op.in_place_results if isinstance(op, Launch) else ()
+            pairs = zip(body.inputs, body.outputs[:carries])
+            copied |= {
+                new
+                for old, new in pairs
+                if new in op.outputs and new not in own and last_read.get(old, -1) >= position
+            }
     return set(body.outputs[:carries]) - copied

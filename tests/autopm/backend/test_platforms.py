@@ -13,7 +13,7 @@ from jax import lax
 
 import autopm
 from autopm import compat
-from autopm.backend.targets import cuda, native
+from autopm.backend.targets import cuda
 from autopm.backend.targets.cpu import CpuTarget
 from autopm.backend.targets.llvm import ffi
 from autopm.runtime import fft
@@ -38,7 +38,7 @@ def cpus(count):
 @pytest.fixture
 def pretend(monkeypatch):
     """The CPU devices pass for those of another platform."""
-    monkeypatch.setattr(native, "_failures", {})
+    monkeypatch.setattr(cuda, "_failures", {})
     return lambda platform: monkeypatch.setattr(compat, "platform_of", lambda _: platform)
 
 
