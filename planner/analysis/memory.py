@@ -163,7 +163,7 @@ class _Estimate(NamedTuple):
     unfused: Collection[Tensor]
 
     def peak(self, graph: Graph, placed: Collection[Tensor]) -> list[Alive]:
-        """The most that the graph's own ops hold at once. The memory of the `placed` tensors is counted elsewhere."""
+        """The most that the graph's own ops hold at once. The `placed` tensors are counted elsewhere."""
         steps = stored(graph, self.unfused)
         last = {tensor: i for i, (_, reads) in enumerate(steps) for tensor in reads}
         last |= dict.fromkeys(graph.outputs, len(steps))
@@ -239,7 +239,7 @@ def _in_place(body: Graph, carries: int | None) -> set[Tensor]:
     last_read = {tensor: position for position, (_, reads) in enumerate(steps) for tensor in reads}
     for position, (op, _) in enumerate(steps):
         if isinstance(op, Launch | StrayExchange):
-            own = op.in_place_results if isinstance(op, Launch) else ()
+            own = op.in_place_results if isinstance(op, Launch) else _overwritten(op)
             pairs = zip(body.inputs, body.outputs[:carries])
             copied |= {
                 new
@@ -247,3 +247,8 @@ def _in_place(body: Graph, carries: int | None) -> set[Tensor]:
                 if new in op.outputs and new not in own and last_read.get(old, -1) >= position
             }
     return set(body.outputs[:carries]) - copied
+
+
+def _overwritten(exchange: StrayExchange) -> list[Tensor]:
+    region = exchange.region
+    return [output for output, result in zip(exchange.outputs, region.results) if result in region.overwrites]

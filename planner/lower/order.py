@@ -1,5 +1,6 @@
 """The passes of the lowering stage, in order. They run on a graph whose tensors have layouts."""
 
+from planner.lower.carries import update_carries_in_place
 from planner.lower.collectives import expose_collectives
 from planner.lower.launches import build_region_kernels
 from planner.lower.regions import form_regions, lone_regions
@@ -13,6 +14,8 @@ AFTER_LAYOUTS = (
     fuse_stencils,
     # What no kernel has absorbed is now split into collectives and local work.
     expose_collectives,
+    # Strays must keep the old values of what is overwritten, so this comes before their routes.
+    update_carries_in_place,
     # A region's kernel depends on whether it must report its strays, so that is decided first.
     route_strays,
     build_region_kernels,

@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Sequence
 from typing import Any
 
-from jax import Array
 from jax.sharding import Mesh
 
 from autopm import compat
@@ -14,7 +12,6 @@ from autopm.backend.targets.cpu import CpuTarget, when_compiled  # noqa: F401
 from autopm.backend.targets.cuda import CudaTarget
 from autopm.backend.targets.protocol import GeneratingTarget
 from autopm.settings import Settings
-from planner.kernel.program import KernelProgram
 from planner.kernel.support import KernelSupport
 
 
@@ -23,12 +20,6 @@ def target_for(settings: Settings) -> GeneratingTarget | None:
     if settings.platform == "cpu":
         return CpuTarget(len(settings.devices.local_devices) if isinstance(settings.devices, Mesh) else 1)
     return CudaTarget() if settings.platform == "cuda" else None
-
-
-def run(program: KernelProgram, arrays: Sequence[Array], settings: Settings) -> list[Array]:
-    target = target_for(settings)
-    assert target, "A plan has generated kernels only if there is a target for them."
-    return target.run(program, arrays)
 
 
 def kernel_support(settings: Settings) -> KernelSupport | None:

@@ -11,17 +11,17 @@ import numpy as np
 
 from planner.ir import ops
 from planner.ir.graph import Graph, Op
-from planner.ir.inserted import on_behalf_of
+from planner.ir.inserted import on_behalf_of, placed_like
 from planner.ir.tensor import Tensor
 from planner.kernel.launch import Launch
-from planner.kernel.support import KernelSupport
 from planner.lower.stencils.halos import HaloFetcher
 from planner.lower.stencils.indices import NotAStencil
 from planner.lower.stencils.nest import Nest
 from planner.lower.stencils.program import NestWriter
-from planner.lower.stencils.stages import Stage, StageFinder, Stages, is_generated, own_cost
+from planner.lower.stencils.stages import Stage, StageFinder, Stages, is_generated, is_total, own_cost
 from planner.lower.stencils.terms import is_fusible
 from planner.passes.rewriting import Context, graph_pass
+from planner.sharding.layout import Layout
 
 # A kernel has at most so many stages, which bounds the time to compile it.
 MAX_STAGES = 12
@@ -29,7 +29,10 @@ MAX_STAGES = 12
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Stencil(Launch):
-    """Runs a chain of stencils tile by tile. Its inputs are those of its body, and then their halo strips."""
+    """Runs a chain of stencils tile by tile. Its inputs are those of its body, and then their halo strips.
+
+    Its outputs are those of its body, and then each tile's share of any reductions of whole grids.
+    """
 
     kind = "stencil"
 
@@ -42,15 +45,15 @@ def fuse_stencils(graph: Graph, context: Context) -> Graph:
     """On CPUs, each chain of shifts, windows and arithmetic on grids becomes a tiled kernel with one halo
     exchange.
 
-    Exact up to the order of the terms in a window.
+    Without generated kernels, barriers make XLA store what the kernels would. On other platforms XLA's own fusion
+    weighs storing against recomputing. Exact up to the order of the terms in a sum.
     """
-    support = context.kernel_support
-    return _Fuser(context, support).fused(graph) if support and support.platform == "cpu" else graph
+    return _Fuser(context).fused(graph) if context.platform == "cpu" else graph
 
 
 class _Fuser:
-    def __init__(self, context: Context, support: KernelSupport) -> None:
-        self.context, self.support = context, support
+    def __init__(self, context: Context) -> None:
+        self.context = context
         self.constants: dict[Tensor, np.ndarray] = {}
         # The cost of each tensor that is computed from coordinates and constants alone, and the ops that do that.
         self.generated: dict[Tensor, int] = {}
@@ -64,7 +67,7 @@ class _Fuser:
                 self.constants[op.output], self.generated[op.output] = op.value, 0
             if op.bodies and not isinstance(op, Launch):
                 op = op.but(bodies=tuple(map(self.fused, op.bodies)))
-            elif is_fusible(op, self.support):
+            elif is_fusible(op, self.context.kernel_support):
                 fusible[op] = None
                 if is_generated(op, self.generated) and all(tensor in self.generated for tensor in op.inputs):
                     self.generated[op.output] = own_cost(op) + sum(map(self.generated.__getitem__, op.inputs))
@@ -72,36 +75,62 @@ class _Fuser:
             steps.append(op)
         self.generators = outer
         graph = Graph(graph.inputs, tuple(steps), graph.outputs)
+        if self.context.kernel_support is None:
+            return _with_barriers(
+                graph, StageFinder(graph, fusible, (), self.generated, self.context.scale).find()
+            )
         nests = self._nests(graph, fusible)
         if not nests:
             return graph
         order, halos = {op: position for position, op in enumerate(fusible)}, HaloFetcher()
-        launches = [self._launch(nest, order, halos) for nest in nests]
+        launches = [op for nest in nests for op in self._launch(nest, order, halos)]
         return Graph(graph.inputs, _in_order(graph, [*launches, *halos.ops.values()]), graph.outputs)
 
     def _nests(self, graph: Graph, fusible: dict[Op, None]) -> list[Nest]:
         """The ops of a stage that turns out to be no stencil are left to XLA, and the search starts again."""
+        totals = {op for op in graph.ops if is_total(op) and op not in fusible}
         while True:
-            found = StageFinder(graph, fusible, self.generated, self.context.scale).find()
+            found = StageFinder(graph, fusible, totals, self.generated, self.context.scale).find()
             nests, failed = _grouped(found) if not found.failed else ([], found.failed)
             if not failed:
                 return nests
             for stage in failed:
+                totals -= stage.totals.keys()
                 irregular = [op for op in stage.ops if not isinstance(op, ops.Elementwise | ops.Broadcast)]
                 for op in irregular or stage.ops:
                     fusible.pop(op, None)
 
-    def _launch(self, nest: Nest, order: dict[Op, int], halos: HaloFetcher) -> Op:
+    def _launch(self, nest: Nest, order: dict[Op, int], halos: HaloFetcher) -> list[Op]:
+        """The launch of the nest's kernel, and the ops that finish its totals."""
+        totals = [op for stage in nest.stages for op in stage.totals]
         inside = sorted({op for stage in nest.stages for op in stage.ops}, key=order.__getitem__)
         # The plan shows the kernel at the line of its first shift.
-        lead = next((op for op in inside if isinstance(op, ops.Move | ops.Sliding)), inside[-1])
+        lead = next((op for op in inside if isinstance(op, ops.Move | ops.Sliding)), [*totals, *inside][-1])
         boxes = {source: halos.boxes(nest, source, lead) for source in nest.inputs}
-        kernel = NestWriter(nest, boxes, self.constants, self.context.merges_constants).kernel()
+        kernel = NestWriter(nest, boxes, self.constants, self.context).kernel()
         steps, outputs = tuple(op.but(traffic=()) if op.traffic else op for op in inside), tuple(nest.outputs)
         body = Graph(Graph((), steps, outputs).captures, steps, outputs)
         inputs = dict.fromkeys([*body.inputs, *(name for name in kernel.operands if isinstance(name, Tensor))])
+        mesh, axes = self.context.mesh, tuple(axis for own in nest.mesh_axes for axis in own)
+        layout = Layout.blocks(mesh, [kernel.program.rows * mesh.parts(axes)], [axes])
+        shares = [placed_like(op.output, layout) for op in totals]
         launch = Stencil(kernel=kernel, bodies=(body,), implementation="kernel")
-        return on_behalf_of(lead, launch, list(inputs), outputs)
+        finishing = (op.but(inputs=(own,), axes=(0,)) for op, own in zip(totals, shares))
+        return [on_behalf_of(lead, launch, list(inputs), [*outputs, *shares]), *finishing]
+
+
+def _with_barriers(graph: Graph, found: Stages) -> Graph:
+    """XLA's CPU back end would fuse a chain into one loop, which recomputes each level at every neighbour."""
+    read = {access.tensor for stage in found.stages for access in stage.reads}
+    stored = {tensor for stage in found.stages for tensor in stage.tensors} & read
+    steps: list[Op] = []
+    for op in graph.ops:
+        if stored.isdisjoint(op.outputs):
+            steps.append(op)
+        else:
+            steps.append(op.but(outputs=(placed_like(op.output, op.output.layout),)))
+            steps.append(on_behalf_of(op, ops.Barrier(), steps[-1].outputs, op.outputs))
+    return Graph(graph.inputs, tuple(steps), graph.outputs)
 
 
 def _grouped(found: Stages) -> tuple[list[Nest], list[Stage]]:

@@ -13,6 +13,7 @@ import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from fractions import Fraction
+from functools import cached_property
 from typing import NamedTuple
 
 from planner.ir.tensor import Tensor
@@ -185,7 +186,7 @@ class Nest:
             raise NotAStencil
 
     def is_written(self, stage: Stage) -> bool:
-        return any(each.tensor in self.outputs for each in stage.terms)
+        return bool(stage.totals) or any(each.tensor in self.outputs for each in stage.terms)
 
     def _units(self, axis: int) -> int:
         """The length of a device's share. Along a split axis it must be exactly the block of every output."""
@@ -233,13 +234,17 @@ class Nest:
                 break
         return tile
 
-    @property
+    @cached_property
     def tile(self) -> list[int]:
         """The tile's length along each axis, in units. It divides a device's share as evenly as it can."""
         line = self.units[-1] * self._finest(self.rank - 1)
         longest = MAX_LINE * (VECTOR if self.rank == 1 else 1)
         largest = self._largest_tile(line if line <= longest else longest // 2)
         return [ceil_div(units, ceil_div(units, most)) for units, most in zip(self.units, largest)]
+
+    @property
+    def tile_counts(self) -> list[int]:
+        return [ceil_div(units, length) for units, length in zip(self.units, self.tile)]
 
     def cost(self) -> float:
         """Instructions for the whole nest: the stages with their margins, and the traffic to main memory."""

@@ -19,14 +19,16 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
+from planner.ir import ops
 from planner.ir.tensor import Tensor
 from planner.kernel.builder import Kernel, KernelBuilder
 from planner.kernel.program import Buffer, Coordinate, Value, index_type
 from planner.lower.stencils.halos import Box
-from planner.lower.stencils.indices import Condition, Index, spatial_dims
+from planner.lower.stencils.indices import Condition, Index
 from planner.lower.stencils.nest import VECTOR, Input, Nest
 from planner.lower.stencils.stages import Field, Stage
-from planner.lower.stencils.terms import Access, Call, Choice, Count, Number, Term, subterms
+from planner.lower.stencils.terms import Access, Call, Choice, Count, Number, Term, identity, subterms
+from planner.passes.rewriting import Context
 from planner.sharding.layout import ceil_div
 
 # For each axis of a stage or input, how far a cell is from the first one that the tile needs.
@@ -37,6 +39,11 @@ def _flat(tensor: Tensor) -> Buffer:
     return Buffer(tensor.dtype, (tensor.layout.local_size,))
 
 
+def _accumulator(op: ops.Reduce) -> np.dtype:
+    """The lines of a tile are added one after another, which would lose digits in single precision."""
+    return np.dtype(np.float64) if op.output.dtype == np.float32 else op.output.dtype
+
+
 class NestWriter:
     """Builds the kernel of one nest.
 
@@ -44,7 +51,7 @@ class NestWriter:
         nest: The stages and their geometry.
         boxes: Where the cells of each input are.
         constants: The values of the tensors that are known while planning.
-        merges_constants: Whether `jit` would turn `x * a * b` into `x * (a * b)`.
+        context: The mesh, and how XLA would round.
     """
 
     def __init__(
@@ -52,15 +59,16 @@ class NestWriter:
         nest: Nest,
         boxes: Mapping[Input, Sequence[Box]],
         constants: Mapping[Tensor, np.ndarray],
-        merges_constants: bool,
+        context: Context,
     ) -> None:
         self.nest, self.boxes, self.constants = nest, boxes, constants
-        self.builder, self.tile = KernelBuilder(merges_constants), nest.tile
+        self.mesh = context.mesh
+        self.builder, self.tile = KernelBuilder(context.merges_constants), nest.tile
         tensors = [*nest.outputs, *(box.tensor for own in boxes.values() for box in own)]
         sizes = (max(tensor.layout.local_size, *tensor.shape) for tensor in tensors)
         self.index = index_type(4 * max(*sizes, *(size for stage in nest.stages for size in stage.grid.shape)))
         self.unsigned = np.dtype(f"u{self.index.itemsize}")
-        self.counts = [ceil_div(units, tile) for units, tile in zip(nest.units, self.tile)]
+        self.counts = nest.tile_counts
         # The tile's first unit within the device's share.
         self.origins = [
             self.builder.by(
@@ -79,7 +87,25 @@ class NestWriter:
         }
         self.outputs = {tensor: self.builder.output(tensor, _flat(tensor)) for tensor in nest.outputs}
 
+        self.totals = {
+            op: self.builder.scratch(Buffer(_accumulator(op), (1,)))
+            for stage in nest.stages
+            for op in stage.totals
+        }
+
     def kernel(self) -> Kernel:
+        """It returns the nest's outputs and then, for each of its totals, a vector with each tile's share."""
+        builder, zero, tiles = self.builder, self._number(0), math.prod(self.counts)
+        for op, memory in self.totals.items():
+            builder.write(memory, zero, builder.literal(identity(op.how, op.output.dtype), _accumulator(op)))
+        self._tile()
+        for op, memory in self.totals.items():
+            shares = builder.output(op.output, Buffer(op.output.dtype, (tiles,)))
+            total = builder.convert(builder.read(memory, zero), op.output.dtype)
+            builder.write(shares, builder.add(Coordinate(self.index, 1, tiles)), total)
+        return builder.kernel(tiles, {}, {})
+
+    def _tile(self) -> None:
         nest, builder, axis = self.nest, self.builder, self.nest.streamed
         sources: list[Stage | Input] = [*nest.inputs, *nest.stages]
         streamed = {source: extent for source in sources if axis in (extent := nest.extents[source]).ratio}
@@ -97,7 +123,6 @@ class NestWriter:
                         plane = builder.by("add", plane, extent.margins(axis) - early * ratio)
                         with builder.when(builder.by("ge", plane, 0)):
                             self._plane(source, {axis: plane})
-        return builder.kernel(math.prod(self.counts), {}, {})
 
     def _number(self, value: int) -> Value:
         return self.builder.literal(value, self.index)
@@ -118,8 +143,7 @@ class NestWriter:
                 for box in self.boxes[source]:
                     self._copy_line(source, box, cell)
             else:
-                with self._line(source, cell) as cell:
-                    self._compute(source, cell)
+                self._compute_line(source, cell)
 
     @contextlib.contextmanager
     def _line(self, source: Stage | Input, cell: Cell) -> Iterator[Cell]:
@@ -198,7 +222,7 @@ class NestWriter:
                 return
             dim, starts = dims[line], [box.starts.get(dims[line], 0)]
             if dim not in box.starts and line in extent.periodic:
-                parts = source.tensor.layout.mesh.parts(nest.mesh_axes[line])
+                parts = self.mesh.parts(nest.mesh_axes[line])
                 last = parts * extent.ratio[line] * nest.units[line] + extent.high[line] - 1
                 starts = [
                     lap * shape[dim] for lap in range(extent.low[line] // shape[dim], last // shape[dim] + 1)
@@ -208,29 +232,56 @@ class NestWriter:
                 with builder.when(self._is_below(index, shape[dim])):
                     copy(cell, indices | {dim: index})
 
-    def _compute(self, stage: Stage, cell: Cell) -> None:
-        builder, values = self.builder, dict[Term, Value]()
-        for own, term in stage.terms.items():
-            is_kept, is_output = (stage, own) in self.rings, own.tensor in self.outputs
-            if is_kept:
-                value = self._value(stage, cell, term, values)
-                builder.write(self.rings[stage, own], self._ring_offset(stage, own, cell), value)
-            if is_output:
-                self._write_output(stage, own, cell, self._value(stage, cell, term, values))
+    def _compute_line(self, stage: Stage, line: Cell) -> None:
+        builder, values, totals = self.builder, dict[Term, Value](), {}
+        with self._line(stage, line) as cell:
+            is_own = self._is_own(stage, cell)
+            for own, term in stage.terms.items():
+                if (stage, own) in self.rings:
+                    value = self._value(stage, cell, term, values)
+                    builder.write(self.rings[stage, own], self._ring_offset(stage, own, cell), value)
+                if own.tensor in self.outputs:
+                    value, coordinates = self._value(stage, cell, term, values), iter(range(self.nest.rank))
+                    at = [
+                        self._in_share(stage, cell, next(coordinates)) if i is None else self._number(i)
+                        for i in own.component
+                    ]
+                    with builder.when(is_own):
+                        builder.write(
+                            self.outputs[own.tensor], self._offset(at, own.tensor.layout.local_shape), value
+                        )
+            for op, term in stage.totals.items():
+                nothing = builder.literal(identity(op.how, op.output.dtype), op.output.dtype)
+                counts = builder.all_of([is_own, self._is_real(stage, cell)])
+                totals[op] = builder.reduce(
+                    op.how, nothing, builder.where(counts, self._value(stage, cell, term, values), nothing)
+                )
+        for op, total in totals.items():
+            before = builder.read(self.totals[op], self._number(0))
+            after = builder.apply(ops.COMBINERS[op.how], before, builder.convert(total, _accumulator(op)))
+            builder.write(self.totals[op], self._number(0), after)
 
-    def _write_output(self, stage: Stage, own: Field, cell: Cell, value: Value) -> None:
-        """Only cells of the tile itself are written: not its margins, nor what is past the block's end."""
-        builder, extent = self.builder, self.nest.extents[stage]
-        indices, inside = {}, []
-        for axis, dim in enumerate(spatial_dims(own.tensor.shape)):
-            indices[dim], length = self._in_share(stage, cell, axis), extent.ratio[axis] * self.tile[axis]
+    def _is_own(self, stage: Stage, cell: Cell) -> Value:
+        """Whether the cell belongs to the tile itself: not to its margins, nor to what is past the block's end."""
+        builder, extent, tests = self.builder, self.nest.extents[stage], []
+        for axis, block in enumerate(stage.grid.block):
+            length = extent.ratio[axis] * self.tile[axis]
             if extent.low[axis] or self.planes[stage].get(axis, extent.length(axis, self.tile[axis])) > length:
-                inside.append(self._is_below(builder.by("add", cell[axis], extent.low[axis]), length))
-            if length * self.counts[axis] > stage.grid.block[axis]:
-                inside.append(self._is_below(indices[dim], stage.grid.block[axis]))
-        at = [indices[dim] if i is None else self._number(i) for dim, i in enumerate(own.component)]
-        with builder.when(builder.all_of(inside)):
-            builder.write(self.outputs[own.tensor], self._offset(at, own.tensor.layout.local_shape), value)
+                tests.append(self._is_below(builder.by("add", cell[axis], extent.low[axis]), length))
+            if length * self.counts[axis] > block:
+                tests.append(self._is_below(self._in_share(stage, cell, axis), block))
+        return builder.all_of(tests)
+
+    def _is_real(self, stage: Stage, cell: Cell) -> Value:
+        """Whether a cell of the device's block is a cell of the grid, and not padding."""
+        padded = (
+            axis
+            for axis, (size, axes, block) in enumerate(zip(*stage.grid))
+            if axes and size != block * self.mesh.parts(axes)
+        )
+        return self.builder.all_of(
+            self._is_below(self._in_grid(stage, cell, axis), stage.grid.shape[axis]) for axis in padded
+        )
 
     def _value(self, stage: Stage, cell: Cell, root: Term, values: dict[Term, Value]) -> Value:
         """Adds the instructions for a term. A long chain of inlined ops would be too deep for recursion."""

@@ -18,9 +18,9 @@ import numpy as np
 
 from planner.ir import ops
 from planner.ir.graph import Graph, Op
-from planner.ir.tensor import Tensor, is_inexact
+from planner.ir.tensor import Tensor, category, is_inexact
 from planner.lower.stencils.indices import Element, Index, NotAStencil, reshape_groups, spatial_dims
-from planner.lower.stencils.terms import Access, Term, accesses, formula
+from planner.lower.stencils.terms import Access, Term, accesses, combined, formula
 from planner.sharding.layout import Shape
 from planner.sharding.mesh import Axes
 from planner.sharding.scale import Scale
@@ -76,6 +76,7 @@ class Stage:
             them.
         level: How many stages of its chain come after it, one after another.
         terms: The formula of each field that it stores.
+        totals: For each reduction over the whole grid that it takes part in, the formula of one cell's term.
         inlined: The formula of each element of another tensor that it computes on the way.
         reads: The elements of stored tensors that it reads.
         ops: The ops that it computes.
@@ -86,6 +87,7 @@ class Stage:
     chain: Hashable
     level: int
     terms: dict[Field, Term] = field(default_factory=dict)
+    totals: dict[ops.Reduce, Term] = field(default_factory=dict)
     inlined: dict[Access, Term] = field(default_factory=dict)
     reads: dict[Access, None] = field(default_factory=dict)
     ops: dict[Op, None] = field(default_factory=dict)
@@ -122,6 +124,14 @@ def is_generated(op: Op, costs: Mapping[Tensor, int]) -> bool:
     return is_exact and sum(costs.get(tensor, math.inf) for tensor in op.inputs) < MAX_GENERATED_COST
 
 
+def is_total(op: Op) -> bool:
+    """Whether the op is a sum, maximum or minimum of all elements of its operand."""
+    if not isinstance(op, ops.Reduce) or op.how not in ("sum", "max", "min") or op.output.ndim:
+        return False
+    dtype = op.output.dtype
+    return category(dtype) in ("int", "uint") or dtype in (np.float32, np.float64)
+
+
 def own_cost(op: Op) -> int:
     """Instructions for one element of the op's result."""
     if isinstance(op, ops.Elementwise):
@@ -154,13 +164,20 @@ class StageFinder:
     Args:
         graph: The graph.
         fusible: The ops that a stencil kernel can compute, in order. Generated ones may be from outer graphs.
+        totals: The reductions of whole grids, of which a kernel can compute each tile's share.
         generated: The cost of each tensor that is computed from coordinates and constants alone.
     """
 
     def __init__(
-        self, graph: Graph, fusible: Collection[Op], generated: Mapping[Tensor, int], scale: Scale
+        self,
+        graph: Graph,
+        fusible: Collection[Op],
+        totals: Collection[Op],
+        generated: Mapping[Tensor, int],
+        scale: Scale,
     ) -> None:
         self.graph, self.fusible, self.generated, self.scale = graph, fusible, generated, scale
+        self.totals = totals
         # The results of stencils and of what follows them, each with the number of stencils in a row behind it.
         self.depths: dict[Tensor, int] = {}
         self.groups = nx.utils.UnionFind()
@@ -210,6 +227,9 @@ class StageFinder:
         for_xla, own_ops = set(self.graph.outputs), set(self.graph.ops)
         steps = [*(op for op in self.fusible if op not in own_ops), *self.graph.ops]
         for op in reversed(steps if self.depths else ()):
+            if isinstance(op, ops.Reduce) and op in self.totals and op.inputs[0] in self.depths:
+                self._add_total(op)
+                continue
             if op not in self.fusible:
                 for_xla.update(op.reads)
                 continue
@@ -253,29 +273,35 @@ class StageFinder:
         return term
 
     def _store(self, op: Op, is_for_xla: bool) -> None:
-        result, grid = op.output, Grid.of(op.output)
+        result = op.output
         readers = [stage for stage, _ in self.wanted.get(result, ())]
         chains = list(dict.fromkeys(stage.chain for stage in readers))
         if not is_for_xla and len(chains) == 1:
             chain = chains[0]
-        elif result not in self.depths or (not readers and self._is_only_reduced(result)):
-            # XLA frees such a tensor at once. In a shared kernel many of them would be alive together.
+        elif result not in self.depths:  # several chains read it, so it comes before them all
             chain = result
         else:
             chain = self.phases[result], self.groups[result]
         level = max((stage.level + 1 for stage in readers if stage.chain == chain), default=0)
-        stage = self.stages.setdefault((grid, chain, level), Stage(grid, chain, level))
-        if any(
-            result.layout.splits_of(dim) for dim in range(result.ndim) if dim not in spatial_dims(result.shape)
-        ):
-            self.failed[stage] = None
+        stage = self._stage(result, chain, level)
         for each, element in _fields(result):
             if (term := self._expand(stage, op, element)) is not None:
                 stage.terms[each] = term
 
-    def _is_only_reduced(self, tensor: Tensor) -> bool:
-        users = self.graph.users.get(tensor, ())
-        return bool(users) and all(isinstance(user, ops.Reduce | ops.Dot) for user in users)
+    def _add_total(self, op: ops.Reduce) -> None:
+        (source,) = op.inputs
+        stage = self._stage(source, (self.phases[source], self.groups[source]), 0)
+        terms = [Access(source, element) for _, element in _fields(source)]
+        stage.totals[op] = combined(op.how, terms, source.dtype)
+        self.wanted[source] |= dict.fromkeys((stage, each) for each in terms)
+
+    def _stage(self, tensor: Tensor, chain: Hashable, level: int) -> Stage:
+        """The stage that loops over the tensor's cells at this place in a chain."""
+        grid, spatial = Grid.of(tensor), spatial_dims(tensor.shape)
+        stage = self.stages.setdefault((grid, chain, level), Stage(grid, chain, level))
+        if any(split.dim not in spatial for split in tensor.layout.splits):
+            self.failed[stage] = None
+        return stage
 
 
 def _fields(tensor: Tensor) -> Iterator[tuple[Field, Element]]:

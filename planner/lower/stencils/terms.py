@@ -111,7 +111,7 @@ def access(tensor: Tensor, element: Sequence[int | Index]) -> Access:
     return Access(tensor, tuple(own))
 
 
-def is_fusible(op: Op, support: KernelSupport) -> bool:
+def is_fusible(op: Op, support: KernelSupport | None) -> bool:
     """Whether a stencil kernel can compute the op, as it is laid out."""
     if len(op.outputs) != 1 or op.effectful or formula.dispatch(type(op)) is formula.dispatch(object):
         return False
@@ -119,7 +119,7 @@ def is_fusible(op: Op, support: KernelSupport) -> bool:
         layout = tensor.layout
         if not tensor.size or layout.partial or not all(map(layout.is_blocked, range(tensor.ndim))):
             return False
-    return bool(op.output.ndim) and not support.unsupported_reason(op) and _has_stencil_form(op)
+    return bool(op.output.ndim) and not (support and support.unsupported_reason(op)) and _has_stencil_form(op)
 
 
 @functools.singledispatch
@@ -263,7 +263,17 @@ def _moves_nearby(op: ops.Move) -> bool:
     return all(is_local(segment, size, sizes[segment.source]) for segment in op.segments)
 
 
-def _combined(how: str, terms: Iterable[Term], dtype: Any) -> Term:
+def identity(how: str, dtype: Any) -> Any:
+    """The value that does not change a "sum", "max" or "min" of real numbers."""
+    if how == "sum":
+        return 0
+    lowest, highest = (
+        (-np.inf, np.inf) if category(dtype) == "float" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    )
+    return lowest if how == "max" else highest
+
+
+def combined(how: str, terms: Iterable[Term], dtype: Any) -> Term:
     """XLA accumulates half-precision numbers in single precision."""
     wide = np.dtype(np.float32) if category(dtype) == "float" and dtype.itemsize == 2 else dtype
     widened = (Call("convert_element_type", wide, (term,)) for term in terms)
@@ -275,7 +285,7 @@ def _combined(how: str, terms: Iterable[Term], dtype: Any) -> Term:
 def _reduce(op: ops.Reduce, element: Element) -> Term:
     source, kept = op.inputs[0], iter(element)
     choices = [range(size) if dim in op.axes else [next(kept)] for dim, size in enumerate(source.shape)]
-    return _combined(op.how, (access(source, at) for at in itertools.product(*choices)), op.output.dtype)
+    return combined(op.how, (access(source, at) for at in itertools.product(*choices)), op.output.dtype)
 
 
 @_has_stencil_form.register
@@ -337,13 +347,10 @@ def _pool_windows(op: ops.Pool) -> list[_Window]:
 @formula.register
 def _pool(op: ops.Pool, element: Element) -> Term:
     how, dtype, windows = op.primitive.name.removeprefix("reduce_window_"), op.output.dtype, _pool_windows(op)
-    lowest, highest = (
-        (-np.inf, np.inf) if category(dtype) == "float" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
-    )
-    fill = Number({"sum": 0, "max": lowest, "min": highest}[how], dtype)
+    fill = Number(identity(how, dtype), dtype)
     taps = itertools.product(*(range(window.length) for window in windows))
     terms = (_tap(op.inputs[0], element, list(zip(windows, own, op.output.shape)), fill) for own in taps)
-    return _combined(how, terms, dtype)
+    return combined(how, terms, dtype)
 
 
 @_has_stencil_form.register
@@ -376,7 +383,7 @@ def _convolution(op: ops.Convolution, element: Element) -> Term:
         return Call("mul", dtype, (value, Access(weights, tuple(weight[dim] for dim in sorted(weight)))))
 
     terms = itertools.starmap(product, np.ndindex(channels, *(window.length for window in windows)))
-    return _combined("sum", terms, dtype)
+    return combined("sum", terms, dtype)
 
 
 @_has_stencil_form.register

@@ -58,7 +58,7 @@ def test_each_row_has_its_own_trip_count(run):
 
 
 def strided_copies(scale, divisor):
-    """Each of three rows copies 32 entries through its scratch memory, and writes the positive ones and their sum."""
+    """Each of three rows copies 32 entries through scratch memory, and writes the positive ones and the sum."""
     builder, length = KernelBuilder(), 32
     row, stop = builder.add(Coordinate(I32, 1, 3)), builder.literal(length, I32)
     source, scratch = builder.operand("source", Buffer(F32, (400,))), builder.scratch(Buffer(F32, (length,)))
@@ -67,7 +67,8 @@ def strided_copies(scale, divisor):
         at = builder.by("div", builder.by("add", builder.by("mul", k, scale), 1), divisor)
         builder.write(scratch, k, builder.read(source, builder.apply("add", row, at)))
     with builder.loop(builder.literal(6 * length, I32), is_parallel=True) as k:
-        with builder.when(builder.apply("eq", builder.by("div", k, 2 * length), row)):
+        is_own = builder.apply("eq", builder.by("div", k, 2 * length), row)
+        with builder.when(is_own):
             builder.write(copies, k, builder.literal(0, F32))
     with builder.loop(stop, is_parallel=True) as k:
         value = builder.read(scratch, k)

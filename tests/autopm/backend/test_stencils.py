@@ -100,7 +100,10 @@ def test_each_form_and_its_gradient_are_kernels(name, small_tiles):
     assert_same(fn, u, mesh=(2, 2))
     run = autopm.parallelize(fn, mesh_of(1))
     assert "stencil" in kinds(run, u)
-    assert not {"move", "pool", "convolution"} & set(kinds(run, u))
+    on_whole_grids = {
+        op.kind for op in run.plan(u).ops if op.parent is None and np.prod(op.outputs[0].shape) >= u.size / 8
+    }
+    assert on_whole_grids <= {"stencil", "reshape"}
 
 
 @pytest.mark.parametrize(
@@ -153,14 +156,31 @@ def test_xla_alone_does_not_recompute_a_chain_exponentially():
     assert flops(6) < 4 * flops(2)
 
 
-def test_many_reduced_stencils_of_one_field_are_not_alive_together():
+def test_a_stencil_that_is_only_summed_is_never_stored():
     def correlations(u):
         smooth = diffuse(u, 1)
         return [(smooth * jnp.roll(smooth, lag, axis)).mean() for lag in (1, 2, 3, 4) for axis in range(3)]
 
     u = noise(32, 32, 32)
     run = assert_same(correlations, u, mesh=(1,))
-    assert accuracy(run, u).compiled_peak <= 4 * u.nbytes
+    assert accuracy(run, u).compiled_peak <= 2.1 * u.nbytes
+
+
+@pytest.mark.parametrize("mesh", [(1,), (3, 2)])
+def test_totals_leave_out_margins_and_padding(mesh, small_tiles):
+    def totals(u):
+        rough = laplacian(laplacian(u))
+        pair = jnp.stack([rough, rough**2], -1)
+        return (
+            pair.sum(),
+            (rough - 1000).max(),
+            (rough + 1000).min(),
+            (rough > 0).sum(),
+            (rough > 1000).any(),
+            rough,
+        )
+
+    assert_same(totals, noise(13, 11, 19), mesh=mesh)
 
 
 def test_callbacks_keep_their_order_around_a_kernel():
