@@ -1,4 +1,4 @@
-"""Writes LLVM IR as text. Every number is a vector: of several lanes on a CPU, and of one on a GPU."""
+"""Writes LLVM IR as text. Every value is a vector, with several lanes on a CPU and one on a GPU."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ _SUFFIXES = {"float": "f32", "double": "f64"}
 
 
 class Vec(NamedTuple):
-    """It prints with its type, as an operand does: `<8 x float> %v3`."""
+    """An LLVM vector value. It prints with its type, as an operand does: `<8 x float> %v3`."""
 
     name: str
     element: str
@@ -26,7 +26,7 @@ class Vec(NamedTuple):
 
     @property
     def suffix(self) -> str:
-        """What stands for its type in the name of an intrinsic."""
+        """Its type as it is written in the name of an intrinsic."""
         return f"v{self.lanes}{_SUFFIXES.get(self.element, self.element)}"
 
     def __str__(self) -> str:
@@ -44,7 +44,7 @@ class Vec(NamedTuple):
 
 
 class Code:
-    """A module, for the host or `for_cuda`."""
+    """An LLVM module that is being written, for the host or `for_cuda`."""
 
     def __init__(self, for_cuda: bool = False) -> None:
         self.for_cuda = for_cuda
@@ -80,7 +80,7 @@ class Code:
         self.do(f"ret {result}\n}}")
 
     def stack(self, kind: str) -> str:
-        """Room on the stack, which is taken once however often a loop comes by."""
+        """Reserves stack memory, once for the whole function even if this is inside a loop."""
         name = self._fresh("%v")
         self._lines[self._entry - 1] += f"\n{name} = alloca {kind}, align 64"
         return name
@@ -108,8 +108,11 @@ class Code:
     def repeat(
         self, starts: Sequence[tuple[str, Any]], going: Callable[..., str]
     ) -> Iterator[tuple[list[str], list[str]]]:
-        """A while loop over values of these (type, start). Gives their names, and a list for the next ones."""
-        test, inside, last, after = map(self._fresh, ("test", "turn", "last", "after"))
+        """A while loop with a variable for each `(type, initial value)`, which runs while `going(*names)` holds.
+
+        Yields the variables' names, and a list to which the body appends their next values.
+        """
+        test, inside, last, after = map(self._fresh, ("test", "body", "last", "after"))
         before, names = self._block, [self._fresh("%v") for _ in starts]
         self.do(f"br label %{test}")
         self._start(test)
@@ -188,7 +191,7 @@ def parsed(source: str, machine: llvm.TargetMachine, context: llvm.ContextRef | 
 
 
 def optimise(module: llvm.ModuleRef, machine: llvm.TargetMachine, level: int) -> None:
-    """The code is vectorised and unrolled as it is written."""
+    """Runs LLVM's passes without its vectoriser and unroller, since the code has had both already."""
     options = llvm.create_pipeline_tuning_options(speed_level=level)
     options.loop_unrolling = options.loop_vectorization = options.loop_interleaving = options.slp_vectorization = (
         False

@@ -1,4 +1,4 @@
-"""A row program as PTX, with a thread for each row and atomic paints, which XLA's own custom call launches."""
+"""Compiles a kernel program to PTX, with a thread for each row and atomic paints."""
 
 from __future__ import annotations
 
@@ -39,7 +39,7 @@ def kernel_name(program: KernelProgram) -> str:
 
 @functools.lru_cache(256)
 def assembly(program: KernelProgram) -> str:
-    """The kernel takes what the call does: the operands, the grids, and the results, the grids among them."""
+    """The PTX source. Its parameters are the custom call's: operands, grids, and then all results."""
     code, name, operands = Code(for_cuda=True), kernel_name(program), len(program.operands)
     given = [f"%operand{i}" for i in range(operands)]
     results = [f"%result{i}" for i in range(len(program.results))]
@@ -68,7 +68,7 @@ def assembly(program: KernelProgram) -> str:
 
 
 def one_row(code: Code, program: KernelProgram, pointers: Sequence[str], row: str) -> None:
-    """All that a thread does once it knows its number."""
+    """Emits the work of the thread that has this row."""
     with code.when(code.emit(f"icmp ult i64 {row}, {program.rows}")), contextlib.ExitStack() as guarded:
         scratch = [code.stack(f"[{each.size * each.dtype.itemsize} x i8]") for each in program.scratch]
         body = Body(code, program, [*pointers, *scratch], row, 1)
@@ -106,7 +106,7 @@ def _paint(code: Code, paint: Paint, place: str, value: Vec) -> None:
 
 
 def _atomic(paint: Paint) -> str:
-    """The one instruction that does it, if any. Otherwise it takes a loop of compare-and-swap."""
+    """The atomic instruction for this paint, or an empty string if it needs a compare-and-swap loop."""
     kind = category(paint.buffer.dtype)
     if paint.buffer.dtype.itemsize < 4 or paint.how == "prod":
         return ""
@@ -134,7 +134,7 @@ def _machine() -> llvm.TargetMachine:
 
 
 def launch_config(program: KernelProgram) -> str:
-    """What XLA's call needs, as an MLIR dictionary."""
+    """The configuration of XLA's custom call, as an MLIR dictionary."""
     source = assembly(program).translate({ord(character): f"\\{ord(character):02X}" for character in '\\"\n\t'})
     sizes = {
         "grid_x": ceil_div(program.rows, THREADS),
