@@ -137,6 +137,7 @@ def _planner(imported: Imported) -> Callable[[MemoryPolicy], Attempt]:
         delegate=jaxdecomp.delegate(settings),
         kernel_support=native.kernel_support(settings),
         max_tile=CPU_TILE if settings.platform == "cpu" else ACCELERATOR_TILE,
+        platform=settings.platform,
         merges_constants=compat.MERGES_CONSTANTS,
     )
     attempts: dict[MemoryPolicy, Attempt] = {}

@@ -42,7 +42,7 @@ class HaloFetcher:
     def boxes(self, nest: Nest, source: Input, cause: Op) -> list[Box]:
         """The block and the strips around it. Together they hold each cell of the input that the nest needs."""
         extent, tensor = nest.extents[source], source.tensor
-        shifted, aligned = [], []
+        shifted, aligned = list[_Window](), list[_Window]()
         for axis, dim in source.dims:
             if tensor.layout.splits_of(dim):
                 pitch, low = extent.ratio[axis] * nest.units[axis], extent.low[axis]

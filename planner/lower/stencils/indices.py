@@ -101,10 +101,10 @@ class Condition(NamedTuple):
 
 
 class Piece(NamedTuple):
-    """Under any of the `conditions`, a move reads its source number `source` at `index`."""
+    """Under any of the `conditions`, a move reads its source number `source` at `position`."""
 
     source: int
-    index: int | Index
+    position: int | Index
     conditions: tuple[Condition, ...]
 
 
@@ -117,7 +117,7 @@ def pieces_of_move(
     The two segments of a roll give one piece, since they are the same shift of a periodic source.
     """
     if isinstance(index, int):
-        found = [Piece(each.source, at, ()) for each in segments if (at := _source_of(each, index)) is not None]
+        found = [Piece(each.source, i, ()) for each in segments if (i := _source_of(each, index)) is not None]
         return found, bool(found)
     laps = range(index.at(index.start) // size, index.at(index.stop - 1) // size + 1)
     parts = _by_value(index, size, segments) if len(laps) > 3 else _by_interval(index, size, segments, laps)

@@ -170,7 +170,7 @@ def _constant(op: ops.Constant, element: Element) -> Term:
     if _is_uniform(op.value):
         return Number(first, op.output.dtype)
     # It is an iota that was folded while planning. As a formula it is known not to be negative.
-    counts = (
+    counts: Iterable[Term] = (
         Number(at, op.output.dtype) if isinstance(at, int) else Count(at, size, op.output.dtype)
         for at, size in zip(element, op.output.shape)
         if size > 1
@@ -238,7 +238,7 @@ def _moved(
 ) -> Term:
     """An element of a move along `dim`. `read(source, element)` gives the term for an element of a source."""
     pieces, is_covered = pieces_of_move(element[dim], size, segments, source_sizes)
-    terms = [read(piece.source, (*element[:dim], piece.index, *element[dim + 1 :])) for piece in pieces]
+    terms = [read(piece.source, (*element[:dim], piece.position, *element[dim + 1 :])) for piece in pieces]
     result = terms.pop() if is_covered or fill is None else fill
     for piece, term in zip(pieces, terms):
         result = Choice(piece.conditions, term, result)
@@ -247,7 +247,7 @@ def _moved(
 
 @formula.register
 def _move(op: ops.Move, element: Element) -> Term:
-    sizes, fill = [source.shape[op.axis] for source in op.sources], op.fill and Access(op.fill, ())
+    sizes, fill = [source.shape[op.axis] for source in op.sources], Access(op.fill, ()) if op.fill else None
 
     def read(source: int, at: Element) -> Term:
         return access(op.inputs[source], at)

@@ -1,7 +1,8 @@
 import pytest
 
-from autopm.backend.targets.llvm import ffi, host, memory, ptx
+from autopm.backend.targets.llvm import body, ffi, host, memory, ptx
 from autopm.backend.targets.llvm.code import Code
+from planner.kernel.program import Fetch, Write
 
 
 class ThreadByThread:
@@ -36,3 +37,24 @@ def written_as(monkeypatch):
             monkeypatch.setattr(host, "Writer", ThreadByThread)
 
     return choose
+
+
+@pytest.fixture
+def checked_bounds(monkeypatch):
+    """Makes a `Read` or `Write` that is out of range stop the process, where it could otherwise pass unnoticed."""
+    run, name = body.Body._run, host.name_of
+
+    def checked(self, statements):
+        for each in statements:
+            if isinstance(each, Fetch | Write):
+                access, code = self.program.steps[each.value] if isinstance(each, Fetch) else each, self.code
+                (offsets,) = self._computed(access.offset)
+                outside = code.op("icmp uge", offsets, self.program.buffer(access.memory).size)
+                if self._mask is not None:
+                    outside = code.op("and", code.spread(outside, self._mask.lanes), self._mask)
+                with code.when(code.reduced("or", outside)):
+                    code.call("void", "abort")
+            run(self, [each])
+
+    monkeypatch.setattr(body.Body, "_run", checked)
+    monkeypatch.setattr(host, "name_of", lambda *args: f"{name(*args)}_checked")

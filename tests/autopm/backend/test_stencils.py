@@ -18,7 +18,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*indivisible-boundary")
 
 
 @pytest.fixture
-def small_tiles(monkeypatch):
+def small_tiles(monkeypatch, checked_bounds):
     """Tiles of a few cells, so that a small grid has many, and the last of each axis is partial."""
     for name, cells in (("MAX_PLANES", 4), ("MAX_ROWS", 4), ("MAX_LINE", 16)):
         monkeypatch.setattr(nest, name, cells)
