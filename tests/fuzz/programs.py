@@ -25,6 +25,8 @@ MESHES += [(2, 2, 2), (2, 1, 3), (1,)]
 # Without halo exchanges to interrupt it, a chain of stencils fuses into the longest kernels.
 MESHES_FOR_STENCILS = [*MESHES, *[(1,), (1, 1)] * 3, (2,), (2, 1)]
 LIBRARY = dict(inspect.getmembers(library, inspect.isfunction))
+# These ops need no rule for splitting, since lowering adds them once the layouts are chosen.
+ADDED_AFTER_SPLITTING = ("region", "stray_exchange", "count_once")
 
 
 class Program(NamedTuple):
@@ -150,6 +152,6 @@ def _gathers(program):
             if scale.is_large(op.output.size) and (spreads or op.inputs[0] in gathered):
                 gathered.add(op.output)
         elif op.implementation != "annotated" and not gathered.isdisjoint(op.inputs):
-            has_rule = op.can_split or op.kind in ("region", "stray_exchange")  # these are made after splitting
+            has_rule = op.can_split or op.kind in ADDED_AFTER_SPLITTING
             readers.append(op.name if has_rule else f"{op.name} (no rule)")
     return tuple(dict.fromkeys(readers))
