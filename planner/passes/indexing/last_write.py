@@ -76,9 +76,8 @@ def _on_integers(builder: Builder, fn: Callable[..., Tensor], *operands: Tensor)
         return make.apply(builder, "complex", *parts, dtype=dtype)
     if category(dtype) != "float":
         return fn(*operands)
-    if dtype.name.startswith(
-        ("float4", "float6_")
-    ):  # NumPy has no integers so narrow, and these floats have no NaN
+    # NumPy has no integers as narrow as these floats. They have no NaN, so widening them loses nothing.
+    if dtype.name.startswith(("float4", "float6_")):
         wide = (make.convert(builder, x, np.float32) for x in operands)
         return make.convert(builder, _on_integers(builder, fn, *wide), dtype)
     integers = np.dtype(f"uint{8 * dtype.itemsize}")

@@ -120,7 +120,8 @@ def _along_separate_dims(builder: Builder, op: ops.Indexing) -> Tensor | None:
     if isinstance(op, ops.Put):
         distinct = all(len(_positions(each)) == each.length for each in selections)
         window = tuple(math.prod(rows.shape[along] for along in by_dim[dim]) for dim in range(grid.ndim))
-        worthwhile = are_components or builder.scale.is_large(rows.size)
+        sets_a_run = op.how == "set" and len(selections) == 1 and not builder.scale.is_small(selections[0].length)
+        worthwhile = are_components or sets_a_run or builder.scale.is_large(rows.size)
         if not (
             distinct and worthwhile and math.prod(window) == rows.size and builder.uniform_value(op.inputs[-2])
         ):

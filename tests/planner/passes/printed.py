@@ -11,7 +11,7 @@ from planner import pipeline
 from planner.ir.printer import show
 from planner.passes import order
 
-TIDYING = [each.name for each in order.BEFORE_LAYOUTS if each.canonicalizer]
+CANONICALIZERS = [each.name for each in order.BEFORE_LAYOUTS if each.canonicalizer]
 
 
 def f32(*shape):
@@ -23,7 +23,7 @@ def i32(*shape):
 
 
 def around(name, fn, *args, mesh=(2, 2), **options):
-    """A canonicalizers pass gets the graph as it was imported, and any other gets it canonicalized."""
+    """The printed graph before and after a pass. Any pass but a canonicalizer gets a canonicalized graph."""
     with jax.enable_x64(False):
         program = autopm.parallelize(fn, autopm.ProcessMesh(mesh), **options)._prepare(args, {}).program
         graph, context = program.imported.graph, program.optimised.context
@@ -34,7 +34,7 @@ def around(name, fn, *args, mesh=(2, 2), **options):
 
     if name == "prune":
         return show(graph), show(after(graph, [name]))
-    first = ["prune"] if name in TIDYING else [*TIDYING, "prune"]
+    first = ["prune"] if name in CANONICALIZERS else [*CANONICALIZERS, "prune"]
     return show(after(graph, first)), show(after(graph, [*first, name, "prune"]))
 
 

@@ -136,7 +136,7 @@ def test_other_loops_are_exact(loop):
         lambda total, x, at: total + at.sum() // 7,
     ],
 )
-def test_turns_that_do_not_commute_keep_their_order(step):
+def test_iterations_that_do_not_commute_keep_their_order(step):
     def fn(values, places):
         return lax.scan(lambda total, chunk: (step(total, *chunk), None), jnp.zeros(40), (values, places))[0]
 

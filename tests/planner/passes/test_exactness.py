@@ -79,7 +79,7 @@ def halvings(seeds, pipe):
     pipe.send(("", (), False, 0.0))
 
 
-def test_a_loop_in_a_branch_turns_only_for_the_rows_that_enter_it():
+def test_a_loop_in_a_branch_runs_only_for_the_rows_that_enter_it():
     assert [fault for _, _, fault, *_ in verdicts([0], 120, halvings)] == [""]
 
 

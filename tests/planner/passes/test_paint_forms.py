@@ -91,6 +91,17 @@ def test_a_paint_in_256_pieces_gets_the_plain_plan(paint):
     assert summary(pieces, (8, 8)) == summary(whole, (8, 8))
 
 
+def test_reads_into_many_slices_get_the_plain_plan():
+    def read(count, field, pos):
+        out, cell, size = jnp.zeros(len(pos)), pos.astype(int), len(pos) // count
+        for start in range(0, len(pos), size):
+            out = out.at[start : start + size].set(field[tuple(cell[start : start + size].T)])
+        return out
+
+    whole, pieces = (reading(functools.partial(read, count)) for count in (1, 64))
+    assert summary(pieces) == summary(whole)
+
+
 def quick_or_slow(names, quick):
     return [name if name in quick else pytest.param(name, marks=pytest.mark.slow) for name in names]
 

@@ -151,7 +151,7 @@ def test_slices_that_do_not_follow_each_other_stay_a_loop(start):
     assert_keeps(around("loop_to_scan", loop, f32(400)))
 
 
-def test_a_counter_and_a_part_that_no_turn_sets_come_out_right():
+def test_a_counter_and_a_part_that_no_iteration_sets_come_out_right():
     def loop(x):
         def step(state, _):
             i, out = state
@@ -213,7 +213,7 @@ def test_a_map_of_the_sky_is_whole_only_while_it_is_small():
     assert "stray_exchange" in [op.kind for op in plan_of(shell, f32(32, 32, 32, 3), mesh=(8, 8)).ops]
 
 
-def test_a_transform_of_what_a_loop_does_not_change_leaves_it():
+def test_an_fft_of_what_a_loop_does_not_change_leaves_it():
     def smooth(x, kernel):
         return lax.fori_loop(0, 5, lambda _, x: jnp.fft.irfftn(jnp.fft.rfftn(x) * abs(jnp.fft.rfftn(kernel))), x)
 

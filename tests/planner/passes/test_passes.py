@@ -125,7 +125,7 @@ def test_a_roll_becomes_one_move():
     )
 
 
-def test_a_transform_stays_in_place():
+def test_an_fft_stays_in_place():
     assert_rewrites(
         around("fft_in_place", lambda x: jnp.fft.rfft(x, axis=0), f32(8, 6)),
         """
@@ -192,7 +192,7 @@ def test_a_component_that_is_set_twice_stays_a_put():
     assert_keeps(around("static_indexing", lambda x: x.at[:, np.array([1, 1])].set(x[:, :2]), f32(64, 3)))
 
 
-def test_a_scan_of_one_turn_becomes_its_body():
+def test_a_scan_of_one_iteration_becomes_its_body():
     assert_rewrites(
         around("simplify_scans", lambda x: lax.map(jnp.sin, x), f32(1, 64)),
         """
