@@ -256,3 +256,14 @@ def test_setting_bins_keeps_the_sign_of_each_zero():
     got = np.asarray(autopm.parallelize(filled, mesh_of(2, 2))(bins, index, weights))
     assert got.tobytes() == np.asarray(jax.jit(filled)(bins, index, weights)).tobytes()
     assert np.signbit(got.real[[0, 1, 6, 7]]).tolist() == [True, False, True, False]
+
+
+def test_a_histogram_counts_its_old_contents_once():
+    def binned(bins, index):
+        return bins.at[index].add(1.0), bins.at[index].max(index - 2.5)
+
+    args = np.arange(8.0) - 3, np.arange(4096) % 6
+    run = autopm.parallelize(binned, mesh_of(2, 2))
+    assert "count_once" in kinds(run, *args)
+    for got, want in zip(run(*args), jax.jit(binned)(*args)):
+        np.testing.assert_array_equal(got, want)
