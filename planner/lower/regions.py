@@ -60,6 +60,7 @@ class _RegionFormer:
         self.left_to_xla, self.anchors_only = left_to_xla, anchors_only
         self.free: dict[Tensor, Op] = {}
         self.constants: dict[Tensor, np.ndarray] = {}
+        self._reasons: dict[Op, str] = {}
 
     def formed(self, graph: Graph) -> Graph:
         op_list = []
@@ -85,8 +86,10 @@ class _RegionFormer:
         return is_free(op, lambda tensor: tensor in self.free or self.scale.is_small(tensor.size))
 
     def _unsupported_reason(self, op: Op) -> str:
-        support = self.context.kernel_support
-        return support.unsupported_reason(op) if support and isinstance(op, RowOp) else ""
+        if op not in self._reasons:
+            support = self.context.kernel_support
+            self._reasons[op] = support.unsupported_reason(op) if support and isinstance(op, RowOp) else ""
+        return self._reasons[op]
 
     def _with_regions(self, op_list: list[Op], results: Sequence[Tensor], anchors: set[Op]) -> list[Op]:
         """Finds the regions, and puts them among the ops. The ops that they replace are left as dead code.

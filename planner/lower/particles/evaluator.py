@@ -187,12 +187,15 @@ class RowEvaluator(ABC):
         while stack:
             key = current, current_view = stack[-1]
             op = None if key in self._values else self.region.producers.get(current)
-            needs = zip(op.inputs, views.input_views(op, current_view) or ()) if op else ()
-            if missing := [(t, own) for t, own in needs if own is not None and (t, own) not in self._values]:
-                stack += missing  # type: ignore[arg-type]
+            input_views = (views.input_views(op, current_view) or ()) if op else ()
+            needs = [(t, own) for t, own in zip(op.inputs if op else (), input_views) if own is not None]
+            if missing := [each for each in needs if each not in self._values]:
+                stack += missing
                 continue
             if isinstance(op, RowOp):
-                self._values[key] = op.on_row(_OpRow(self, op, current_view), *self._operands(op, current_view))
+                self._values[key] = op.on_row(
+                    _OpRow(self, op, current_view), *map(self._values.__getitem__, needs)
+                )
             elif key not in self._values:
                 self._values[key] = self._input(current, current_view)
             stack.pop()

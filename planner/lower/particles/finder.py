@@ -90,6 +90,7 @@ class RegionFinder:
         row_inputs: For each such op, the inputs that have the same rows as the op.
         family: For each op in a family with an anchor, a token that is the same for the whole family.
         producers: The op among those that computes each tensor.
+        fusible_inputs: For each of those ops, the inputs that it can take row by row.
         level: The level of each tensor.
         in_region: The tensors that must be computed in a region: the results of anchors, those computed from
             wide tensors, and all that follows from either row by row on the same level.
@@ -109,12 +110,14 @@ class RegionFinder:
         self.uses = Counter([*(tensor for op in op_list for tensor in op.reads), *results])
         self.tensor_views: dict[Tensor, View] = {}
         self.op_views: dict[Op, View] = {}
+        self._input_views: dict[Op, list[View | None]] = {}
         self.row_inputs: dict[Op, list[Tensor]] = {}
         for op in op_list:
             if isinstance(op, RowOp) and op not in excluded:
                 self._assign_view(op)
         self.family = self._families()
         self.producers = {op.output: op for op in self.family}
+        self.fusible_inputs = {op: self._fusible_inputs(op) for op in self.family}
         self.level: dict[Tensor, int] = {}
         self.in_region: set[Tensor] = set()
         self.stored = set(results)
@@ -161,7 +164,7 @@ class RegionFinder:
         ]
         for view in (*options, views.default_view(rows)):
             if view is not None and (input_views := views.input_views(op, view)):
-                self.op_views[op] = view
+                self.op_views[op], self._input_views[op] = view, input_views
                 self.row_inputs[op] = [
                     tensor
                     for tensor, own in zip(op.inputs, input_views)
@@ -191,10 +194,7 @@ class RegionFinder:
 
     def _fusible_inputs(self, op: Op) -> list[Tensor]:
         """The inputs that the op can take from their producers row by row, without their being stored."""
-        if op not in self.family:
-            return []
-        input_views = views.input_views(op, self.op_views[op]) or ()
-        in_other_view = [t for t, own in zip(op.inputs, input_views) if own != self.tensor_views.get(t)]
+        in_other_view = [t for t, own in zip(op.inputs, self._input_views[op]) if own != self.tensor_views.get(t)]
         return [
             tensor
             for tensor in self.row_inputs[op]
@@ -205,7 +205,7 @@ class RegionFinder:
         """An op is one level above each region's result that it needs whole. Ops with effects keep their order."""
         last_effect = 0
         for op in self.ops:
-            fused = self._fusible_inputs(op)
+            fused = self.fusible_inputs.get(op, [])
             continued = op.inputs[:1] if op in self.family and self._continues_paint(op) else ()
             whole = [tensor for tensor in op.reads if tensor not in fused and tensor not in continued]
             self.stored.update(whole)
@@ -236,13 +236,13 @@ class RegionFinder:
         """The region that computes the results of these ops."""
         required = list(stored_ops)
         for op in required:
-            earlier = [*self._fusible_inputs(op), *(op.inputs[:1] if self._continues_paint(op) else ())]
+            earlier = [*self.fusible_inputs[op], *(op.inputs[:1] if self._continues_paint(op) else ())]
             required += [
                 self.producers[tensor]
                 for tensor in dict.fromkeys(earlier)
                 if self._is_in_region_at(tensor, level) and self.producers[tensor] not in required
             ]
-        wanted = [t for op in required for t in self._fusible_inputs(op) if not self._is_in_region_at(t, level)]
+        wanted = [t for op in required for t in self.fusible_inputs[op] if not self._is_in_region_at(t, level)]
         row_ops = sorted({*required, *self._recomputed(wanted)}, key=order.__getitem__)
         body_ops = (*self._free_ops(row_ops), *row_ops)
         outputs = tuple(op.output for op in stored_ops)
@@ -280,7 +280,7 @@ class RegionFinder:
                 flow.add_edge("memory", (tensor, "in"))
                 continue
             candidates.append(producer)
-            fused = self._fusible_inputs(producer)
+            fused = self.fusible_inputs[producer]
             for source in producer.inputs:
                 if source in fused:
                     flow.add_edge((source, "out"), (tensor, "in"))

@@ -7,6 +7,7 @@ of shape `(4, 5, 3)`, seen as 20 rows of 3 components, have the view `((5, 4), (
 
 from __future__ import annotations
 
+import functools
 import math
 
 from planner.ir import ops
@@ -27,6 +28,7 @@ def row_count(view: View) -> int:
     return math.prod(digit[1] for digit in view if digit)
 
 
+@functools.lru_cache(1024)
 def inner_shape(shape: Shape, view: View) -> Shape:
     """The shape of one row: the dimensions that number the rows have size 1."""
     return tuple(1 if digit else size for size, digit in zip(shape, view))
@@ -37,6 +39,7 @@ def width(tensor: Tensor, view: View) -> int:
     return math.prod(inner_shape(tensor.layout.local_shape, view))
 
 
+@functools.lru_cache(1024)
 def with_rows(shape: Shape, dims: range) -> View:
     """The view in which these dimensions number the rows, in row-major order."""
     return tuple(
