@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,17 +13,14 @@ from planner.ir.graph import Graph, Op
 from planner.ir.inserted import on_behalf_of, placed_like
 from planner.ir.tensor import Tensor
 from planner.kernel.launch import Launch
+from planner.lower.stencils.grouping import group
 from planner.lower.stencils.halos import HaloFetcher
-from planner.lower.stencils.indices import NotAStencil
 from planner.lower.stencils.nest import Nest
 from planner.lower.stencils.program import NestWriter
-from planner.lower.stencils.stages import Stage, StageFinder, Stages, is_generated, is_total, own_cost
+from planner.lower.stencils.stages import StageFinder, Stages, is_generated, is_total, own_cost
 from planner.lower.stencils.terms import is_fusible
 from planner.passes.rewriting import Context, graph_pass
 from planner.sharding.layout import Layout
-
-# A kernel has at most so many stages, which bounds the time to compile it.
-MAX_STAGES = 12
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -91,7 +87,7 @@ class _Fuser:
         totals = {op for op in graph.ops if is_total(op) and op not in fusible}
         while True:
             found = StageFinder(graph, fusible, totals, self.generated, self.context.scale).find()
-            nests, failed = _grouped(found) if not found.failed else ([], found.failed)
+            nests, failed = group(found) if not found.failed else ([], found.failed)
             if not failed:
                 return nests
             for stage in failed:
@@ -131,47 +127,6 @@ def _with_barriers(graph: Graph, found: Stages) -> Graph:
             steps.append(op.but(outputs=(placed_like(op.output, op.output.layout),)))
             steps.append(on_behalf_of(op, ops.Barrier(), steps[-1].outputs, op.outputs))
     return Graph(graph.inputs, tuple(steps), graph.outputs)
-
-
-def _grouped(found: Stages) -> tuple[list[Nest], list[Stage]]:
-    """Adds each stage to the nest of the one before it, if that is cheaper than a nest of its own.
-
-    Also returns the stages that do not even fit in a nest of their own.
-    """
-    chains: dict[Hashable, list[Stage]] = defaultdict(list)
-    readers: dict[Tensor, set[Stage]] = defaultdict(set)
-    for stage in found.stages:
-        chains[stage.chain].append(stage)
-        for access in stage.reads:
-            readers[access.tensor].add(stage)
-
-    def nest_of(stages: Sequence[Stage]) -> Nest | None:
-        stored = (tensor for stage in stages for tensor in stage.tensors)
-        outputs = [tensor for tensor in stored if tensor in found.for_xla or not readers[tensor].issubset(stages)]
-        try:
-            return Nest(stages, outputs)
-        except NotAStencil:
-            return None
-
-    nests: list[Nest] = []
-    failed = []
-    for stages in chains.values():
-        last = None
-        for stage in stages:
-            alone = nest_of([stage])
-            if alone is None:
-                failed.append(stage)
-            elif last and (both := nest_of([*last.stages, stage])) and _pays(both, last, alone):
-                nests[-1] = alone = both
-            else:
-                nests.append(alone)
-            last = alone
-    return nests, failed
-
-
-def _pays(both: Nest, first: Nest, second: Nest) -> bool:
-    fits = len(both.stages) <= MAX_STAGES and not both.reaches_past_neighbours
-    return fits and both.cost() < first.cost() + second.cost()
 
 
 def _in_order(graph: Graph, new: Sequence[Op]) -> tuple[Op, ...]:

@@ -9,6 +9,7 @@ Stages may have different resolutions. Lengths are measured in *units*, cells of
 
 from __future__ import annotations
 
+import bisect
 import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
@@ -227,12 +228,16 @@ class Nest:
 
     def _largest_tile(self, line: int) -> list[int]:
         """The largest tile, in units, whose lines have so many cells and whose ring buffers fit in the cache."""
-        for rows in range(MAX_ROWS, 0, -2):
+        finest = [self._finest(axis) for axis in range(self.rank)]
+
+        def tile(rows: int) -> list[int]:
             cells = {self.streamed: MAX_PLANES, self.rank - 1: line} | dict.fromkeys(self.row_axes, rows)
-            tile = [max(cells.get(axis, 1) // self._finest(axis), 1) for axis in range(self.rank)]
-            if self.scratch_bytes(tile) <= CACHE_BYTES:
-                break
-        return tile
+            return [max(cells.get(axis, 1) // ratio, 1) for axis, ratio in enumerate(finest)]
+
+        fitting = bisect.bisect(
+            range(1, MAX_ROWS + 1), CACHE_BYTES, key=lambda rows: self.scratch_bytes(tile(rows))
+        )
+        return tile(fitting)
 
     @cached_property
     def tile(self) -> list[int]:
