@@ -32,7 +32,7 @@ MAX_PLANES, MAX_LINE, MAX_ROWS = 64, 1024, 32
 # The cost model assumes lines of this many cells, so that a small test takes the decisions of a large run.
 NOMINAL_LINE = 256
 # Moving a byte to or from main memory costs as much as so many instructions for one cell.
-BYTE_COST = 4
+BYTE_COST = 10
 # The widest that the margins of any stage or input may be, both sides together, in its own cells.
 MAX_MARGINS = 48
 

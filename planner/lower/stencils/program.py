@@ -22,14 +22,14 @@ import numpy as np
 from planner.ir import ops
 from planner.ir.tensor import Tensor
 from planner.kernel.builder import Kernel, KernelBuilder
-from planner.kernel.program import Buffer, Coordinate, Value, index_type
+from planner.kernel.program import Buffer, Coordinate, Memory, Value, index_type
 from planner.lower.stencils.halos import Box
-from planner.lower.stencils.indices import Condition, Index
+from planner.lower.stencils.indices import Condition, Index, spatial_dims
 from planner.lower.stencils.nest import VECTOR, Input, Nest
 from planner.lower.stencils.stages import Field, Stage
 from planner.lower.stencils.terms import Access, Call, Choice, Count, Number, Term, identity, subterms
 from planner.passes.rewriting import Context
-from planner.sharding.layout import ceil_div
+from planner.sharding.layout import Shape, ceil_div
 
 # For each axis of a stage or input, how far a cell is from the first one that the tile needs.
 Cell = dict[int, Value]
@@ -210,11 +210,7 @@ class NestWriter:
                     at = [indices[dim] if i is None else self._number(i) for dim, i in enumerate(own.component)]
                     offset = self._offset(at, shape)
                     builder.write(ring, self._ring_offset(source, own, cell), builder.read(memory, offset))
-                    if nest.streamed in dims:
-                        # A tile's part of a plane is too short for the CPU to see that the next plane will follow.
-                        builder.prefetch(
-                            memory, builder.by("add", offset, math.prod(shape[dims[nest.streamed] + 1 :]))
-                        )
+                    self._prefetch_next_plane(memory, offset, shape, dims)
 
         with builder.when(builder.all_of(inside)), self._line(source, cell) as cell:
             if line not in dims:
@@ -232,6 +228,11 @@ class NestWriter:
                 with builder.when(self._is_below(index, shape[dim])):
                     copy(cell, indices | {dim: index})
 
+    def _prefetch_next_plane(self, memory: Memory, offset: Value, shape: Shape, dims: Mapping[int, int]) -> None:
+        """A tile's part of a plane is too short for the CPU to foresee the next one."""
+        if (axis := self.nest.streamed) is not None and axis in dims:
+            self.builder.prefetch(memory, self.builder.by("add", offset, math.prod(shape[dims[axis] + 1 :])))
+
     def _compute_line(self, stage: Stage, line: Cell) -> None:
         builder, values, totals = self.builder, dict[Term, Value](), {}
         with self._line(stage, line) as cell:
@@ -246,9 +247,11 @@ class NestWriter:
                         self._in_share(stage, cell, next(coordinates)) if i is None else self._number(i)
                         for i in own.component
                     ]
+                    memory, shape = self.outputs[own.tensor], own.tensor.layout.local_shape
                     with builder.when(is_own):
-                        builder.write(
-                            self.outputs[own.tensor], self._offset(at, own.tensor.layout.local_shape), value
+                        builder.write(memory, offset := self._offset(at, shape), value)
+                        self._prefetch_next_plane(
+                            memory, offset, shape, dict(enumerate(spatial_dims(own.tensor.shape)))
                         )
             for op, term in stage.totals.items():
                 nothing = builder.literal(identity(op.how, op.output.dtype), op.output.dtype)
