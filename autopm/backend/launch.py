@@ -54,10 +54,18 @@ def _has_global(op: Op) -> bool:
     return op.is_global or any(_has_global(inner) for body in op.bodies for inner in body.ops)
 
 
-def _wants_huge_pages(graph: Graph, settings: Settings) -> bool:
-    largest = max((tensor.local_bytes for op, _ in graph.walk() for tensor in op.outputs), default=0)
+def _with_huge_pages(results: list[Array], graph: Graph, settings: Settings) -> list[Array]:
+    """Returns the graph's results, and on a CPU makes a program with large blocks ask for huge pages."""
+    sizes = [tensor.local_bytes for op, _ in graph.walk() for tensor in op.outputs]
     generates_code = settings.platform == "cpu" and settings.kernels != "xla"
-    return generates_code and largest >= huge_pages.HUGE_PAGE_BYTES and huge_pages.is_available()
+    if (
+        results
+        and generates_code
+        and max(sizes, default=0) >= huge_pages.HUGE_PAGE_BYTES
+        and huge_pages.is_available()
+    ):
+        return huge_pages.requested_for(results, f"{len(sizes)}_{sum(sizes)}")
+    return results
 
 
 def _specs(tensors: Sequence[Tensor]) -> list[PartitionSpec]:
@@ -115,8 +123,7 @@ class _Launcher(Emitter):
                 self.inner.blank(tensor) if block is None else block for tensor, block in zip(graph.inputs, blocks)
             ]
             status, results = self.inner.run_from(status, graph, given, {})
-            if results and _wants_huge_pages(graph, self.settings):
-                results = huge_pages.requested_for(results, len(results) + 1)
+            results = _with_huge_pages(results, graph, self.settings)
             return status, _unless_empty(results)
 
         self.status, results = jax.shard_map(

@@ -75,7 +75,7 @@ def test_no_local_fft_of_two_to_the_31_elements(mesh):
 
     local = [
         each
-        for each in equations(jax.make_jaxpr(program.distributed)(modes).jaxpr)
+        for each in equations(jax.make_jaxpr(program.compiled.emit)(modes).jaxpr)
         if each.primitive.name == "fft"
     ]
     assert max(var.aval.size for each in local for var in (*each.invars, *each.outvars)) < 2**31

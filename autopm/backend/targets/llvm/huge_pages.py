@@ -10,13 +10,20 @@ of its temporaries. The handler then finds glibc's header in the same page, whic
 
 If XLA places those bytes elsewhere, or `malloc` is not glibc's, no header is found and nothing happens. The
 advice ends with the mapping, when XLA frees it, so the process keeps no memory and no setting.
+
+Some virtual machines return free huge pages to their host every two seconds (*free page reporting*). Touching
+such a page again is several times slower than faulting in small pages, which are mostly too scattered to be
+returned. There, a program asks for huge pages only while it is called often enough to reuse most of them.
 """
 
 from __future__ import annotations
 
+import contextlib
 import mmap
 import sys
+import time
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -33,26 +40,42 @@ from autopm.backend.targets.llvm.handlers import handlers
 HUGE_PAGE_BYTES = 2**21
 # The low bits of the size in the header of a block that glibc has mapped by itself (its `IS_MMAPPED`).
 _IS_MAPPED = 2
+# Under free page reporting: the longest time from one call of a program to the next that counts as often.
+OFTEN_SECONDS = 1.0
+# Requests that are closer than this come from the devices of one call.
+_SAME_CALL_SECONDS = 0.05
+# The position of VIRTIO_BALLOON_F_REPORTING among the feature bits of the balloon device.
+_REPORTING_FEATURE = 5
 
 
 def is_available() -> bool:
     return sys.platform == "linux" and hasattr(mmap, "MADV_HUGEPAGE") and not ffi.obstacle()
 
 
-def requested_for(results: Sequence[Array], allocations: int) -> list[Array]:
-    """Returns `results` unchanged, and makes the program that computes them start with the request.
+def reports_free_pages() -> bool:
+    with contextlib.suppress(OSError):
+        devices = Path("/sys/bus/virtio/drivers/virtio_balloon").glob("virtio*/features")
+        return any(each.read_text()[_REPORTING_FEATURE:].startswith("1") for each in devices)
+    return False
 
-    Args:
-        results: Any values that the program keeps. They only stop JAX from dropping the request as dead code.
-        allocations: How many allocations to cover: one for each of the program's results, and one more.
+
+def requested_for(results: Sequence[Array], program: str) -> list[Array]:
+    """Returns a program's results unchanged, and makes the program start with the request for huge pages.
+
+    `program` is a name that tells it from other programs, so that each has its own time of the last call.
     """
-    name = handlers.start(f"autopm_huge_pages_{allocations}", lambda: _handler(allocations), 0)
+    allocations = len(results) + 1
+    name = handlers.start(f"autopm_huge_pages_{allocations}_{program}", lambda: _handler(allocations), 0)
     return _request_p.bind(*results, name=name, allocations=allocations)
 
 
 def _handler(allocations: int) -> Code:
     code, page = Code(), mmap.PAGESIZE
-    with ffi.handler(code, 0, allocations) as pointers:
+    code.do("@call_times = internal global [2 x i64] zeroinitializer")
+    with (
+        ffi.handler(code, 0, allocations) as pointers,
+        code.when(_is_called_often(code) if reports_free_pages() else "true"),
+    ):
         for pointer in pointers:
             # The header is two words: zero, and the size with its flags. This page is mapped, so it can be read.
             start = code.call("ptr", "llvm.ptrmask.p0.i64", f"ptr {pointer}", f"i64 {-page}")
@@ -62,6 +85,23 @@ def _handler(allocations: int) -> Code:
             with code.when(code.emit(f"icmp eq i64 {wrong_bits}, 0")):
                 code.call("i32", "madvise", f"ptr {start}", f"i64 {size}", f"i32 {mmap.MADV_HUGEPAGE}")
     return code
+
+
+def _is_called_often(code: Code) -> str:
+    """Notes the time of this call, and returns whether the previous call was recent. A race costs only speed."""
+    clock, (latest, previous) = code.stack("[2 x i64]"), (code.at("i64", "@call_times", i) for i in range(2))
+    code.call("i32", "clock_gettime", f"i32 {time.CLOCK_MONOTONIC}", f"ptr {clock}")
+    seconds, nanoseconds = (code.emit(f"load i64, ptr {code.at('i64', clock, i)}") for i in range(2))
+    now = code.emit(f"add i64 {code.emit(f'mul i64 {seconds}, {10**9}')}, {nanoseconds}")
+
+    def is_within(limit: float, place: str) -> str:
+        then = code.emit(f"load atomic i64, ptr {place} seq_cst, align 8")
+        return code.emit(f"icmp slt i64 {code.emit(f'sub i64 {now}, {then}')}, {int(limit * 10**9)}")
+
+    with code.when(code.emit(f"xor i1 {is_within(_SAME_CALL_SECONDS, latest)}, true")):
+        before = code.emit(f"atomicrmw xchg ptr {latest}, i64 {now} seq_cst")
+        code.do(f"store atomic i64 {before}, ptr {previous} seq_cst, align 8")
+    return is_within(OFTEN_SECONDS, previous)
 
 
 def _lower(context: Any, *results: Any, name: str, allocations: int) -> Sequence[Any]:
