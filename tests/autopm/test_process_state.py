@@ -1,6 +1,8 @@
 """What autopm does to the process that it runs in: JAX's own state, XLA's time limits, and machine code."""
 
+import platform
 import time
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -140,3 +142,29 @@ def test_clearing_caches_while_kernels_run():
         handlers.cache_clear()
         time.sleep(0.02)
     assert_close(result, 1000 * (histogram(x) + histogram(x + 1)))
+
+
+HUGE_PAGES = """
+import re, autopm, jax, jax.numpy as jnp, numpy as np
+from autopm.backend.targets.llvm import huge_pages
+huge_pages.reports_free_pages = lambda: False
+def advised():
+    found = re.findall(r"^Size: +(\\d+) kB.*?^VmFlags:(.*?)$", open("/proc/self/smaps").read(), re.M | re.S)
+    return sum(int(size) for size, flags in found if "hg" in flags.split()) // 1024
+x = jnp.ones(10 * 2**20, "float32")
+run = autopm.parallelize(lambda x: x + 1, jax.make_mesh((1,), ("x",)))
+before = advised()
+result = run(x).block_until_ready()
+print(advised() - before, (np.asarray(result)[::999] == 2).all())
+result.delete()
+del result
+print(advised() - before)
+"""
+
+
+@pytest.mark.skipif(
+    platform.libc_ver()[0] != "glibc" or not Path("/sys/kernel/mm/transparent_hugepage").exists(),
+    reason="needs glibc and transparent huge pages",
+)
+def test_a_result_gets_huge_pages_and_the_advice_ends_with_it(tmp_path):
+    assert run_script(tmp_path, HUGE_PAGES).split() == ["40", "True", "0"]

@@ -6,6 +6,7 @@ from jax import P
 from jax.numpy import fft
 
 import autopm
+from autopm.runtime import fft as local
 from tests.helpers import assert_close, assert_same, collectives, mesh_of, noise, planned_ops
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*indivisible-boundary")
@@ -73,12 +74,12 @@ def test_no_local_fft_of_two_to_the_31_elements(mesh):
             for inner in jax.extend.core.jaxprs_in_params(each.params):
                 yield from equations(inner)
 
-    local = [
+    calls = [
         each
         for each in equations(jax.make_jaxpr(program.compiled.emit)(modes).jaxpr)
         if each.primitive.name == "fft"
     ]
-    assert max(var.aval.size for each in local for var in (*each.invars, *each.outvars)) < 2**31
+    assert max(var.aval.size for each in calls for var in (*each.invars, *each.outvars)) < 2**31
     # Each pass is an inverse of its own, which scales by its own lengths: 2⁻³³ in all, never held in an integer.
     lengths = [op.output.shape[dim] for op, _ in program.graph.walk() if op.kind == "fft" for dim in op.axes]
     assert lengths == [2048] * 3
@@ -89,7 +90,17 @@ def test_a_local_fft_in_pieces_gives_the_same(monkeypatch):
     assert_same(lambda x: (fft.irfftn(fft.rfftn(x) * 1j, x.shape), fft.ifftn(x)), noise(8, 10, 9), mesh=(1,))
 
 
-class TestComplexTransformsOfRealData:
+@pytest.mark.parametrize(("dims", "has_loop"), [((1, 2), True), ((2, 1), True), ((0, 2), False), ((2,), False)])
+def test_an_inverse_real_fft_in_slabs_gives_the_same(dims, has_loop, monkeypatch):
+    monkeypatch.setattr(local, "SLAB_MODES", 61)  # two planes a slab, so the last slab overlaps
+    modes = noise(9, 6, 5) + 1j * noise(9, 6, 5, seed=1)
+    want = np.fft.irfftn(modes, axes=dims)
+    run = jax.jit(lambda modes: local.in_slabs(modes, "irfft", dims, want.shape))
+    assert_close(run(modes), want)
+    assert ("while" in run.lower(modes).as_text()) == has_loop
+
+
+class TestComplexFftsOfRealData:
     @pytest.mark.parametrize("shape", [(8, 10, 12), (9, 8, 7)])
     def test_they_become_real_ones_whatever_the_kernel(self, shape):
         table = noise(*shape, seed=2) + 1j * noise(*shape, seed=3)

@@ -68,8 +68,11 @@ def effort_for(rows: int) -> Effort:
 
 def threads_for(devices: int) -> int:
     """Each device's share of the cores that this process may use."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return max(cores // devices, 1)
+    return max(cores() // devices, 1)
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 class Writer:
