@@ -74,8 +74,12 @@ def run_kernel(kernel: Kernel, arrays: Arrays, settings: Settings, tile: int | N
         return np.frombuffer(name.bits, name.dtype) if isinstance(name, Table) else arrays[name]
 
     with compat.keeping(types_used(program)):
-        # These keep their shapes, because XLA would copy a reshaped array that the kernel updates in place.
         given = [operand(name) for name in (*kernel.operands, *kernel.paints)]
+        # XLA would copy a reshaped array that is updated in place, so those keep their shapes. The others take the
+        # program's, as they do for the strays' kernels, or XLA would compute a grid once for each shape.
+        for number, buffer in enumerate(program.operands):
+            if number not in program.in_place:
+                given[number] = given[number].reshape(buffer.shape)
         target = native.target_for(settings) if tile is None else XlaTarget(tile)
         assert target, "A plan has generated kernels only if there is a target for them."
         results = target.run(program, given)
