@@ -13,6 +13,7 @@ from jax import Array
 from jax.sharding import Mesh, NamedSharding
 
 from autopm import compat
+from autopm.backend.cores import compiler_options
 from autopm.backend.emitter import Emitter, calls_host
 from autopm.backend.launch import launch, raise_from_devices
 from autopm.driver import collector, review
@@ -97,7 +98,7 @@ class Executable:
             in_shardings=self.in_shardings,
             out_shardings=[*self.out_shardings, *status],
             donate_argnums=donated,
-            compiler_options=dict(self.settings.compiler_options) or None,
+            compiler_options=compiler_options(self.settings) or None,
         )
 
     @collector.paused()

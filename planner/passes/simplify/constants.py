@@ -39,6 +39,10 @@ def fold_constants(builder: Builder, op: Op) -> Tensor | Sequence[Tensor] | None
         return builder.inline(op.bodies[index], ())
     if not isinstance(op, RowOp):
         return None
+    if isinstance(op, ops.Reduce) and op.how == "sum" and op.output.size and not op.inputs[0].size:
+        # The gradient of a pad of width zero is such a sum. An empty operand is never split, so the result would
+        # not be.
+        return make.full(builder, 0, op.output.type)
     if builder.scale.is_small(op.output.size) and all(tensor in builder.values for tensor in op.inputs):
         with np.errstate(all="ignore"):
             value = _evaluated(op, [builder.values[tensor] for tensor in op.inputs])

@@ -208,3 +208,8 @@ def test_peak_bytes_is_within_a_quarter(program, monkeypatch):
         assert accuracy(autopm.parallelize(built[0][0], mesh_of(2, 1)), *args).peak_ratio == pytest.approx(
             1, abs=0.25
         )
+
+
+def test_the_gradient_of_an_edge_pad_along_one_axis_replicates_nothing():
+    gradient = jax.grad(lambda u: jnp.sin(jnp.pad(u, ((0, 0), (1, 1), (0, 0)), "edge")).sum())
+    assert_same(gradient, noise(16, 16, 16), mesh=(2,), strict=True)
