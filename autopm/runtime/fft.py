@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -59,7 +60,7 @@ def in_slabs(block: Array, kind: str, dims: tuple[int, ...], shape: tuple[int, .
     if length < MIN_SLABS * thickness:
         return transformed(block, kind, dims, shape)
 
-    def transform_slab(result: Array, start: Array) -> tuple[Array, None]:
+    def transform_slab(result: Array, start: Any) -> tuple[Array, None]:
         slab = lax.dynamic_slice_in_dim(block, start, thickness, dim, allow_negative_indices=False)
         values = transformed(slab, kind, dims, shape)
         return lax.dynamic_update_slice_in_dim(result, values, start, dim, allow_negative_indices=False), None

@@ -145,20 +145,19 @@ def test_clearing_caches_while_kernels_run():
 
 
 HUGE_PAGES = """
-import re, autopm, jax, jax.numpy as jnp, numpy as np
+import re, autopm, jax, jax.numpy as jnp
 from autopm.backend.targets.llvm import huge_pages
-huge_pages.reports_free_pages = lambda: False
 def advised():
     found = re.findall(r"^Size: +(\\d+) kB.*?^VmFlags:(.*?)$", open("/proc/self/smaps").read(), re.M | re.S)
     return sum(int(size) for size, flags in found if "hg" in flags.split()) // 1024
-x = jnp.ones(10 * 2**20, "float32")
-run = autopm.parallelize(lambda x: x + 1, jax.make_mesh((1,), ("x",)))
-before = advised()
-result = run(x).block_until_ready()
-print(advised() - before, (np.asarray(result)[::999] == 2).all())
-result.delete()
-del result
-print(advised() - before)
+for mib, is_reporting, huge_pages.OFTEN_SECONDS in ((40, False, 0), (44, True, 0), (48, True, 1e9)):
+    huge_pages.reports_free_pages = lambda: is_reporting
+    x = jnp.ones(mib * 2**18, "float32").block_until_ready()
+    before = advised()
+    result = autopm.parallelize(lambda x: x + 1, jax.make_mesh((1,), ("x",)))(x).block_until_ready()
+    print(advised() - before)
+    result.delete()
+    print(advised() - before)
 """
 
 
@@ -167,4 +166,4 @@ print(advised() - before)
     reason="needs glibc and transparent huge pages",
 )
 def test_a_result_gets_huge_pages_and_the_advice_ends_with_it(tmp_path):
-    assert run_script(tmp_path, HUGE_PAGES).split() == ["40", "True", "0"]
+    assert run_script(tmp_path, HUGE_PAGES).split() == ["40", "0", "0", "0", "48", "0"]

@@ -1,4 +1,4 @@
-"""The transform of one long vector is split like any other."""
+"""The FFT of one long vector is split like any other."""
 
 import jax.numpy as jnp
 import pytest

@@ -1,4 +1,4 @@
-"""Transforms share a pass, and its transpose, only where their factors allow."""
+"""FFTs share a pass, and its transpose, only where their factors allow."""
 
 import jax
 import jax.numpy as jnp
@@ -25,7 +25,7 @@ def divergence(u, v, a, b):
     return a * jnp.fft.fft2(u) + b * jnp.fft.fft2(v)
 
 
-def test_inverse_transforms_share_their_first_pass():
+def test_inverse_ffts_share_their_first_pass():
     assert_rewrites(
         around("share_inverse_passes", two_derivatives, c64(16, 16), c64(1, 16), c64(1, 16)),
         """
@@ -49,7 +49,7 @@ def test_inverse_transforms_share_their_first_pass():
     assert_keeps(around("share_inverse_passes", two_derivatives, c64(16, 16), c64(16, 1), c64(16, 1)))
 
 
-def test_a_sum_of_forward_transforms_shares_its_last_pass():
+def test_a_sum_of_forward_ffts_shares_its_last_pass():
     assert_rewrites(
         around("share_forward_passes", divergence, c64(16, 16), c64(16, 16), c64(1, 16), c64(1, 16)),
         """
@@ -131,5 +131,5 @@ def test_no_factor_overtakes_another_in_physical_units(how, exponent):
     assert np.isfinite(jax.tree.leaves(assert_same(in_physical_units(how, small, large), field)(field))).all()
 
 
-def test_the_real_part_of_a_forward_transform_stays_in_range():
+def test_the_real_part_of_a_forward_fft_stays_in_range():
     assert_same(lambda x: jnp.fft.fftn(jnp.fft.ifftn(x) * 2).real, 1e35 * noise(32, 32, 32, dtype="f4"))

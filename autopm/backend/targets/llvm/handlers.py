@@ -167,7 +167,7 @@ def _link_parallel_loop() -> llvm.ExecutionEngine:
 
 
 def _stubs(slots: ctypes.Array[_Slot], reload: Callable[[int], int | None]) -> Code:
-    """Defines `stub0`, `stub1`, … for these slots, and `empty_if_idle(slot)`, which returns 1 if it emptied one."""
+    """Defines `stub0`, `stub1`, … for these slots, and `empty_if_idle(slot)`, which returns 1 on success."""
     code = Code()
 
     def field(name: str) -> str:

@@ -154,8 +154,8 @@ class RowMemory(ABC):
         )
         is_wrong = code.op("and", is_apart, code.op("icmp ult", code.intrinsic("umin", first, second), size))
         with each_set_lane(code, is_wrong, halves) as (lane, halves, corrected):
-            lanes = Vec.counting("i32", self.lanes)
-            is_this_lane = code.op("icmp eq", lanes, splat(code, lane, lanes))
+            counting = Vec.counting("i32", self.lanes)
+            is_this_lane = code.op("icmp eq", counting, splat(code, lane, counting))
             offsets = [
                 code.vector(x.element, code.emit(f"extractelement {x}, i64 {lane}")) for x in (first, second)
             ]
