@@ -214,11 +214,11 @@ class RowMemory(ABC):
         """How many bytes ahead to prefetch in a grid that is accessed at these offsets.
 
         Rows in lattice order will come to the same place in the grid's next lines. So this is a whole number of
-        lines, if the offsets tell how long a line is.
+        lines, if the offsets tell how long a line is. It is at least two, since a row's corners span one line.
         """
         strides = (stride * grid.dtype.itemsize for stride in adjacency.strides(self.program, offsets))
         line = min((stride for stride in strides if stride > CACHE_LINE), default=1)
-        return ceil_div(PREFETCH_BYTES, line) * line
+        return max(ceil_div(PREFETCH_BYTES // 2, line), 2) * line
 
     def prefetch(self, buffer: Buffer, place: str, distance: int) -> None:
         """Prefetches `distance` bytes ahead of an address in a buffer. Any address is safe for a hint."""
