@@ -88,7 +88,7 @@ def _is_fused(op: Op) -> bool:
         return op.inputs[0].layout.local_size <= SHORT * op.output.layout.local_size
     if not op.is_fusible:
         return False
-    # A shift receives a thin strip; its reader takes the rest from where it lies.
+    # A shift receives a thin strip; its reader takes the rest from the block itself.
     is_shift = isinstance(op, ops.Move) and op.traffic and not op.schedule.relays
     return not op.traffic or bool(is_shift and 4 * op.scratch_bytes() <= op.output.local_bytes)
 

@@ -13,7 +13,7 @@ import numpy as np
 from planner.kernel.builder import KernelBuilder
 from planner.kernel.program import Buffer, KernelProgram, Memory, Value
 
-# Rows are tested for strays so many at a time, as the bits of one word.
+# Rows are tested for strays this many at a time, as the bits of one word.
 WORD_BITS = 32
 
 

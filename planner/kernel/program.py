@@ -253,7 +253,7 @@ def _short_name(dtype: Any) -> str:
 
 
 def index_type(size: int) -> np.dtype:
-    """The narrowest of int32 and int64 that can index so many elements."""
+    """The narrowest of int32 and int64 that can index this many elements."""
     return np.dtype(np.int32 if size < 2**31 else np.int64)
 
 

@@ -16,7 +16,7 @@ from planner.sharding.layout import Layout, Shape, Split
 from planner.sharding.mesh import Axes, ProcessMesh
 from planner.sharding.scale import SHORT, Scale
 
-# Only the longest digits of a shape are split, and only so many assignments of mesh axes to them are tried.
+# Only the longest digits of a shape are split, and only this many assignments of mesh axes to them are tried.
 MAX_SPLITTABLE_DIGITS = 4
 MAX_CANDIDATES = 48
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from planner.comm.costs import Costs
 from planner.solver.problem import Choice, Problem
 
-# A reader's reshard is free if one of the first so many readers needs the same layout.
+# A reader's reshard is free if one of the first this many readers needs the same layout.
 MAX_SHARING_READERS = 8
 
 

@@ -15,9 +15,9 @@ from planner.lower.stencils.indices import NotAStencil
 from planner.lower.stencils.nest import Nest
 from planner.lower.stencils.stages import Stage, Stages
 
-# A kernel has at most so many stages, which bounds the time to compile it.
+# A kernel has at most this many stages, which bounds the time to compile it.
 MAX_STAGES = 12
-# The border between two kernels is tried up to so many stages earlier than where it first fell.
+# The border between two kernels is tried up to this many stages earlier than where it first fell.
 MAX_SHIFT = 3
 
 Run = tuple[Stage, ...]

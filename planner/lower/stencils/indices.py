@@ -15,9 +15,9 @@ from planner.comm.movement import Segment
 from planner.sharding.layout import Shape, ceil_div
 from planner.sharding.scale import SHORT
 
-# A stencil reaches at most so many cells from its centre in one op.
+# A stencil reaches at most this many cells from its centre in one op.
 MAX_REACH = 8
-# The components of a cell are unrolled, so there may be at most so many.
+# The components of a cell are unrolled, so there may be at most this many.
 MAX_COMPONENTS = 32
 
 

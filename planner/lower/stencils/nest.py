@@ -23,7 +23,7 @@ from planner.lower.stencils.stages import Field, Stage
 from planner.lower.stencils.terms import Access
 from planner.sharding.layout import ceil_div
 
-# Lines are computed in whole vectors of so many cells.
+# Lines are computed in whole vectors of this many cells.
 VECTOR = 16
 # A tile's ring buffers should fit in a core's second-level cache.
 CACHE_BYTES = 2**19
@@ -31,7 +31,7 @@ CACHE_BYTES = 2**19
 MAX_PLANES, MAX_LINE, MAX_ROWS = 64, 1024, 32
 # The cost model assumes lines of this many cells, so that a small test takes the decisions of a large run.
 NOMINAL_LINE = 256
-# Moving a byte to or from main memory costs as much as so many instructions for one cell.
+# Moving a byte to or from main memory costs as much as this many instructions for one cell.
 BYTE_COST = 10
 # The widest that the margins of any stage or input may be, both sides together, in its own cells.
 MAX_MARGINS = 48
@@ -227,7 +227,7 @@ class Nest:
         return max(extent.ratio.get(axis, 1) for extent in self.extents.values())
 
     def _largest_tile(self, line: int) -> list[int]:
-        """The largest tile, in units, whose lines have so many cells and whose ring buffers fit in the cache."""
+        """The largest tile, in units, whose lines have this many cells and whose ring buffers fit in the cache."""
         finest = [self._finest(axis) for axis in range(self.rank)]
 
         def tile(rows: int) -> list[int]:

@@ -113,7 +113,7 @@ class NestWriter:
             if source not in streamed:
                 self._plane(source, {})
         if axis is not None:
-            # The nest starts so many steps early, to fill the ring buffers.
+            # The nest starts this many steps early, to fill the ring buffers.
             early = max(ceil_div(extent.margins(axis), extent.ratio[axis]) for extent in streamed.values())
             with builder.loop(self._number(early + self.tile[axis])) as step:
                 for source, extent in streamed.items():

@@ -37,7 +37,7 @@ from planner.lower.stencils.indices import (
 from planner.sharding.layout import Shape
 from planner.sharding.scale import SHORT
 
-# A window, convolution or reduction is unrolled if it has at most so many terms for a cell. Larger ones stay in
+# A window, convolution or reduction is unrolled if it has at most this many terms for a cell. Larger ones stay in
 # XLA.
 MAX_TERMS = 128
 
