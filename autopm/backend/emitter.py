@@ -90,12 +90,12 @@ class Emitter:
     def lower(self, op: Op, blocks: list[Array], env: Env) -> Sequence[Array]:
         """Returns the blocks of the op's outputs."""
         if self.status is None and can_fail([op]):
-            self.status = host.all_well()
+            self.status = host.ok_status()
         scope = Scope(self, env)
         if self.status is not None and _may_loop(op):
             # A failed callback leaves zeros, on which a loop that knows nothing of the status may never end.
             blanks = [self.blank(tensor) for tensor in op.outputs]
-            return lax.cond(host.is_well(self.status), lambda: lower(op, blocks, scope), lambda: blanks)
+            return lax.cond(host.is_ok(self.status), lambda: lower(op, blocks, scope), lambda: blanks)
         return lower(op, blocks, scope)
 
     def blank(self, tensor: Tensor) -> Array:

@@ -10,7 +10,7 @@ from jax import Array
 
 from autopm import compat
 from autopm.backend.registry import Scope, lowering
-from autopm.backend.targets import native
+from autopm.backend.targets import selection
 from autopm.backend.targets.xla import XlaTarget
 from autopm.runtime.blocks import position
 from autopm.runtime.indexing import counted_once
@@ -80,7 +80,7 @@ def run_kernel(kernel: Kernel, arrays: Arrays, settings: Settings, tile: int | N
         for number, buffer in enumerate(program.operands):
             if number not in program.in_place:
                 given[number] = given[number].reshape(buffer.shape)
-        target = native.target_for(settings) if tile is None else XlaTarget(tile)
+        target = selection.target_for(settings) if tile is None else XlaTarget(tile)
         assert target, "A plan has generated kernels only if there is a target for them."
         results = target.run(program, given)
     return dict(zip((*kernel.stores, *kernel.paints), results, strict=True))

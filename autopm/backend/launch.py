@@ -45,7 +45,7 @@ def raise_from_devices(status: Array, results: Sequence[Array], graph: Graph, se
     """Makes the program raise JAX's runtime error if its status reports a failure."""
     specs = (PartitionSpec(), _specs(graph.outputs))
     on_each = jax.shard_map(
-        host.raise_unless_well, mesh=settings.devices, in_specs=specs, out_specs=None, check_vma=False
+        host.raise_on_failure, mesh=settings.devices, in_specs=specs, out_specs=None, check_vma=False
     )
     on_each(status, results)
 
@@ -116,7 +116,7 @@ class _Launcher(Emitter):
     def on_each_device(self, graph: Graph, arrays: Sequence[Array]) -> list[Array]:
         """Runs a graph without global ops in one `shard_map`."""
         if self.status is None and can_fail(graph.ops):
-            self.status = host.all_well()
+            self.status = host.ok_status()
 
         def on_blocks(status: Array | None, blocks: list[Array | None]) -> tuple[Array | None, list[Array | None]]:
             given = [

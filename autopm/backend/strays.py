@@ -21,7 +21,7 @@ from planner.kernel.program import KernelProgram
 from planner.lower.particles.by_index import Messages
 from planner.lower.particles.by_row import ARRIVED, RoundKernels
 from planner.lower.particles.stray_rows import BEGINS, COUNTS, ORDER
-from planner.lower.particles.strays import ROUTE, StrayExchange, StrayRoute
+from planner.lower.particles.strays import ROUTE_ARRAYS, StrayExchange, StrayRoute
 
 # The name under which an exchange appears in XLA's profiles.
 SCOPE = "strays"
@@ -72,9 +72,11 @@ class _Exchange:
 
     def __init__(self, op: StrayExchange, blocks: Sequence[Array], settings: Settings) -> None:
         self.op, self.settings = op, settings
-        self.route = strays.Route(*blocks[:ROUTE])
+        self.route = strays.Route(*blocks[:ROUTE_ARRAYS])
         # Flatten them before the loops. Otherwise XLA computes each grid twice: for the region and for the loops.
-        self.arrays: Arrays = {name: block.ravel() for name, block in zip(op.names, blocks[ROUTE:], strict=True)}
+        self.arrays: Arrays = {
+            name: block.ravel() for name, block in zip(op.names, blocks[ROUTE_ARRAYS:], strict=True)
+        }
         self.arrays[ORDER] = self.route.order
 
     def results(self, changed: Arrays) -> list[Array]:

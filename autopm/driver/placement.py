@@ -17,7 +17,7 @@ from autopm import compat, meshes
 from autopm.cluster import agreement
 from autopm.io import reading
 from autopm.runtime.blocks import on_key_data
-from autopm.runtime.reshard import take_step
+from autopm.runtime.reshard import run_reshard_step
 from planner.comm.reshard import steps_between
 from planner.sharding.layout import Layout, Shape
 
@@ -133,7 +133,7 @@ def _reshard(shape: Shape, source: NamedSharding, target: NamedSharding) -> Call
     start, end = (Layout.blocks(mesh, shape, meshes.spec_axes(each.spec, mesh)) for each in (source, target))
 
     def reshard(block: Array) -> Array:
-        moved = functools.reduce(take_step, steps_between(start, end), block)
+        moved = functools.reduce(run_reshard_step, steps_between(start, end), block)
         return compat.with_weak_type(moved, jax.typeof(block).weak_type)
 
     return jax.jit(

@@ -22,7 +22,7 @@ from jax.sharding import Mesh
 
 from autopm import compat, meshes
 from autopm.backend import jaxdecomp
-from autopm.backend.targets import native
+from autopm.backend.targets import selection
 from autopm.cluster import agreement
 from autopm.driver import collector, debugging, placement, review
 from autopm.driver.executable import Executable, Jitted, build_executable, held_bytes
@@ -135,7 +135,7 @@ def _planner(imported: Imported) -> Callable[[MemoryPolicy], Attempt]:
         imported.scale,
         settings.mesh,
         delegate=jaxdecomp.delegate(settings),
-        kernel_support=native.kernel_support(settings),
+        kernel_support=selection.kernel_support(settings),
         max_tile=CPU_TILE if settings.platform == "cpu" else ACCELERATOR_TILE,
         platform=settings.platform,
         merges_constants=compat.MERGES_CONSTANTS,

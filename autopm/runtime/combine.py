@@ -98,7 +98,7 @@ def from_device(block: Array, device: Array | int, mesh: ProcessMesh, axes: Axes
     return on_bits(broadcast, [block])
 
 
-def everywhere_max(count: Array, mesh: ProcessMesh) -> Array:
+def max_over_devices(count: Array, mesh: ProcessMesh) -> Array:
     """Return the maximum over all devices. A loop around a collective needs such an agreed trip count."""
     return lax.pmax(count, mesh.names(mesh.live_axes))
 

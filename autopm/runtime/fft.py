@@ -17,7 +17,7 @@ SLAB_MODES = 2**15
 MIN_SLABS = 4
 
 
-def transformed(block: Array, kind: str, dims: tuple[int, ...], shape: tuple[int, ...]) -> Array:
+def local_fft(block: Array, kind: str, dims: tuple[int, ...], shape: tuple[int, ...]) -> Array:
     """Returns the FFT of a block over `dims`. A block that is too large for one call of XLA's is split.
 
     Args:
@@ -36,33 +36,31 @@ def transformed(block: Array, kind: str, dims: tuple[int, ...], shape: tuple[int
         dim = max(batch, key=block.shape.__getitem__)
         pieces = min(block.shape[dim], math.ceil(4 * block.size / MAX_LOCAL))
         cuts = np.linspace(0, block.shape[dim], pieces + 1).astype(int)[1:-1]
-        return jnp.concatenate(
-            [transformed(piece, kind, dims, shape) for piece in jnp.split(block, cuts, dim)], dim
-        )
+        return jnp.concatenate([local_fft(piece, kind, dims, shape) for piece in jnp.split(block, cuts, dim)], dim)
     if len(dims) == 1:
         raise NotImplementedError(f"An FFT along one axis is limited to 2³¹ - 1 points, not {lengths[0]:,}.")
     if kind == "irfft":
-        return transformed(transformed(block, "ifft", dims[:-1], shape), kind, dims[-1:], shape)
-    return transformed(transformed(block, kind, dims[-1:], shape), kind.removeprefix("r"), dims[:-1], shape)
+        return local_fft(local_fft(block, "ifft", dims[:-1], shape), kind, dims[-1:], shape)
+    return local_fft(local_fft(block, kind, dims[-1:], shape), kind.removeprefix("r"), dims[:-1], shape)
 
 
 def in_slabs(block: Array, kind: str, dims: tuple[int, ...], shape: tuple[int, ...]) -> Array:
-    """The same as `transformed`, for one core of a CPU: an inverse real FFT of a stack of planes loops over slabs.
+    """The same as `local_fft`, for one core of a CPU: an inverse real FFT of a stack of planes loops over slabs.
 
     XLA allocates a copy of the input of such an FFT on every call, and goes over it once for each dimension. A
     slab's copy needs no fresh memory, and stays in the cache. Other kinds of FFT gain nothing from slabs.
     """
     dim = next((dim for dim in range(min(dims)) if block.shape[dim] > 1), None)
     if kind != "irfft" or len(dims) == 1 or dim is None or not block.size:
-        return transformed(block, kind, dims, shape)
+        return local_fft(block, kind, dims, shape)
     length = block.shape[dim]
     thickness = max((SLAB_MODES - 1) * length // block.size, 1)
     if length < MIN_SLABS * thickness:
-        return transformed(block, kind, dims, shape)
+        return local_fft(block, kind, dims, shape)
 
     def transform_slab(result: Array, start: Any) -> tuple[Array, None]:
         slab = lax.dynamic_slice_in_dim(block, start, thickness, dim, allow_negative_indices=False)
-        values = transformed(slab, kind, dims, shape)
+        values = local_fft(slab, kind, dims, shape)
         return lax.dynamic_update_slice_in_dim(result, values, start, dim, allow_negative_indices=False), None
 
     def blank() -> Array:

@@ -31,7 +31,7 @@ from jax import Array, ShapeDtypeStruct, lax
 from autopm import compat
 from autopm.casting import for_jax
 from autopm.runtime.blocks import is_key, position
-from autopm.runtime.combine import everywhere_max, from_device
+from autopm.runtime.combine import from_device, max_over_devices
 from planner.sharding.layout import Layout
 from planner.sharding.mesh import ProcessMesh
 
@@ -53,19 +53,19 @@ class CallbackError(RuntimeError):
     """Carries a callback's exception to every device. JAX raises it again as a runtime error."""
 
 
-def all_well() -> Array:
+def ok_status() -> Array:
     """Return the status that says that nothing has failed."""
     return jnp.zeros(STATUS.shape, STATUS.dtype)
 
 
-def is_well(status: Array) -> Array:
+def is_ok(status: Array) -> Array:
     """Return whether nothing has failed so far."""
     return status[0] == 0
 
 
-def failing_unless(holds: Array, text: str, status: Array) -> Array:
+def status_after_check(holds: Array, text: str, status: Array) -> Array:
     """Return the status after a check that fails with `text`. An earlier failure takes precedence."""
-    return jnp.where(holds | ~is_well(status), status, _as_status(text))
+    return jnp.where(holds | ~is_ok(status), status, _as_status(text))
 
 
 def text_of(status: np.ndarray) -> str:
@@ -77,7 +77,7 @@ def _as_status(text: str) -> np.ndarray:
     return np.frombuffer(text.encode(errors="replace")[: STATUS.size].ljust(STATUS.size, b"\0"), np.uint8)
 
 
-def raise_unless_well(status: Array, results: Sequence[Array]) -> None:
+def raise_on_failure(status: Array, results: Sequence[Array]) -> None:
     """Raise a failure on all devices, but only when their `results` are ready, so none is in a collective."""
 
     def fail(text: np.ndarray, *_: np.ndarray) -> list[Any]:
@@ -86,7 +86,7 @@ def raise_unless_well(status: Array, results: Sequence[Array]) -> None:
     # XLA cannot know this index, so it has to wait until all of each result is ready.
     at = status[0].astype(np.int32)
     samples = [lax.dynamic_slice(x, [at] * x.ndim, [1] * x.ndim) for x in map(_data, results) if x.size]
-    _call_if(~is_well(status), fail, [], status, *samples)
+    _call_if(~is_ok(status), fail, [], status, *samples)
 
 
 def call_once(
@@ -104,7 +104,7 @@ def call_once(
     Returns the new status, a ticket, and the results at the positions in `direct`. The results at the positions in
     `kept` stay on the host until `deliver` has fetched them with the ticket.
     """
-    active = (position(mesh, mesh.live_axes) == 0) & is_well(status)
+    active = (position(mesh, mesh.live_axes) == 0) & is_ok(status)
     split = [i for i, (_, layout) in enumerate(operands) if layout.splits]
     whole = [i for i in range(len(operands)) if i not in split]
     ticket = _call_if(active, _hold, [TICKET])[0] if split else jnp.zeros((), np.int32)
@@ -166,11 +166,11 @@ def call_for_each_block(
     call, and it broadcasts its results to the others.
     """
     copies = tuple(axis for axis in mesh.live_axes if axis not in axes)
-    active, device = (position(mesh, copies) == 0) & is_well(status), position(mesh, mesh.live_axes)
+    active, device = (position(mesh, copies) == 0) & is_ok(status), position(mesh, mesh.live_axes)
     failure, *results = _call_and_poll(
         active, _catching(fn, label, types), [STATUS, *types], mesh, device, *map(_data, blocks)
     )
-    first = lax.pmin(jnp.where(is_well(failure), mesh.size, device), mesh.names(mesh.live_axes))
+    first = lax.pmin(jnp.where(is_ok(failure), mesh.size, device), mesh.names(mesh.live_axes))
     shared = [from_device(result, 0, mesh, copies) if copies else result for result in results]
     return status | from_device(failure, first, mesh, mesh.live_axes), shared
 
@@ -235,11 +235,11 @@ def _call_and_poll(
         ticket, *results = lax.cond(
             state[1] != 0, lambda: _host_call.bind(state[1], fn=resume, types=(TICKET, *types)), lambda: state[1:]
         )
-        return [everywhere_max(ticket, mesh), ticket, *results]
+        return [max_over_devices(ticket, mesh), ticket, *results]
 
     ticket, *results = _call_if(active, start, [TICKET, *types], *args)
     return lax.while_loop(
-        lambda state: state[0] != 0, wait_again, [everywhere_max(ticket, mesh), ticket, *results]
+        lambda state: state[0] != 0, wait_again, [max_over_devices(ticket, mesh), ticket, *results]
     )[2:]
 
 

@@ -19,7 +19,7 @@ from planner.sharding.layout import Layout, Split, ceil_div, factors_of
 ROUTED_AT_ONCE = 2**16
 
 
-def take_step(block: Array, step: ReshardStep, is_cpu: bool = False) -> Array:
+def run_reshard_step(block: Array, step: ReshardStep, is_cpu: bool = False) -> Array:
     """Takes this device's block in the step's source layout, and returns its block in the target layout."""
     if step.kind == "all_reduce":
         return all_reduce(block, step.source.reduction, step.source.mesh, step.axes)

@@ -17,7 +17,7 @@ import numpy as np
 from jax import Array, lax
 
 from autopm.runtime.blocks import on_bits
-from autopm.runtime.combine import everywhere_max, gather, scatter
+from autopm.runtime.combine import gather, max_over_devices, scatter
 from planner.comm.rounds import all_to_all_axes, capacity_for, send_sizes
 from planner.sharding.mesh import Axes, ProcessMesh
 
@@ -82,7 +82,7 @@ class Router:
         self._senders = senders_by_size(mesh, axes, self._capacity)
         self._ranks, most = rank(self._owners, self._devices)
         # All devices must run the same number of rounds.
-        self._most_for_one_owner = everywhere_max(most, mesh)
+        self._most_for_one_owner = max_over_devices(most, mesh)
 
     def fetch(self, blocks: Sequence[Array]) -> Array:
         """Reads flat blocks of one type. The result has a row for each message and a column for each block."""

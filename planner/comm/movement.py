@@ -67,7 +67,7 @@ class Segment(NamedTuple):
         return self.start + (self.length - 1) * self.step
 
 
-def tidy(segments: Sequence[Segment]) -> tuple[Segment, ...]:
+def canonical_segments(segments: Sequence[Segment]) -> tuple[Segment, ...]:
     """Return the segments sorted, without empty ones, and joined where one continues another."""
     joined: list[Segment] = []
     for segment in sorted((s for s in segments if s.length > 0), key=lambda s: s.to):

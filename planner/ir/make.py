@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from planner.comm.movement import Segment, tidy
+from planner.comm.movement import Segment, canonical_segments
 from planner.ir import ops
 from planner.ir.builder import Builder
 from planner.ir.tensor import Tensor, Type
@@ -113,13 +113,15 @@ def move(
     Places that no segment covers get the scalar `fill`.
     """
     shape = tuple(size if other == dim else extent for other, extent in enumerate(sources[0].shape))
-    result, segments = Type(shape, sources[0].dtype), tidy(segments)
+    result, segments = Type(shape, sources[0].dtype), canonical_segments(segments)
     if sum(segment.length for segment in segments) == size:
         fill = None
     if not segments:
         return broadcast(builder, fill, shape, ()) if fill else builder.add(ops.Empty(), [], [result])[0]
     used = list(dict.fromkeys(sources[segment.source] for segment in segments))
-    segments = tidy([segment._replace(source=used.index(sources[segment.source])) for segment in segments])
+    segments = canonical_segments(
+        [segment._replace(source=used.index(sources[segment.source])) for segment in segments]
+    )
     if used[0].shape == shape and segments == (Segment(0, 0, 0, size),):
         return used[0]
     return builder.add(ops.Move(dim, segments), [*used, *([fill] if fill else [])], [result])[0]

@@ -20,10 +20,10 @@ from planner.ir.tensor import Tensor
 from planner.sharding.layout import Shape
 
 # One row of a tensor, as an object array of its scalars. The dimensions that number the rows have size 1.
-Cells = np.ndarray
+RowValues = np.ndarray
 
 
-def cells(shape: Shape, make: Callable[[tuple[int, ...]], Any]) -> Cells:
+def row_values(shape: Shape, make: Callable[[tuple[int, ...]], Any]) -> RowValues:
     """A row of this shape, with `make(index)` as each component."""
     result = np.empty(shape, object)
     for at in np.ndindex(shape):
@@ -47,7 +47,7 @@ class Row(Protocol):
     def global_index(self, at: tuple[int, ...], dim: int) -> Any:
         """The index along `dim`, in the whole result, of the row's component `at`."""
 
-    def read(self, indices: Sequence[Cells]) -> Cells:
+    def read(self, indices: Sequence[RowValues]) -> RowValues:
         """Reads the op's first input at these indices."""
 
 
@@ -56,7 +56,7 @@ class RowOp(Op, ABC):
     """An op that can describe its work on one row. `works_by_rows` says whether its layout allows that."""
 
     @abstractmethod
-    def on_row(self, row: Row, *inputs: Cells) -> Cells:
+    def on_row(self, row: Row, *inputs: RowValues) -> RowValues:
         """Returns one row of the result. A grid that is read at computed indices is not among the `inputs`."""
 
     @property

@@ -3,14 +3,14 @@
 from planner.lower.carries import update_carries_in_place
 from planner.lower.collectives import expose_collectives
 from planner.lower.launches import build_region_kernels
-from planner.lower.regions import form_regions, lone_regions
+from planner.lower.regions import form_regions, form_remaining_regions
 from planner.lower.stencils.fusion import fuse_stencils
 from planner.lower.strays import route_strays
 
 AFTER_LAYOUTS = (
     # Regions come first, since they gain most from the arithmetic that both they and stencils could absorb.
     form_regions,
-    lone_regions,
+    form_remaining_regions,
     fuse_stencils,
     # What no kernel has absorbed is now split into collectives and local work.
     expose_collectives,

@@ -37,7 +37,7 @@ def form_regions(graph: Graph, context: Context) -> Graph:
 
 
 @functools.partial(graph_pass, required=True)
-def lone_regions(graph: Graph, context: Context) -> Graph:
+def form_remaining_regions(graph: Graph, context: Context) -> Graph:
     """A paint or read that is in no region yet gets one of its own, since only a region can route strays.
 
     Exact up to the order in which a paint adds its terms.

@@ -11,10 +11,10 @@ from dataclasses import replace
 
 from planner.ir.graph import Graph
 from planner.passes.debugging import Observer
-from planner.passes.fft.delegation import delegate_transforms
-from planner.passes.fft.long_ffts import fold_long_transforms
-from planner.passes.fft.real_ffts import real_transforms
-from planner.passes.fft.serialization import serialise_transforms
+from planner.passes.fft.delegation import delegate_ffts
+from planner.passes.fft.long_ffts import split_long_ffts
+from planner.passes.fft.real_ffts import use_real_ffts
+from planner.passes.fft.serialization import serialize_ffts
 from planner.passes.fft.shared_passes import share_forward_passes, share_inverse_passes
 from planner.passes.indexing.last_write import last_write_wins
 from planner.passes.indexing.overflow import check_overflow
@@ -90,21 +90,21 @@ BEFORE_LAYOUTS = (
     last_write_wins,
     reduce_components_first,
     # jaxDecomp takes whole three-dimensional FFTs, before step 7 cuts them up.
-    delegate_transforms,
+    delegate_ffts,
     # Unrolling earlier would only have given the passes above more ops to look at.
     unroll_searches,
     # 7. Optimise FFTs. Real ones come first, since that changes the shapes of everything in Fourier space.
-    real_transforms,
+    use_real_ffts,
     # The complex FFTs are dead now, and must not be hoisted or shared.
     prune,
     # Hoisting comes before sharing, which would tie an invariant FFT to one that changes in each iteration.
     hoist_invariants,
     share_inverse_passes,
     share_forward_passes,
-    fold_long_transforms,
+    split_long_ffts,
     prune,
     # This fixes the order of the FFTs that remain, so it must be last.
-    serialise_transforms,
+    serialize_ffts,
 )
 # These save time by keeping more arrays alive at once, so a lean memory policy skips them.
 MEMORY_HUNGRY = (hoist_invariants, share_inverse_passes, share_forward_passes)

@@ -62,7 +62,7 @@ class MemoryPolicy:
         stored = "the start of each" if self.slots is None else counted(self.slots, "checkpoint")
         done = {
             "recomputes the work on particles": self.recomputes and self.keeps_grids,
-            f"does steps again from {stored}": self.recomputes_steps,
+            f"recomputes steps from {stored}": self.recomputes_steps,
             "runs FFTs one at a time, with thin halos": self.is_lean,
         }
         return ", and ".join(text for text, applies in done.items() if applies)

@@ -12,16 +12,16 @@ from planner.ir import ops
 
 
 @lowering(ops.Fft, with_scope=True)
-def local_fft(scope: Scope, op: ops.Fft, block: Array) -> Array:
+def fft_pass(scope: Scope, op: ops.Fft, block: Array) -> Array:
     block = jnp.asarray(block)
     if has_no_spare_cores(scope.settings):
         return fft.in_slabs(block, op.transform, op.axes, op.output.shape)
     if op.transform == "irfft" and scope.settings.platform != "cpu":
         # cuFFT's inverse real FFT is undefined unless the zero and Nyquist planes are Hermitian.
         block = fft.with_hermitian_planes(block, op.axes, op.output.shape[op.axes[-1]])
-    return fft.transformed(block, op.transform, op.axes, op.output.shape)
+    return fft.local_fft(block, op.transform, op.axes, op.output.shape)
 
 
 @lowering(ops.Reshard, with_scope=True)
 def reshard_step(scope: Scope, op: ops.Reshard, block: Array) -> Array:
-    return reshard.take_step(block, op.step, is_cpu=scope.settings.platform == "cpu")
+    return reshard.run_reshard_step(block, op.step, is_cpu=scope.settings.platform == "cpu")

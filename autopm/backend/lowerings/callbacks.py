@@ -43,5 +43,5 @@ def host_operator(scope: Scope, op: ops.HostOperator, *blocks: Array) -> Sequenc
 def check(scope: Scope, op: ops.Check, *blocks: Array) -> Sequence[Array]:
     emitter = scope.emitter
     assert emitter.status is not None
-    emitter.status = host.failing_unless(blocks[0], str(op.finding), emitter.status)
+    emitter.status = host.status_after_check(blocks[0], str(op.finding), emitter.status)
     return blocks

@@ -48,7 +48,7 @@ def _scan_until_failure(
 
     def continues(loop: tuple[Array, Any, list[Array]]) -> Array:
         count, (status, _), _ = loop
-        return (count < length) & host.is_well(status)
+        return (count < length) & host.is_ok(status)
 
     return lax.while_loop(continues, iteration, (jnp.zeros((), np.int32), start, ys))[1:]
 
@@ -64,7 +64,7 @@ def while_loop(scope: Scope, op: ops.While, *blocks: Array) -> list[Array]:
     # The test may call the host too. It runs at the end of the body, from where it can pass its status on.
     def tested(status: Any, state: list[Array]) -> tuple[Array, Any, list[Array]]:
         status, (continues,) = emitter.run_from(status, test, state, env)
-        return continues & host.is_well(status), status, state
+        return continues & host.is_ok(status), status, state
 
     _, emitter.status, state = lax.while_loop(
         lambda loop: loop[0],

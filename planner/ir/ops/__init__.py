@@ -4,6 +4,7 @@ from planner.ir.ops.arithmetic import COMBINERS, Cumulative, Dot, Elementwise, R
 from planner.ir.ops.auxiliary import Combine, CombinePrefix, Identity, MergeTopK
 from planner.ir.ops.collectives import ExclusiveScan, HaloExchange, HaloFill, HaloFold, Reshard
 from planner.ir.ops.control import WHILE_TRIPS, Check, Cond, Loop, Map, Scan, While
+from planner.ir.ops.fft import DelegatedFft, Fft
 from planner.ir.ops.host import (
     Callback,
     FromHost,
@@ -30,7 +31,6 @@ from planner.ir.ops.primitives import (
     Unpool,
 )
 from planner.ir.ops.shapes import Annotation, Barrier, Broadcast, Copy, Move, Offload, Reshape, Transpose
-from planner.ir.ops.transforms import DelegatedFft, Fft
 from planner.ir.ops.values import (
     Constant,
     Empty,

@@ -14,7 +14,7 @@ from planner.comm.exchanges import Totals
 from planner.ir.dims import Einsum, pointwise
 from planner.ir.graph import Op
 from planner.ir.primitive import Primitive
-from planner.ir.rows import Cells, Row, RowOp, cells
+from planner.ir.rows import Row, RowOp, RowValues, row_values
 from planner.sharding.layout import Layout
 from planner.sharding.scale import MAX_WIDTH
 
@@ -55,10 +55,10 @@ class Elementwise(RowOp):
     def arithmetic(self) -> tuple[str, ...]:
         return (self.function,)
 
-    def on_row(self, row: Row, *inputs: Cells) -> Cells:
+    def on_row(self, row: Row, *inputs: RowValues) -> RowValues:
         spread = [np.broadcast_to(each, row.shape) for each in inputs]
         apply = functools.partial(row.apply, self.function, dtype=self.output.dtype, primitive=self.primitive)
-        return cells(row.shape, lambda at: apply(*(each[at] for each in spread)))
+        return row_values(row.shape, lambda at: apply(*(each[at] for each in spread)))
 
     def __str__(self) -> str:
         return self.function
@@ -92,9 +92,9 @@ class Reduce(RowOp):
     def arithmetic(self) -> tuple[str, ...]:
         return (COMBINERS[self.how],)
 
-    def on_row(self, row: Row, *inputs: Cells) -> Cells:
+    def on_row(self, row: Row, *inputs: RowValues) -> RowValues:
         terms = np.moveaxis(inputs[0], self.axes, range(-len(self.axes), 0)).reshape(*row.shape, -1)
-        return cells(row.shape, lambda at: _combined(row, self.how, terms[at], self.output.dtype))
+        return row_values(row.shape, lambda at: _combined(row, self.how, terms[at], self.output.dtype))
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -150,7 +150,7 @@ class Dot(RowOp):
     def arithmetic(self) -> tuple[str, ...]:
         return ("mul", COMBINERS[self.how])
 
-    def on_row(self, row: Row, *inputs: Cells) -> Cells:
+    def on_row(self, row: Row, *inputs: RowValues) -> RowValues:
         assert self.einsum
         summed, dtype = tuple(inputs[0].shape[dim] for dim in self.contracted[0]), self.output.dtype
         labels, wide = (*self.einsum.outputs[0], *(("sum", i) for i in range(len(summed)))), _accumulator(dtype)
@@ -160,8 +160,8 @@ class Dot(RowOp):
             factors = (each[tuple(at[i] for i in places)] for each, places in sides)
             return row.apply("mul", *(row.apply("convert_element_type", each, dtype=wide) for each in factors))
 
-        terms = cells((*row.shape, *summed), product).reshape(*row.shape, -1)
-        return cells(row.shape, lambda at: _combined(row, self.how, terms[at], dtype))
+        terms = row_values((*row.shape, *summed), product).reshape(*row.shape, -1)
+        return row_values(row.shape, lambda at: _combined(row, self.how, terms[at], dtype))
 
     def __str__(self) -> str:
         return f"dot[contracted={self.contracted}, batch={self.batch}]"
@@ -201,10 +201,10 @@ class Cumulative(RowOp):
     def arithmetic(self) -> tuple[str, ...]:
         return (COMBINERS[self.how],)
 
-    def on_row(self, row: Row, *inputs: Cells) -> Cells:
+    def on_row(self, row: Row, *inputs: RowValues) -> RowValues:
         order = slice(None, None, -1 if self.reverse else 1)
         lines = np.moveaxis(inputs[0], self.axis, -1)[..., order]
-        totals = cells(
+        totals = row_values(
             lines.shape, lambda at: _combined(row, self.how, lines[at[:-1]][: at[-1] + 1], self.output.dtype)
         )
         return np.moveaxis(totals[..., order], -1, self.axis)
@@ -215,7 +215,7 @@ def _accumulator(dtype: Any) -> Any:
     return np.dtype(np.float32) if dtype.name in ("float16", "bfloat16") else dtype
 
 
-def _combined(row: Row, how: str, terms: Cells, dtype: Any) -> Any:
+def _combined(row: Row, how: str, terms: RowValues, dtype: Any) -> Any:
     """Return the reduction of some scalars of one row."""
     wide = (row.apply("convert_element_type", term, dtype=_accumulator(dtype)) for term in terms)
     total = functools.reduce(functools.partial(row.apply, COMBINERS[how]), wide)

@@ -11,7 +11,7 @@ from planner.comm.halo import Halo
 from planner.ir.dims import Einsum, labels_against
 from planner.ir.graph import Op
 from planner.ir.ops.arithmetic import COMBINERS
-from planner.ir.rows import Cells, Row, RowOp
+from planner.ir.rows import Row, RowOp, RowValues
 from planner.ir.tensor import Tensor
 from planner.sharding.layout import Layout
 
@@ -72,7 +72,7 @@ class Take(Indexing):
         work = super().work(inputs, outputs)
         return work._replace(flops=outputs[0].local_size, scattered=work.written if self.grid_dims else 0)
 
-    def on_row(self, row: Row, *inputs: Cells) -> Cells:
+    def on_row(self, row: Row, *inputs: RowValues) -> RowValues:
         return row.read(inputs)
 
 
@@ -119,7 +119,7 @@ class Put(Indexing):
     def arithmetic(self) -> tuple[str, ...]:
         return (COMBINERS[self.how],)
 
-    def on_row(self, row: Row, *inputs: Cells) -> Cells:
+    def on_row(self, row: Row, *inputs: RowValues) -> RowValues:
         raise TypeError("A put gives a grid, of which a row has no cells.")
 
     def __str__(self) -> str:

@@ -9,7 +9,7 @@ import numpy as np
 from planner.comm.movement import Schedule, Segment, Strips, moved_values
 from planner.ir.dims import Einsum, pointwise
 from planner.ir.graph import Op
-from planner.ir.rows import Cells, Row, RowOp
+from planner.ir.rows import Row, RowOp, RowValues
 from planner.ir.tensor import Tensor
 from planner.sharding.layout import Layout, Shape
 
@@ -25,7 +25,7 @@ class Reshape(RowOp):
     def batched(self) -> Op:
         return self
 
-    def on_row(self, row: Row, *inputs: Cells) -> Cells:
+    def on_row(self, row: Row, *inputs: RowValues) -> RowValues:
         return inputs[0].reshape(row.shape)
 
 
@@ -54,7 +54,7 @@ class Broadcast(RowOp):
         sizes = dict(zip(self.axes, values.shape))
         return np.broadcast_to(values.reshape([sizes.get(dim, 1) for dim in range(len(shape))]), shape)
 
-    def on_row(self, row: Row, *inputs: Cells) -> Cells:
+    def on_row(self, row: Row, *inputs: RowValues) -> RowValues:
         return self.spread(inputs[0], row.shape)
 
 
@@ -72,7 +72,7 @@ class Transpose(RowOp):
     def batched(self) -> Op:
         return self.but(permutation=(0, *(dim + 1 for dim in self.permutation)))
 
-    def on_row(self, row: Row, *inputs: Cells) -> Cells:
+    def on_row(self, row: Row, *inputs: RowValues) -> RowValues:
         return inputs[0].transpose(self.permutation)
 
 
@@ -137,7 +137,7 @@ class Move(RowOp):
     def batched(self) -> Op:
         return self.but(axis=self.axis + 1)
 
-    def on_row(self, row: Row, *inputs: Cells) -> Cells:
+    def on_row(self, row: Row, *inputs: RowValues) -> RowValues:
         return moved_values(inputs, self.axis, row.shape, self.segments)
 
     def __str__(self) -> str:
@@ -159,7 +159,7 @@ class Copy(RowOp):
     def dims(self) -> Einsum:
         return pointwise([self.output.shape], self.output.shape)
 
-    def on_row(self, row: Row, *inputs: Cells) -> Cells:
+    def on_row(self, row: Row, *inputs: RowValues) -> RowValues:
         return inputs[0]
 
 

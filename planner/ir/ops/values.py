@@ -9,7 +9,7 @@ import numpy as np
 
 from planner.ir.dims import Einsum, pointwise
 from planner.ir.graph import Op
-from planner.ir.rows import Cells, Row, RowOp, cells
+from planner.ir.rows import Row, RowOp, RowValues, row_values
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -54,9 +54,11 @@ class Iota(RowOp):
     def dims(self) -> Einsum:
         return Einsum((), ((0,),))
 
-    def on_row(self, row: Row, *inputs: Cells) -> Cells:
+    def on_row(self, row: Row, *inputs: RowValues) -> RowValues:
         dtype = self.output.dtype
-        return cells(row.shape, lambda at: row.apply("convert_element_type", row.global_index(at, 0), dtype=dtype))
+        return row_values(
+            row.shape, lambda at: row.apply("convert_element_type", row.global_index(at, 0), dtype=dtype)
+        )
 
 
 @dataclass(frozen=True, eq=False, repr=False)

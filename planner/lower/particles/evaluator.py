@@ -18,7 +18,7 @@ from planner.comm.halo import Halo
 from planner.ir import ops
 from planner.ir.graph import Op
 from planner.ir.primitive import Primitive
-from planner.ir.rows import Cells, RowOp, cells
+from planner.ir.rows import RowOp, RowValues, row_values
 from planner.ir.tensor import Tensor
 from planner.kernel.builder import KernelBuilder
 from planner.kernel.program import Buffer, Store, Value, index_type
@@ -68,7 +68,7 @@ class RowEvaluator(ABC):
     def __init__(self, region: Region) -> None:
         self.region = region
         self.builder = KernelBuilder(region.merges_constants)
-        self._values: dict[tuple[Tensor, View], Cells] = {}
+        self._values: dict[tuple[Tensor, View], RowValues] = {}
 
     @abstractmethod
     def coordinate(self, stride: int, size: int) -> Value:
@@ -99,7 +99,7 @@ class RowEvaluator(ABC):
         return found
 
     def accesses(
-        self, op: ops.Indexing, view: View, operands: Sequence[Cells]
+        self, op: ops.Indexing, view: View, operands: Sequence[RowValues]
     ) -> Iterator[tuple[GridAccess, list[Value]]]:
         """Yields each of the row's accesses by this op, with the values of the operands after the indices."""
         halo, inner = halo_of(op), views.inner_shape(op.rows.layout.local_shape, view)
@@ -175,13 +175,13 @@ class RowEvaluator(ABC):
             self.builder.by("lt", value, factor.size) for factor, value in digits if factor.axes
         )
 
-    def _operands(self, op: Op, view: View) -> list[Cells]:
+    def _operands(self, op: Op, view: View) -> list[RowValues]:
         """The row's values of the op's inputs, leaving out a grid."""
         input_views = views.input_views(op, view)
         assert input_views is not None
         return [self.value(tensor, own) for tensor, own in zip(op.inputs, input_views) if own is not None]
 
-    def value(self, tensor: Tensor, view: View) -> Cells:
+    def value(self, tensor: Tensor, view: View) -> RowValues:
         """The row's values of a tensor. It uses a stack, since a long body would overflow Python's own."""
         stack = [(tensor, view)]
         while stack:
@@ -201,21 +201,21 @@ class RowEvaluator(ABC):
             stack.pop()
         return self._values[tensor, view]
 
-    def _input(self, tensor: Tensor, view: View) -> Cells:
+    def _input(self, tensor: Tensor, view: View) -> RowValues:
         """The row's values of one of the region's inputs: literals, its own components, or a lookup."""
         builder, shape = self.builder, tensor.layout.local_shape
         inner = views.inner_shape(shape, view)
         if not any(view) and (constant := self.region.constants.get(tensor)) is not None:
-            return cells(inner, lambda at: builder.literal(constant[at], tensor.dtype))
+            return row_values(inner, lambda at: builder.literal(constant[at], tensor.dtype))
         if any(view) and (folded := views.buffer_shape(shape, view)) and folded[1] == self.region.rows:
             buffer, components = Buffer(tensor.dtype, folded), iter(np.ndindex(folded[::2]))
-            return cells(inner, lambda _: self.component(tensor, buffer, *next(components)))
+            return row_values(inner, lambda _: self.component(tensor, buffer, *next(components)))
 
         def look_up(at: tuple[int, ...]) -> Value:
             indices = [self.index(view, at, dim) for dim in range(len(shape))]
             return builder.load(tensor, flat(tensor), builder.offset(indices, shape))
 
-        return cells(inner, look_up)
+        return row_values(inner, look_up)
 
 
 class _OpRow(NamedTuple):
@@ -251,7 +251,7 @@ class _OpRow(NamedTuple):
             total = builder.apply("add", total, term)
         return total
 
-    def read(self, indices: Sequence[Cells]) -> Cells:
+    def read(self, indices: Sequence[RowValues]) -> RowValues:
         assert isinstance(self.op, ops.Take)
         accesses = self.evaluator.accesses(self.op, self.view, indices)
-        return cells(self.shape, lambda _: self.evaluator.read(next(accesses)[0]))
+        return row_values(self.shape, lambda _: self.evaluator.read(next(accesses)[0]))

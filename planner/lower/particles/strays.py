@@ -15,7 +15,7 @@ from planner.lower.particles.by_row import RoundKernels
 from planner.lower.particles.region import TILE_ROW_BYTES, Region, halo_of
 
 # The number of arrays that make up a route.
-ROUTE = 4
+ROUTE_ARRAYS = 4
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -26,7 +26,7 @@ MAX_BATCH = 9
 
 
 @graph_pass
-def delegate_transforms(graph: Graph, context: Context) -> Graph:
+def delegate_ffts(graph: Graph, context: Context) -> Graph:
     """Under `fft="jaxdecomp"`, replace each three-dimensional FFT by jaxDecomp's complex one.
 
     Exact if the mesh has two axes that divide the grid. Any other FFT stays, with a note that says why.

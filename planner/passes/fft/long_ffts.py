@@ -16,7 +16,7 @@ from planner.passes.rewriting import Context, graph_pass, rewritten
 
 
 @graph_pass
-def fold_long_transforms(graph: Graph, context: Context) -> Graph:
+def split_long_ffts(graph: Graph, context: Context) -> Graph:
     """Turn the FFT of one long vector into FFTs along both axes of a matrix, with twiddle factors between them.
 
     That is the Cooley-Tukey algorithm. A length without suitable factors first becomes a convolution of a longer,

@@ -40,7 +40,7 @@ class _Unsuitable(Exception):
 
 
 @rewrites(ops.Elementwise)
-def real_transforms(builder: Builder, op: ops.Elementwise) -> Tensor | None:
+def use_real_ffts(builder: Builder, op: ops.Elementwise) -> Tensor | None:
     """Turn `ifftn(g(fftn(x))).real` into `irfftn(h(rfftn(x)))` for real x, and likewise for `.imag`.
 
     Exact for finite modes, if g is elementwise, has no branch cut, and does not tell +0 from -0.

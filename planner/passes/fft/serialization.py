@@ -10,7 +10,7 @@ from planner.passes.rewriting import Context, graph_pass
 
 
 @graph_pass
-def serialise_transforms(graph: Graph, context: Context) -> Graph:
+def serialize_ffts(graph: Graph, context: Context) -> Graph:
     """Under a tight memory limit, make each large FFT wait for the one before it.
 
     Exact always: only the order of execution changes.

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from planner.comm.movement import Segment, tidy
+from planner.comm.movement import Segment, canonical_segments
 from planner.ir import make, ops
 from planner.ir.affine import AffineIndex, AffineIndices, Counter, Unknown, flattened
 from planner.ir.builder import Builder
@@ -143,7 +143,7 @@ def _known_selection(builder: Builder, dim: int, index: Tensor, extent: int) -> 
         return _Selection(dim, (Segment(0, start, 0, index.size),), index.size, row_dims)
     if index not in builder.values or extent > SHORT or index.size > MAX_WIDTH:
         return None
-    segments = tidy([Segment(0, int(at), to, 1) for to, at in enumerate(builder.values[index].flat)])
+    segments = canonical_segments([Segment(0, int(at), to, 1) for to, at in enumerate(builder.values[index].flat)])
     return _Selection(dim, segments, index.size, row_dims)
 
 

@@ -129,10 +129,10 @@ def test_hermitian_planes_keep_the_transform_and_survive_it(shape, dims):
 
 
 def test_on_a_gpu_every_inverse_real_pass_gets_hermitian_planes(pretend, monkeypatch):
-    errors, transformed = [], fft.transformed
+    errors, local_fft = [], fft.local_fft
 
     def watched(block, kind, dims, shape):
-        result = transformed(block, kind, dims, shape)
+        result = local_fft(block, kind, dims, shape)
         if kind == "irfft":
             jax.debug.callback(
                 lambda error: errors.append(float(error)), abs(jnp.fft.rfftn(result, axes=dims) - block).max()
@@ -140,7 +140,7 @@ def test_on_a_gpu_every_inverse_real_pass_gets_hermitian_planes(pretend, monkeyp
         return result
 
     pretend("rocm")
-    monkeypatch.setattr(fft, "transformed", watched)
+    monkeypatch.setattr(fft, "local_fft", watched)
     modes = noise(8, 8, 5) + 1j * noise(8, 8, 5, seed=1)
     assert_close(autopm.parallelize(jnp.fft.irfftn, cpus(4))(modes), np.fft.irfftn(modes))
     jax.effects_barrier()

@@ -132,7 +132,7 @@ def test_devices_ranks_the_shapes(run):
 def test_a_memory_limit_is_planned_for_and_checked(run):
     line = "sim.py:gradient -n 1024 --mesh 2x2 --memory-limit"
     printed = run(f"plan {line} 16MiB --hardware h100").out
-    assert "does steps again" in printed and "It fits" in printed and "Estimated time" in printed
+    assert "recomputes steps" in printed and "It fits" in printed and "Estimated time" in printed
     assert "does not fit" in run(f"plan {line} 2MiB").out
     assert "[memory-limit]" in run(f"check {line} 2MiB", 1).out
     assert "0 errors" in run(f"check {line} 16MiB").out

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from jax.sharding import PartitionSpec as P
 
-from autopm.runtime.reshard import take_step
+from autopm.runtime.reshard import run_reshard_step
 from planner.comm.reshard import steps_between
 from planner.sharding.mesh import ProcessMesh
 from tests.helpers import mesh_of
@@ -48,7 +48,7 @@ def assert_resharded(pairs, stacks):
         results = []
         for pair, (block,) in zip(pairs, stacks):
             for step in steps_between(*pair):
-                block = take_step(block, step, is_cpu=len(results) % 2 == 0)
+                block = run_reshard_step(block, step, is_cpu=len(results) % 2 == 0)
             results.append(block[None])
         return results
 

@@ -9,7 +9,7 @@ from tests.planner.passes.printed import around, assert_keeps, assert_rewrites, 
 
 def test_a_vector_is_folded_into_a_matrix():
     assert_rewrites(
-        around("fold_long_transforms", jnp.fft.fft, f32(1024)),
+        around("split_long_ffts", jnp.fft.fft, f32(1024)),
         """
         (%0: f32[1024])
         %1: c64[1024] = convert_element_type %0
@@ -40,7 +40,7 @@ def test_a_vector_is_folded_into_a_matrix():
 
 
 def test_many_vectors_are_left_alone():
-    assert_keeps(around("fold_long_transforms", jnp.fft.fft, f32(8, 1024)))
+    assert_keeps(around("split_long_ffts", jnp.fft.fft, f32(8, 1024)))
 
 
 @pytest.mark.parametrize(

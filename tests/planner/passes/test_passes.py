@@ -448,7 +448,7 @@ def test_components_are_reduced_first():
 
 def test_transforms_are_delegated():
     assert_rewrites(
-        around("delegate_transforms", jnp.fft.rfftn, f32(8, 8, 8), fft="jaxdecomp"),
+        around("delegate_ffts", jnp.fft.rfftn, f32(8, 8, 8), fft="jaxdecomp"),
         """
         (%0: f32[8,8,8])
         %1: c64[8,8,5] = rfft[0, 1, 2] %0
@@ -467,7 +467,7 @@ def test_transforms_are_delegated():
 
 def test_complex_transforms_of_real_data_become_real():
     assert_rewrites(
-        around("real_transforms", lambda x: jnp.fft.ifft(jnp.exp(jnp.fft.fft(x))).real, f32(64)),
+        around("use_real_ffts", lambda x: jnp.fft.ifft(jnp.exp(jnp.fft.fft(x))).real, f32(64)),
         """
         (%0: f32[64])
         %1: c64[64] = convert_element_type %0
@@ -494,7 +494,7 @@ def test_complex_transforms_of_real_data_become_real():
 
 
 def test_a_branch_cut_keeps_the_complex_transforms():
-    assert_keeps(around("real_transforms", lambda x: jnp.fft.ifft(jnp.log(jnp.fft.fft(x))).real, f32(64)))
+    assert_keeps(around("use_real_ffts", lambda x: jnp.fft.ifft(jnp.log(jnp.fft.fft(x))).real, f32(64)))
 
 
 def hops(table, at, length):
