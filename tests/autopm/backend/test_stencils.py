@@ -9,6 +9,7 @@ import pytest
 from jax import lax
 
 import autopm
+from autopm import compat
 from bench.accuracy import accuracy
 from bench.corpus import fluid, multigrid
 from planner.lower.stencils import nest
@@ -148,6 +149,7 @@ def test_work_grows_in_proportion_to_a_chains_length():
     assert instructions(24) < 5 * instructions(6)
 
 
+@pytest.mark.skipif(compat.VERSION < (0, 12), reason="this XLA removes barriers before it fuses")
 def test_xla_alone_does_not_recompute_a_chain_exponentially():
     def flops(steps):
         run = autopm.parallelize(functools.partial(diffuse, steps=steps), mesh_of(1), kernels="xla")
