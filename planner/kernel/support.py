@@ -18,13 +18,20 @@ class KernelSupport:
         platform: "cpu" or "cuda".
         dtypes: The names of the supported types.
         functions: The supported pairs of an elementwise function and a category of type, such as ("add", "float").
-        needing_libdevice: The pairs among those that cannot be used, because CUDA's libdevice was not found.
+        library_calls: The pairs among those that call a maths library, once for each element.
+        has_library: Whether that library was found. On a GPU it is CUDA's libdevice.
     """
 
     platform: str
     dtypes: frozenset[str]
     functions: frozenset[tuple[str, str]]
-    needing_libdevice: frozenset[tuple[str, str]] = frozenset()
+    library_calls: frozenset[tuple[str, str]]
+    has_library: bool = True
+
+    def calls_library(self, op: Op) -> bool:
+        return (
+            isinstance(op, ops.Elementwise) and (op.function, category(op.inputs[0].dtype)) in self.library_calls
+        )
 
     def unsupported_reason(self, op: Op) -> str:
         """Why a kernel cannot compute this op, or an empty string if it can."""
@@ -38,7 +45,7 @@ class KernelSupport:
                 return f"a kernel has no {function} of {dtype.name}"
             if self.platform == "cuda" and is_complex and isinstance(op, ops.Put) and op.how != "sum":
                 return f"a GPU has no atomic {function} of {dtype.name}"
-            if pair in self.needing_libdevice:
+            if pair in self.library_calls and not self.has_library:
                 return f"{function} needs CUDA's libdevice, which was not found"
         return ""
 

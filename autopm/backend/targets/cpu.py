@@ -43,9 +43,8 @@ class CpuTarget:
 
     def support(self) -> KernelSupport:
         lacks_half = platform.machine() == "x86_64" and not features()["f16c"]
-        return KernelSupport(
-            "cpu", numbers.SUPPORTED - ({"float16"} if lacks_half else set()), arithmetic.SUPPORTED
-        )
+        dtypes = numbers.SUPPORTED - ({"float16"} if lacks_half else set())
+        return KernelSupport("cpu", dtypes, arithmetic.SUPPORTED, arithmetic.NEEDING_MATHS)
 
     def obstacle(self, device: Any) -> str:
         return ffi.obstacle() if os.name == "posix" else "they need a POSIX system"

@@ -35,8 +35,10 @@ class CudaTarget:
         return list(jax.ffi.ffi_call(ptx.CALL, results, input_output_aliases=program.in_place, **options)(*arrays))
 
     def support(self) -> KernelSupport:
-        missing = frozenset() if ptx.libdevice() else arithmetic.NEEDING_MATHS
-        return KernelSupport("cuda", numbers.SUPPORTED, arithmetic.SUPPORTED, missing)
+        has_library = ptx.libdevice() is not None
+        return KernelSupport(
+            "cuda", numbers.SUPPORTED, arithmetic.SUPPORTED, arithmetic.NEEDING_MATHS, has_library
+        )
 
     def obstacle(self, device: Any) -> str:
         """Runs a trial kernel, once in each process. It uses a new thread to be outside the caller's trace."""

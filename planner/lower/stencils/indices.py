@@ -18,7 +18,7 @@ from planner.sharding.scale import SHORT
 # A stencil reaches at most this many cells from its centre in one op.
 MAX_REACH = 8
 # The components of a cell are unrolled, so there may be at most this many.
-MAX_COMPONENTS = 32
+MAX_COMPONENTS = 64
 
 
 class NotAStencil(Exception):

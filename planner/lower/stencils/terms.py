@@ -119,7 +119,10 @@ def is_fusible(op: Op, support: KernelSupport | None) -> bool:
         layout = tensor.layout
         if not tensor.size or layout.partial or not all(map(layout.is_blocked, range(tensor.ndim))):
             return False
-    return bool(op.output.ndim) and not (support and support.unsupported_reason(op)) and _has_stencil_form(op)
+    # XLA has vectorised sines and exponentials, which are ten times as fast as calls of the C library.
+    if support and (support.unsupported_reason(op) or support.calls_library(op)):
+        return False
+    return bool(op.output.ndim) and _has_stencil_form(op)
 
 
 @functools.singledispatch

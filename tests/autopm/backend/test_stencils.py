@@ -215,3 +215,9 @@ def test_peak_bytes_is_within_a_quarter(program, monkeypatch):
 def test_the_gradient_of_an_edge_pad_along_one_axis_replicates_nothing():
     gradient = jax.grad(lambda u: jnp.sin(jnp.pad(u, ((0, 0), (1, 1), (0, 0)), "edge")).sum())
     assert_same(gradient, noise(16, 16, 16), mesh=(2,), strict=True)
+
+
+def test_transcendental_functions_stay_in_xla():
+    u = noise(16, 16)
+    run = assert_same(lambda u: laplacian(jnp.tanh(laplacian(u))), u, mesh=(1,))
+    assert [kind for kind in kinds(run, u) if kind != "constant"] == ["stencil", "elementwise", "stencil"]

@@ -139,7 +139,7 @@ class Body(RowMemory):
         loop = self._vector_loop
         if loop is None or (parts := loop.decompose(offset)) is None:
             return strided.Access(self.code, pointer, dtype, self._computed(offset)[0])
-        return loop.access(pointer, dtype, [self._computed(term)[0] for term in parts.invariant], parts)
+        return loop.access(pointer, dtype, [self._computed(term)[0] for term, _ in parts.invariant], parts)
 
     @contextlib.contextmanager
     def _scope(self) -> Iterator[None]:

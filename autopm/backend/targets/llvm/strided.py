@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from autopm.backend.targets.llvm import numbers
 from autopm.backend.targets.llvm.code import Code, Vec
 from autopm.backend.targets.llvm.numbers import Number
+from autopm.backend.targets.llvm.vectors import concatenated
 from planner.kernel.program import Apply, KernelProgram, Literal, Value
 
 # With lanes further apart than this many elements, a gather is cheaper than a wide load and a shuffle.
@@ -64,50 +65,69 @@ class StridedAccess(Access):
         listed = ", ".join(f"i64 {distance}" for distance in distances)
         super().__init__(code, pointer, dtype, Vec(f"<{listed}>", "i64", len(distances)))
         self.distances = list(distances)
-        self.span = Vec("zeroinitializer", self.element, (distances[-1] + 1) * self.parts)
-        # For each element of the span, the lane that accesses it.
+        # For each element of the vector that covers them, the lane that accesses it.
         lanes = {distance: lane for lane, distance in enumerate(distances)}
-        self.owners = [lanes.get(at // self.parts) for at in range(self.span.lanes)]
+        self.owners = [lanes.get(at // self.parts) for at in range((distances[-1] + 1) * self.parts)]
         self.is_one_to_one = len(lanes) == len(distances)
 
-    def _span_mask(self, mask: Vec | None) -> Vec:
-        mask, unused = mask or _all(len(self.distances)), len(self.distances)
-        return self.code.shuffle(
-            mask, mask.constant(0), [unused if lane is None else lane for lane in self.owners]
-        )
+    def _masked_chunks(self, mask: Vec | None) -> Iterator[tuple[str, range, Vec]]:
+        """The address, element numbers and mask of each register's worth. LLVM is slow on masks of other sizes."""
+        code, lanes = self.code, len(self.distances)
+        # Flags are shuffled as integers, since a CPU cannot shuffle the bits of a mask register.
+        flags = code.cast("sext", mask or _all(lanes), "i32")
+        for first in range(0, len(self.owners), lanes):
+            owners = [*self.owners, *[None] * lanes][first : first + lanes]
+            own = code.shuffle(flags, flags.constant(0), [lanes if lane is None else lane for lane in owners])
+            yield (
+                code.at(self.element, self.pointer, first),
+                range(first, first + lanes),
+                code.op("icmp ne", own, 0),
+            )
 
     def read(self, mask: Vec | None) -> Number:
-        code, span, place = self.code, self.span, f"ptr {self.pointer}"
+        code, chunk = self.code, Vec("zeroinitializer", self.element, len(self.distances))
         if mask is None:
-            loaded = code.emit(f"load {span.type}, {place}, align {self.align}")
+            span = chunk._replace(lanes=len(self.owners))
+            span = span._replace(name=code.emit(f"load {span.type}, ptr {self.pointer}, align {self.align}"))
         elif self.is_one_to_one:
-            name = f"llvm.masked.load.{span.suffix}.p0"
-            loaded = code.call(span.type, name, place, f"i32 {self.align}", self._span_mask(mask), span)
+            name, align = f"llvm.masked.load.{chunk.suffix}.p0", f"i32 {self.align}"
+            loads = (
+                code.call(chunk.type, name, f"ptr {at}", align, own, chunk)
+                for at, _, own in self._masked_chunks(mask)
+            )
+            chunks = [chunk._replace(name=each) for each in loads]
+            span = concatenated(code, chunks + [chunk] * (2 ** (len(chunks) - 1).bit_length() - len(chunks)))
         else:
             return super().read(mask)
         picks = ([at * self.parts + part for at in self.distances] for part in range(self.parts))
-        vectors = (code.shuffle(span._replace(name=loaded), None, own) for own in picks)
-        return tuple(numbers.from_memory(code, vector, self.dtype) for vector in vectors)
+        return tuple(numbers.from_memory(code, code.shuffle(span, None, own), self.dtype) for own in picks)
 
     def write(self, number: Number, mask: Vec | None) -> None:
         code, lanes, place = self.code, len(self.distances), f"ptr {self.pointer}"
         real, *imaginary = (code.spread(numbers.to_memory(code, part, self.dtype), lanes) for part in number)
         picks = [None if lane is None else lane + at % self.parts * lanes for at, lane in enumerate(self.owners)]
-        stored = code.shuffle(real, imaginary[0] if imaginary else None, picks)
+
+        def elements(numbers_wanted: Iterable[int]) -> Vec:
+            own = [picks[at] if at < len(picks) else None for at in numbers_wanted]
+            return code.shuffle(real, imaginary[0] if imaginary else None, own)
+
+        def store_all() -> None:
+            code.do(f"store {elements(range(len(picks)))}, {place}, align {self.align}")
 
         def store_masked() -> None:
-            name = f"llvm.masked.store.{stored.suffix}.p0"
-            code.call("void", name, stored, place, f"i32 {self.align}", self._span_mask(mask))
+            for at, wanted, own in self._masked_chunks(mask):
+                name = f"llvm.masked.store.{real.suffix}.p0"
+                code.call("void", name, elements(wanted), f"ptr {at}", f"i32 {self.align}", own)
 
         if None in self.owners:
             store_masked()
         elif mask is None:
-            code.do(f"store {stored}, {place}, align {self.align}")
+            store_all()
         else:
             # Most vectors have all their lanes active, and a masked store is slow on CPUs without AVX-512.
             is_full = code.reduced("and", mask)
             with code.when(is_full):
-                code.do(f"store {stored}, {place}, align {self.align}")
+                store_all()
             with code.when(code.emit(f"xor i1 {is_full}, true")):
                 store_masked()
 
@@ -117,9 +137,9 @@ def _all(lanes: int) -> Vec:
 
 
 class Offset(NamedTuple):
-    """`sum(invariant) + (scale * counter + shift) // divisor`, where the invariant values are loop constants."""
+    """`sum(value * factor for value, factor in invariant) + (scale * counter + shift) // divisor`."""
 
-    invariant: tuple[Value, ...] = ()
+    invariant: tuple[tuple[Value, int], ...] = ()
     scale: int = 0
     shift: int = 0
     divisor: int = 1
@@ -149,7 +169,7 @@ class VectorLoop(NamedTuple):
         if isinstance(step, Literal):
             return Offset(shift=int(step.value))
         if value in self.invariant:
-            return Offset((value,))
+            return Offset(((value, 1),))
         if not isinstance(step, Apply) or step.function not in ("add", "mul", "div"):
             return None
         left, right = map(self._decomposed, step.operands)
@@ -163,17 +183,22 @@ class VectorLoop(NamedTuple):
                 if fixed.scale
                 else Offset(fixed.invariant + other.invariant, other.scale, shift, other.divisor)
             )
-        if left.invariant or left.divisor > 1 or left.scale <= 0 or right != Offset(shift=right.shift):
+        if left.divisor > 1 or left.scale <= 0 or right != Offset(shift=right.shift):
             return None
         if step.function == "mul":
-            return Offset((), left.scale * right.shift, left.shift * right.shift)
-        return left._replace(divisor=right.shift) if left.shift >= 0 and right.shift > 0 else None
+            invariant = tuple((each, factor * right.shift) for each, factor in left.invariant)
+            return Offset(invariant, left.scale * right.shift, left.shift * right.shift)
+        is_floor = not left.invariant and left.shift >= 0 and right.shift > 0
+        return left._replace(divisor=right.shift) if is_floor else None
 
     def access(self, pointer: str, dtype: Any, invariant: Sequence[Vec], offset: Offset) -> StridedAccess:
         """The terms are added to the address one by one, which lets the CPU's addressing modes absorb them."""
-        code, (_, scale, shift, divisor) = self.code, offset
+        code, (terms, scale, shift, divisor) = self.code, offset
+        for value, (_, factor) in zip(invariant, terms):
+            index = code.lane(code.op("mul", code.cast("sext", value, "i64"), factor))
+            pointer = code.at(f"[{dtype.itemsize} x i8]", pointer, index)
         moving = code.emit(f"udiv exact i64 {code.emit(f'mul i64 {self.first}, {scale}')}, {divisor}")
-        for term in (*(code.lane(code.cast("sext", each, "i64")) for each in invariant), moving, shift // divisor):
+        for term in (moving, shift // divisor):
             pointer = code.at(f"[{dtype.itemsize} x i8]", pointer, term)
         distances = [(scale * lane + shift) // divisor - shift // divisor for lane in range(self.lanes)]
         return StridedAccess(code, pointer, dtype, distances)
