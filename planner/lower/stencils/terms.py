@@ -397,4 +397,7 @@ def _convolves_nearby(op: ops.Convolution) -> bool:
     is_small = weights.size <= MAX_TERMS and not weights.layout.axes
     has_few_filters = params["dimension_numbers"][2][1] not in spatial_dims(op.output.shape)
     is_near = all(window.is_small for window in _convolution_windows(op))
-    return is_plain and has_one_type and is_small and has_few_filters and is_near
+    # In float64, XLA multiplies each group by zeros for the others, so a NaN spreads to them. Only XLA does the
+    # same.
+    spreads_nan = params["feature_group_count"] > 1 and source.dtype == np.float64
+    return is_plain and not spreads_nan and has_one_type and is_small and has_few_filters and is_near

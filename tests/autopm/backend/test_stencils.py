@@ -221,3 +221,12 @@ def test_transcendental_functions_stay_in_xla():
     u = noise(16, 16)
     run = assert_same(lambda u: laplacian(jnp.tanh(laplacian(u))), u, mesh=(1,))
     assert [kind for kind in kinds(run, u) if kind != "constant"] == ["stencil", "elementwise", "stencil"]
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_a_nan_spreads_through_a_grouped_convolution_as_on_one_device(dtype):
+    u, weights = noise(1, 2, 20, 20, dtype=dtype), noise(2, 1, 3, 3, dtype=dtype)
+    u[0, 1, 5, 5] = np.nan
+    assert_same(
+        lambda u: lax.conv_general_dilated(u, weights, (1, 1), "SAME", feature_group_count=2), u, mesh=(1,)
+    )
