@@ -63,10 +63,11 @@ def peak_of(graph: Graph, donated: Sequence[int] = (), has_cufft: bool = False) 
     arguments = [Alive(Source(), tensor.local_bytes, f"argument {tensor}") for tensor in graph.inputs]
     tables = (op for op, _ in graph.walk() if isinstance(op, ops.Constant) and op.output.nbytes >= SMALLEST_TABLE)
     arguments += [Alive(op.source, op.output.nbytes, f"constant {op.output}") for op in tables]
-    estimate = _Estimate(on_host(graph), has_cufft, ())
+    unfused = set() if has_cufft else _stored_concatenations(graph)
+    estimate = _Estimate(on_host(graph), has_cufft, unfused)
     parts = [*arguments, *ends, *estimate.peak(graph, set(graph.outputs))]
     if doubtful := _doubtful(graph, _total(parts), is_cpu=not has_cufft):
-        parts = [*arguments, *ends, *estimate._replace(unfused=doubtful).peak(graph, set(graph.outputs))]
+        parts = [*arguments, *ends, *estimate._replace(unfused=unfused | doubtful).peak(graph, set(graph.outputs))]
     by_line: dict[Source, list[Alive]] = defaultdict(list)
     for part in sorted((part for part in parts if part.bytes), key=lambda part: -part.bytes):
         by_line[part.source].append(part)
@@ -119,6 +120,21 @@ def _shifted(graph: Graph) -> set[Tensor]:
     counts = Counter(tensor for op in graph.ops for tensor in op.reads)
     moves = {op for op in graph.ops if isinstance(op, ops.Move) and op.output.shape[op.axis] > SHORT}
     return {x for op in moves for x in op.sources if counts[x] > 1 or len(op.segments) > len(op.sources)}
+
+
+def _stored_concatenations(graph: Graph) -> set[Tensor]:
+    """The rolls and pads that a CPU stores, since the stencil that reads them is itself read at several shifts."""
+    repeated, found = _shifted(graph), set()
+    for op in reversed(graph.ops):
+        if not isinstance(op, Launch):
+            found.update(*map(_stored_concatenations, op.bodies))
+        if repeated.isdisjoint(op.outputs):
+            continue
+        if isinstance(op, ops.Move) and len(op.segments) > 1:
+            found.add(op.output)
+        elif _is_fused(op) or isinstance(op, ops.Barrier):
+            repeated.update(op.inputs)
+    return found
 
 
 def stored(graph: Graph, unfused: Collection[Tensor] = ()) -> list[tuple[Op, list[Tensor]]]:

@@ -1,6 +1,7 @@
 """Generates the program of a seed, and judges whether autopm runs it correctly."""
 
 import inspect
+import itertools
 import linecache
 import random
 import traceback
@@ -82,8 +83,12 @@ def generate(seed, theme=None):
 
 def _write(d, theme):
     def add(count, steps):
-        while count:
+        for attempts in itertools.count(1):
+            if not count:
+                return
             count -= d.attempt(d.one_of(*steps))
+            if attempts % 200 == 0:  # the values at hand may suit no step at all
+                d.values.append(d.fresh(d.shape(), None))
 
     if theme != "stencils" or d.chance(0.1):
         kinds = (None,) * 8 + ("int32", "int16", "uint8", "bool") + (() if d.wild else ("complex128",))

@@ -105,7 +105,13 @@ class _Fuser:
         boxes = {source: halos.boxes(nest, source, lead) for source in nest.inputs}
         kernel = NestWriter(nest, boxes, self.constants, self.context).kernel()
         steps, outputs = tuple(op.but(traffic=()) if op.traffic else op for op in inside), tuple(nest.outputs)
-        body = Graph(Graph((), steps, outputs).captures, steps, outputs)
+        # No cell may need an op's operand, as when all taps of a window are in its padding. It is then no input.
+        read, operands = (
+            {each.tensor for stage in nest.stages for each in stage.reads},
+            Graph((), steps, ()).captures,
+        )
+        unused = (on_behalf_of(lead, ops.Empty(), [], [tensor]) for tensor in operands if tensor not in read)
+        body = Graph(tuple(filter(read.__contains__, operands)), (*unused, *steps), outputs)
         inputs = dict.fromkeys([*body.inputs, *(name for name in kernel.operands if isinstance(name, Tensor))])
         mesh, axes = self.context.mesh, tuple(axis for own in nest.mesh_axes for axis in own)
         layout = Layout.blocks(mesh, [kernel.program.rows * mesh.parts(axes)], [axes])
@@ -137,7 +143,7 @@ def _in_order(graph: Graph, new: Sequence[Op]) -> tuple[Op, ...]:
 
     def sorted_from(roots: Sequence[Op]) -> dict[Op, None]:
         done: dict[Op, None] = {}
-        stack = list(reversed(roots))
+        stack, started = list(reversed(roots)), set()
         while stack:
             op = stack[-1]
             before = [
@@ -145,6 +151,8 @@ def _in_order(graph: Graph, new: Sequence[Op]) -> tuple[Op, ...]:
                 *(producers[tensor] for tensor in op.reads if tensor in producers),
             ]
             if waiting := [each for each in before if each not in done]:
+                assert op not in started, f"{op!r} depends on its own result."
+                started.add(op)
                 stack += reversed(waiting)
             else:
                 done[stack.pop()] = None

@@ -208,12 +208,23 @@ class StageFinder:
         self.depths = {tensor: depth for tensor, depth in self.depths.items() if self.groups[tensor] in worthwhile}
 
     def _phases(self) -> dict[Tensor, int]:
-        """A tensor's phase is later than that of any stencil that it depends on through one of XLA's ops."""
+        """A tensor's phase is later than that of any stencil that it depends on from outside its own group.
+
+        So the stages of one group and phase can share a kernel without any other op having to run in between.
+        """
         phases: dict[Tensor, int] = {}
         last_effect = 0
+
+        def phase_after(tensor: Tensor, op: Op) -> int:
+            if tensor not in self.depths:
+                return phases.get(tensor, 0)
+            is_same_group = any(
+                own in self.depths and self.groups[own] is self.groups[tensor] for own in op.outputs
+            )
+            return phases[tensor] + (not is_same_group)
+
         for op in self.graph.ops:
-            leaves = not op.outputs or op.outputs[0] not in self.depths
-            phase = max((phases.get(t, 0) + (leaves and t in self.depths) for t in op.reads), default=0)
+            phase = max((phase_after(tensor, op) for tensor in op.reads), default=0)
             if op.effectful:
                 phase = last_effect = max(phase, last_effect)
             phases |= dict.fromkeys(op.outputs, phase)

@@ -230,3 +230,25 @@ def test_a_nan_spreads_through_a_grouped_convolution_as_on_one_device(dtype):
     assert_same(
         lambda u: lax.conv_general_dilated(u, weights, (1, 1), "SAME", feature_group_count=2), u, mesh=(1,)
     )
+
+
+def test_stencils_of_different_ranks_that_feed_each_other():
+    def fn(u):
+        rough = laplacian(u)
+        plane = laplacian(lax.reduce_window(rough, 0.0, lax.add, (2, 1, 1), (2, 1, 1), "VALID"))
+        return laplacian(rough * plane), plane
+
+    assert_same(fn, noise(2, 4, 4), mesh=(1,))
+    assert_same(fn, noise(2, 12, 12), mesh=(2,))
+
+
+def test_a_window_whose_taps_are_all_padding_reads_nothing():
+    def fn(u):
+        rough = laplacian(u)
+        nothing = lax.conv_general_dilated(
+            rough[None, None], noise(1, 1, 2, 3), (1, 1), "SAME", rhs_dilation=(2, 1)
+        )
+        return rough, nothing[0, 0] + 1
+
+    u = noise(1, 24)
+    assert "stencil" in kinds(assert_same(fn, u, mesh=(2,)), u)
