@@ -124,7 +124,7 @@ def _shifted(graph: Graph) -> set[Tensor]:
 
 def _stored_concatenations(graph: Graph) -> set[Tensor]:
     """The rolls and pads that a CPU stores, since the stencil that reads them is itself read at several shifts."""
-    repeated, found = _shifted(graph), set()
+    repeated, found = _shifted(graph), set[Tensor]()
     for op in reversed(graph.ops):
         if not isinstance(op, Launch):
             found.update(*map(_stored_concatenations, op.bodies))
