@@ -22,7 +22,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from planner.ir.primitive import Primitive
-from planner.ir.tensor import type_name
+from planner.ir.tensor import Tensor, type_name
 
 Value = int
 
@@ -250,6 +250,11 @@ def values_used(statements: Sequence[Statement]) -> Iterator[Value]:
 @functools.cache
 def _short_name(dtype: Any) -> str:
     return type_name(dtype.name, ()).removesuffix("[]")
+
+
+def flat(tensor: Tensor) -> Buffer:
+    """A device's block of the tensor, as a flat buffer."""
+    return Buffer(tensor.dtype, (tensor.layout.local_size,))
 
 
 def index_type(size: int) -> np.dtype:

@@ -16,8 +16,8 @@ from planner.comm.halo import Halo
 from planner.ir.tensor import Tensor
 from planner.kernel import counting
 from planner.kernel.builder import Kernel, written
-from planner.kernel.program import Buffer, KernelProgram, Paint, Store, Value, operands_of
-from planner.lower.particles.evaluator import GridAccess, flat
+from planner.kernel.program import Buffer, KernelProgram, Paint, Store, Value, flat, operands_of
+from planner.lower.particles.evaluator import GridAccess
 from planner.lower.particles.region import Region
 from planner.lower.particles.stray_rows import StrayRows
 

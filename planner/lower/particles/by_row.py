@@ -18,8 +18,8 @@ from typing import NamedTuple
 from planner.comm.rounds import StrayRounds
 from planner.ir.tensor import Tensor
 from planner.kernel.builder import Kernel, Position, Table, written
-from planner.kernel.program import Buffer, Load, Paint, Value, operands_of
-from planner.lower.particles.evaluator import GridAccess, flat
+from planner.kernel.program import Buffer, Load, Paint, Value, flat, operands_of
+from planner.lower.particles.evaluator import GridAccess
 from planner.lower.particles.min_cut import narrowest_cut
 from planner.lower.particles.region import Region
 from planner.lower.particles.stray_rows import StrayRows

@@ -21,7 +21,7 @@ from planner.ir.primitive import Primitive
 from planner.ir.rows import RowOp, RowValues, row_values
 from planner.ir.tensor import Tensor
 from planner.kernel.builder import KernelBuilder
-from planner.kernel.program import Buffer, Store, Value, index_type
+from planner.kernel.program import Buffer, Store, Value, flat, index_type
 from planner.lower.particles import views
 from planner.lower.particles.region import Region, halo_of
 from planner.lower.particles.views import View
@@ -52,11 +52,6 @@ class GridAccess(NamedTuple):
     @property
     def halo(self) -> Halo:
         return halo_of(self.op)
-
-
-def flat(tensor: Tensor) -> Buffer:
-    """The tensor's block as a one-dimensional buffer."""
-    return Buffer(tensor.dtype, (tensor.layout.local_size,))
 
 
 class RowEvaluator(ABC):

@@ -11,8 +11,8 @@ from collections.abc import Container, Hashable, Iterable, Sequence
 import numpy as np
 
 from planner.ir.tensor import Tensor
-from planner.kernel.program import Buffer, Coordinate, Paint, Store, Value, index_type
-from planner.lower.particles.evaluator import NOWHERE, GridAccess, RowEvaluator, flat
+from planner.kernel.program import Buffer, Coordinate, Paint, Store, Value, flat, index_type
+from planner.lower.particles.evaluator import NOWHERE, GridAccess, RowEvaluator
 from planner.lower.particles.region import Region
 
 # The names of those three operands.

@@ -105,7 +105,7 @@ class _Fuser:
         boxes = {source: halos.boxes(nest, source, lead) for source in nest.inputs}
         kernel = NestWriter(nest, boxes, self.constants, self.context).kernel()
         steps, outputs = tuple(op.but(traffic=()) if op.traffic else op for op in inside), tuple(nest.outputs)
-        # No cell may need an op's operand, as when all taps of a window are in its padding. It is then no input.
+        # An operand that no cell reads, as when all taps of a window fall in its padding, must not be an input.
         read, operands = (
             {each.tensor for stage in nest.stages for each in stage.reads},
             Graph((), steps, ()).captures,

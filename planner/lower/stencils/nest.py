@@ -46,8 +46,8 @@ class Extent:
 
     Attributes:
         ratio: Cells per unit, for each axis of the nest along which it varies.
-        low: See above.
-        high: See above.
+        low: For each axis, where the cells start. It is negative if there is a margin before the tile.
+        high: For each axis, how many cells there are past the tile's end.
         periodic: The axes along which cells beyond the grid's ends are used, as periodic copies.
     """
 
@@ -83,7 +83,7 @@ class Read(NamedTuple):
 
 
 class Nest:
-    """Raises `NotAStencil` if the stages do not fit in one nest.
+    """The loops of one kernel. Raises `NotAStencil` if the stages do not fit in one nest.
 
     Args:
         stages: Each comes after those that it reads.

@@ -22,7 +22,7 @@ import numpy as np
 from planner.ir import ops
 from planner.ir.tensor import Tensor
 from planner.kernel.builder import Kernel, KernelBuilder
-from planner.kernel.program import Buffer, Coordinate, Memory, Value, index_type
+from planner.kernel.program import Buffer, Coordinate, Memory, Value, flat, index_type
 from planner.lower.stencils.halos import Box
 from planner.lower.stencils.indices import Condition, Index, spatial_dims
 from planner.lower.stencils.nest import VECTOR, Input, Nest
@@ -35,11 +35,7 @@ from planner.sharding.layout import Shape, ceil_div
 Cell = dict[int, Value]
 
 
-def _flat(tensor: Tensor) -> Buffer:
-    return Buffer(tensor.dtype, (tensor.layout.local_size,))
-
-
-def _accumulator(op: ops.Reduce) -> np.dtype:
+def _total_dtype(op: ops.Reduce) -> np.dtype:
     """The lines of a tile are added one after another, which would lose digits in single precision."""
     return np.dtype(np.float64) if op.output.dtype == np.float32 else op.output.dtype
 
@@ -85,10 +81,10 @@ class NestWriter:
             )
             for (source, own), count in nest.rings.items()
         }
-        self.outputs = {tensor: self.builder.output(tensor, _flat(tensor)) for tensor in nest.outputs}
+        self.outputs = {tensor: self.builder.output(tensor, flat(tensor)) for tensor in nest.outputs}
 
         self.totals = {
-            op: self.builder.scratch(Buffer(_accumulator(op), (1,)))
+            op: self.builder.scratch(Buffer(_total_dtype(op), (1,)))
             for stage in nest.stages
             for op in stage.totals
         }
@@ -97,7 +93,7 @@ class NestWriter:
         """It returns the nest's outputs and then, for each of its totals, a vector with each tile's share."""
         builder, zero, tiles = self.builder, self._number(0), math.prod(self.counts)
         for op, memory in self.totals.items():
-            builder.write(memory, zero, builder.literal(identity(op.how, op.output.dtype), _accumulator(op)))
+            builder.write(memory, zero, builder.literal(identity(op.how, op.output.dtype), _total_dtype(op)))
         self._tile()
         for op, memory in self.totals.items():
             shares = builder.output(op.output, Buffer(op.output.dtype, (tiles,)))
@@ -204,7 +200,7 @@ class NestWriter:
                 indices[dim] = self._wrapped(self._in_grid(source, cell, axis), shape[dim], extent.low[axis])
 
         def copy(cell: Cell, indices: dict[int, Value]) -> None:
-            memory = builder.operand(box.tensor, _flat(box.tensor))
+            memory = builder.operand(box.tensor, flat(box.tensor))
             for (owner, own), ring in self.rings.items():
                 if owner == source:
                     at = [indices[dim] if i is None else self._number(i) for dim, i in enumerate(own.component)]
@@ -261,7 +257,7 @@ class NestWriter:
                 )
         for op, total in totals.items():
             before = builder.read(self.totals[op], self._number(0))
-            after = builder.apply(ops.COMBINERS[op.how], before, builder.convert(total, _accumulator(op)))
+            after = builder.apply(ops.COMBINERS[op.how], before, builder.convert(total, _total_dtype(op)))
             builder.write(self.totals[op], self._number(0), after)
 
     def _is_own(self, stage: Stage, cell: Cell) -> Value:
@@ -335,7 +331,7 @@ class NestWriter:
         if tensor in self.constants:
             return builder.literal(self.constants[tensor][at], tensor.dtype)
         return builder.load(
-            tensor, _flat(tensor), self._offset(list(map(self._number, at)), tensor.layout.local_shape)
+            tensor, flat(tensor), self._offset(list(map(self._number, at)), tensor.layout.local_shape)
         )
 
     def _neighbour(self, stage: Stage, cell: Cell, access: Access) -> Value:

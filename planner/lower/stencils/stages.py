@@ -159,7 +159,7 @@ def _rank(tensor: Tensor) -> int:
 
 
 class StageFinder:
-    """Works on one graph, and not on those inside its ops.
+    """Finds the stages of one graph, without looking into the bodies of its loops and branches.
 
     Args:
         graph: The graph.

@@ -9,11 +9,10 @@ from autopm.backend.targets.llvm import ffi
 from autopm.backend.targets.llvm.body import Body
 from autopm.backend.targets.llvm.code import Code
 from autopm.backend.targets.llvm.handlers import features
+from autopm.backend.targets.llvm.memory import CACHE_LINE
 from autopm.backend.targets.llvm.threads import PARALLEL_LOOP
 from planner.kernel.program import KernelProgram
 from planner.sharding.layout import ceil_div
-
-CACHE_LINE = 64
 
 
 def loop_lanes(program: KernelProgram) -> int:
