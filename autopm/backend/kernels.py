@@ -83,7 +83,8 @@ def run_kernel(kernel: Kernel, arrays: Arrays, settings: Settings, tile: int | N
         target = selection.target_for(settings) if tile is None else XlaTarget(tile)
         assert target, "A plan has generated kernels only if there is a target for them."
         results = target.run(program, given)
-    return dict(zip((*kernel.stores, *kernel.paints), results, strict=True))
+    stored, outputs = kernel.stores[: len(program.stores)], kernel.stores[len(program.stores) :]
+    return dict(zip((*stored, *kernel.paints, *outputs), results, strict=True))
 
 
 def types_used(program: KernelProgram) -> list[Any]:

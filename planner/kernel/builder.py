@@ -30,9 +30,11 @@ from planner.kernel.program import (
     Read,
     Statement,
     Store,
+    Update,
     Value,
     Variable,
     When,
+    While,
     Write,
     index_type,
     operands_of,
@@ -205,6 +207,10 @@ class KernelBuilder:
     def write(self, memory: Memory, offset: Value, value: Value) -> None:
         self._blocks[-1].statements.append(Write(memory, offset, value))
 
+    def combine(self, memory: Memory, offset: Value, value: Value, how: str) -> None:
+        """Adds an `Update`. `Memory("paints", i)` is the grid of paint number `i` of the finished kernel."""
+        self._blocks[-1].statements.append(Update(memory, offset, value, how))
+
     def prefetch(self, memory: Memory, offset: Value) -> None:
         self._blocks[-1].statements.append(Prefetch(memory, offset))
 
@@ -228,6 +234,14 @@ class KernelBuilder:
             self._blocks[-1].statements.append(When(condition, tuple(block.statements), tuple(block.carries)))
         elif self.known(condition):
             self._blocks[-1].statements += block.statements
+
+    @contextlib.contextmanager
+    def repeat(self, starts: Value) -> Iterator[Value]:
+        """A while loop. Yields its condition: a carry that is `starts` at first, and that the body must `update`."""
+        self._blocks.append(block := Block())
+        yield (condition := self.carry(starts))
+        self._blocks.pop()
+        self._blocks[-1].statements.append(While(condition, tuple(block.statements), tuple(block.carries)))
 
     def carry(self, initial: Value) -> Value:
         """A variable of the innermost loop or condition, to be given its next value by `update`."""
@@ -348,14 +362,14 @@ def _renumbered(
     def one(each: Statement) -> Statement:
         if isinstance(each, Fetch):
             return Fetch(place(each.value))
-        if isinstance(each, Write):
-            return Write(each.memory, place(each.offset), place(each.value))
+        if isinstance(each, Write | Update):
+            return each._replace(offset=place(each.offset), value=place(each.value))
         if isinstance(each, Prefetch):
             return Prefetch(renumbered(each.memory), place(each.offset))
         body = _renumbered(each.body, place, renumbered)
         carries = tuple(Carry(place(c.variable), place(c.initial), place(c.update), c.how) for c in each.carries)
-        if isinstance(each, When):
-            return When(place(each.condition), body, carries)
+        if isinstance(each, When | While):
+            return type(each)(place(each.condition), body, carries)
         return Loop(place(each.counter), place(each.stop), body, carries, each.is_parallel)
 
     return tuple(map(one, statements))

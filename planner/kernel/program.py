@@ -109,7 +109,7 @@ class Apply:
 
 
 class Memory(NamedTuple):
-    """Buffer number `number` among the program's "operands", "outputs" or "scratch"."""
+    """Buffer number `number` among the program's "operands", "outputs", "scratch" or "paints"."""
 
     space: str
     number: int
@@ -159,6 +159,20 @@ class Write(NamedTuple):
     value: Value
 
 
+class Update(NamedTuple):
+    """Combines `value` into `memory[offset]`, unless the offset is out of range.
+
+    `how` is a way to combine, or "set". A row's updates by one statement happen in the order of its iterations, in
+    a parallel loop too. Only the grid of one of the program's `paints` may be updated by several rows, and then
+    `how` is that paint's.
+    """
+
+    memory: Memory
+    offset: Value
+    value: Value
+    how: str
+
+
 class Prefetch(NamedTuple):
     """A hint that `memory[offset]` will soon be read. The offset may be out of range."""
 
@@ -173,8 +187,9 @@ class Carry(NamedTuple):
         variable: The `Variable`.
         initial: Its value before the first iteration.
         update: Its value after each iteration or, for a reduction, the term that is combined with it.
-        how: For a reduction, the way to combine, such as "sum". The body of a reduction does not read its
-            variable.
+        how: For a reduction, the way to combine, such as "sum". Its term depends on no carry of the same loop.
+            Once the term can be computed, the body may read the variable: it is the *running total* of the earlier
+            iterations.
     """
 
     variable: Value
@@ -184,7 +199,7 @@ class Carry(NamedTuple):
 
 
 class Loop(NamedTuple):
-    """`for counter in range(stop): body`. The trip count may differ from row to row.
+    """`for counter in range(stop): body`. The trip count may differ from row to row, and may be negative.
 
     If it `is_parallel`, no iteration reads what another writes and all carries are reductions, so a target may run
     several iterations at once, in the lanes of a vector.
@@ -205,7 +220,15 @@ class When(NamedTuple):
     carries: tuple[Carry, ...] = ()
 
 
-Statement = Fetch | Write | Prefetch | Loop | When
+class While(NamedTuple):
+    """`while condition: body`. The condition is the variable of one of the carries."""
+
+    condition: Value
+    body: tuple[Statement, ...]
+    carries: tuple[Carry, ...]
+
+
+Statement = Fetch | Write | Update | Prefetch | Loop | When | While
 
 
 class Store(NamedTuple):
@@ -218,7 +241,7 @@ class Store(NamedTuple):
 class Paint(NamedTuple):
     """Each row combines its `values` into a flat grid. An offset that is out of range is dropped.
 
-    `how` is a way to combine, or "set" where no two offsets are equal.
+    `how` is a way to combine, or "set" where no two offsets are equal. `Update` statements may add more values.
     """
 
     buffer: Buffer
@@ -237,11 +260,11 @@ def values_used(statements: Sequence[Statement]) -> Iterator[Value]:
         match each:
             case Fetch():
                 yield each.value
-            case Write():
+            case Write() | Update():
                 yield from (each.offset, each.value)
             case Prefetch():
                 yield each.offset
-            case Loop() | When():
+            case Loop() | When() | While():
                 yield from (each.stop, each.counter) if isinstance(each, Loop) else (each.condition,)
                 yield from values_used(each.body)
                 yield from (value for carry in each.carries for value in carry[:3])
@@ -272,11 +295,11 @@ class KernelProgram:
         steps: The instructions. A value is a position in this list.
         stores: The results to which each row writes its own values.
         paints: The grids into which rows combine values.
-        guard: If given, rows for which this is false may be skipped. They paint nothing, and nobody uses what
-            they store.
+        guard: If given, rows for which this is false run no statements and may be skipped altogether. They paint
+            nothing, and nobody uses what they store. It depends on no statement.
         statements: What each row does in order, before it stores and paints.
         outputs: The results that `Write` statements fill. No two rows may write to one element, and what none
-            writes is undefined. A program that has outputs has no stores or paints.
+            writes is undefined.
         scratch: The working memory of one row. Its contents are undefined when the row starts.
         aliases: Pairs of an operand's number and a store's number. A target may write that store over that
             operand, which has the same shape and is read only by `Column` instructions. A program with aliases has
@@ -295,7 +318,8 @@ class KernelProgram:
     aliases: tuple[tuple[int, int], ...] = ()
 
     def buffer(self, memory: Memory) -> Buffer:
-        return getattr(self, memory.space)[memory.number]
+        found = getattr(self, memory.space)[memory.number]
+        return found.buffer if memory.space == "paints" else found
 
     @property
     def results(self) -> list[Buffer]:
@@ -346,13 +370,15 @@ def _statement_lines(statements: Sequence[Statement]) -> Iterator[str]:
                 yield f"fetch %{each.value}"
             case Write():
                 yield f"{each.memory}[%{each.offset}] = %{each.value}"
+            case Update():
+                yield f"{each.memory}[%{each.offset}] {each.how}= %{each.value}"
             case Prefetch():
                 yield f"prefetch {each.memory}[%{each.offset}]"
-            case Loop() | When():
+            case Loop() | When() | While():
                 yield from (f"%{carry.variable} = %{carry.initial}" for carry in each.carries)
                 if isinstance(each, Loop):
                     yield f"{'parallel ' * each.is_parallel}for %{each.counter} in range(%{each.stop}):"
                 else:
-                    yield f"if %{each.condition}:"
+                    yield f"{'if' if isinstance(each, When) else 'while'} %{each.condition}:"
                 yield from (f"  {line}" for line in _statement_lines(each.body))
                 yield from (f"  %{carry.variable} {carry.how}= %{carry.update}" for carry in each.carries)

@@ -1,0 +1,53 @@
+"""The op that stands for the loops over each particle's neighbours."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from planner.ir.graph import Op
+from planner.ir.tensor import Tensor
+from planner.kernel.builder import Kernel
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class LoopNest(Op):
+    """`*row inputs, *tables, *grids -> *row outputs, *grids`: runs a kernel with inner loops once for each row.
+
+    `fuse_loop_nests` forms it before layouts are chosen, so the solver never sees the `(N, K, 3)` tensors that it
+    replaces. Its kernel is written for one device, and knows its arrays by their positions among the op's inputs
+    and outputs.
+
+    | Array | Shape | How the kernel reaches it |
+    |---|---|---|
+    | Row input | `(rows, width)` | By `Column`, or by `Load` at `row * width + k` from a flat buffer |
+    | Row output | `(rows, width)` | As a store, or as an output at `row * width + k` |
+    | Table | Any | By `Load`, at any row-major offset in the whole table |
+    | Grid | Any | By `Update` of a paint, at any row-major offset in the whole grid |
+
+    `row` is the kernel's only `Coordinate`, and serves only in those offsets. A program that uses a row's number
+    gets it from a row input. So the rows may be split between devices, and may be put in any order.
+
+    Attributes:
+        kernel: The kernel for all the rows.
+        row_inputs: How many of the inputs are row inputs. There is at least one.
+        grids: How many of the last inputs and outputs are grids.
+        steps_per_row: An estimate of the instructions that a row runs.
+    """
+
+    kernel: Kernel
+    row_inputs: int
+    grids: int
+    steps_per_row: int
+    kind = "loop_nest"
+    can_split = True
+
+    @property
+    def rows(self) -> int:
+        return self.inputs[0].shape[0]
+
+    @property
+    def tables(self) -> tuple[Tensor, ...]:
+        return self.inputs[self.row_inputs : len(self.inputs) - self.grids]
+
+    def __str__(self) -> str:
+        return f"loop_nest[{self.rows} rows]"
