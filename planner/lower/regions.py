@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
 
 import numpy as np
 
 from planner.ir import ops
 from planner.ir.free import is_free
 from planner.ir.graph import Graph, Op, needed
+from planner.ir.ordering import with_replacements
 from planner.ir.rows import RowOp
 from planner.ir.tensor import Tensor
 from planner.kernel.launch import Launch
@@ -74,7 +74,7 @@ class _RegionFormer:
                 self.free[op.output] = op
             op_list.append(op)
         if anchors := lookups | {op for op in op_list if is_anchor(op, self.scale)}:
-            op_list = self._with_regions(op_list, graph.outputs, anchors)
+            return self._with_regions(graph, op_list, anchors)
         return Graph(graph.inputs, needed(op_list, graph.outputs), graph.outputs)
 
     def _is_free_in_a_kernel(self, op: Op) -> bool:
@@ -91,8 +91,8 @@ class _RegionFormer:
             self._reasons[op] = support.unsupported_reason(op) if support and isinstance(op, RowOp) else ""
         return self._reasons[op]
 
-    def _with_regions(self, op_list: list[Op], results: Sequence[Tensor], anchors: set[Op]) -> list[Op]:
-        """Finds the regions, and puts them among the ops. The ops that they replace are left as dead code.
+    def _with_regions(self, graph: Graph, op_list: list[Op], anchors: set[Op]) -> Graph:
+        """Returns the graph with the ops of `op_list`, and with regions in place of those that they cover.
 
         An op that generated code cannot compute stays outside, unless something wide would then be stored. In
         that case it stays inside, and XLA runs the whole region.
@@ -102,7 +102,8 @@ class _RegionFormer:
         reasons: dict[Op, str] = {}
         while True:
             free = {tensor: op for tensor, op in self.free.items() if op not in reasons}
-            found = RegionFinder(op_list, results, self.scale, free, excluded | set(reasons), anchors).regions()
+            outside = excluded | set(reasons)
+            found = RegionFinder(op_list, graph.outputs, self.scale, free, outside, anchors).regions()
             unsupported = {
                 op: why for each in found for op in each.narrow if (why := self._unsupported_reason(op))
             }
@@ -110,7 +111,9 @@ class _RegionFormer:
                 break
             reasons |= unsupported
         op_list = [op.but(note=f"runs in XLA: {reasons[op]}") if op in reasons else op for op in op_list]
-        return _in_order(op_list, list(map(self._region, found)))
+        return with_replacements(
+            Graph(graph.inputs, tuple(op_list), graph.outputs), list(map(self._region, found))
+        )
 
     def _region(self, found: FoundRegion) -> Op:
         body, lead = found.body, found.lead
@@ -132,21 +135,3 @@ class _RegionFormer:
             note=why and f"runs in XLA: {why}",
             implementation="kernel" if is_native else "tiled",
         )
-
-
-def _in_order(op_list: Sequence[Op], regions: Sequence[Op]) -> list[Op]:
-    """The ops in their old order, with each region in place of the first op whose result it computes.
-
-    Whatever a region needs is moved up before it.
-    """
-    producers = {tensor: op for op in (*op_list, *regions) for tensor in op.outputs}
-    done: dict[Op, None] = {}
-    for op in op_list:
-        stack = [producers[op.outputs[0]] if op.outputs else op]
-        while stack:
-            waiting = [producers[t] for t in stack[-1].reads if t in producers and producers[t] not in done]
-            if waiting:
-                stack += reversed(waiting)
-            else:
-                done[stack.pop()] = None
-    return list(done)

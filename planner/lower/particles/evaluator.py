@@ -17,6 +17,7 @@ import numpy as np
 from planner.comm.halo import Halo
 from planner.ir import ops
 from planner.ir.graph import Op
+from planner.ir.ordering import operands_first
 from planner.ir.primitive import Primitive
 from planner.ir.rows import RowOp, RowValues, row_values
 from planner.ir.tensor import Tensor
@@ -177,23 +178,20 @@ class RowEvaluator(ABC):
         return [self.value(tensor, own) for tensor, own in zip(op.inputs, input_views) if own is not None]
 
     def value(self, tensor: Tensor, view: View) -> RowValues:
-        """The row's values of a tensor. It uses a stack, since a long body would overflow Python's own."""
-        stack = [(tensor, view)]
-        while stack:
-            key = current, current_view = stack[-1]
-            op = None if key in self._values else self.region.producers.get(current)
-            input_views = (views.input_views(op, current_view) or ()) if op else ()
-            needs = [(t, own) for t, own in zip(op.inputs if op else (), input_views) if own is not None]
-            if missing := [each for each in needs if each not in self._values]:
-                stack += missing
-                continue
-            if isinstance(op, RowOp):
+        """The row's values of a tensor."""
+
+        def operands(key: tuple[Tensor, View]) -> list[tuple[Tensor, View]]:
+            op = self.region.producers.get(key[0])
+            input_views = zip(op.inputs, views.input_views(op, key[1]) or ()) if op else ()
+            return [(operand, own) for operand, own in input_views if own is not None]
+
+        for key in operands_first([(tensor, view)], operands, self._values):
+            if isinstance(op := self.region.producers.get(key[0]), RowOp):
                 self._values[key] = op.on_row(
-                    _OpRow(self, op, current_view), *map(self._values.__getitem__, needs)
+                    _OpRow(self, op, key[1]), *map(self._values.__getitem__, operands(key))
                 )
-            elif key not in self._values:
-                self._values[key] = self._input(current, current_view)
-            stack.pop()
+            else:
+                self._values[key] = self._input(*key)
         return self._values[tensor, view]
 
     def _input(self, tensor: Tensor, view: View) -> RowValues:

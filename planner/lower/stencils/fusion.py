@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,6 +9,7 @@ import numpy as np
 from planner.ir import ops
 from planner.ir.graph import Graph, Op
 from planner.ir.inserted import on_behalf_of, placed_like
+from planner.ir.ordering import with_replacements
 from planner.ir.tensor import Tensor
 from planner.kernel.launch import Launch
 from planner.lower.stencils.grouping import group
@@ -80,7 +79,7 @@ class _Fuser:
             return graph
         order, halos = {op: position for position, op in enumerate(fusible)}, HaloFetcher()
         launches = [op for nest in nests for op in self._launch(nest, order, halos)]
-        return Graph(graph.inputs, _in_order(graph, [*launches, *halos.ops.values()]), graph.outputs)
+        return with_replacements(graph, [*launches, *halos.ops.values()])
 
     def _nests(self, graph: Graph, fusible: dict[Op, None]) -> list[Nest]:
         """The ops of a stage that turns out to be no stencil are left to XLA, and the search starts again."""
@@ -133,30 +132,3 @@ def _with_barriers(graph: Graph, found: Stages) -> Graph:
             steps.append(op.but(outputs=(placed_like(op.output, op.output.layout),)))
             steps.append(on_behalf_of(op, ops.Barrier(), steps[-1].outputs, op.outputs))
     return Graph(graph.inputs, tuple(steps), graph.outputs)
-
-
-def _in_order(graph: Graph, new: Sequence[Op]) -> tuple[Op, ...]:
-    """The ops that are still needed, in their old order. Each new op runs just before its first reader."""
-    producers = {tensor: op for op in (*graph.ops, *new) for tensor in op.outputs}
-    effects = [op for op in graph.ops if op.effectful]
-    earlier_effect = {later: [earlier] for earlier, later in itertools.pairwise(effects)}
-
-    def sorted_from(roots: Sequence[Op]) -> dict[Op, None]:
-        done: dict[Op, None] = {}
-        stack, started = list(reversed(roots)), set()
-        while stack:
-            op = stack[-1]
-            before = [
-                *earlier_effect.get(op, ()),
-                *(producers[tensor] for tensor in op.reads if tensor in producers),
-            ]
-            if waiting := [each for each in before if each not in done]:
-                assert op not in started, f"{op!r} depends on its own result."
-                started.add(op)
-                stack += reversed(waiting)
-            else:
-                done[stack.pop()] = None
-        return done
-
-    live = sorted_from([*effects, *(producers[tensor] for tensor in graph.outputs if tensor in producers)])
-    return tuple(sorted_from([*(op for op in graph.ops if op in live), *live]))

@@ -20,6 +20,7 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 
 from planner.ir import ops
+from planner.ir.ordering import operands_first
 from planner.ir.tensor import Tensor
 from planner.kernel.builder import Kernel, KernelBuilder
 from planner.kernel.program import Buffer, Coordinate, Memory, Value, flat, index_type
@@ -283,19 +284,13 @@ class NestWriter:
         )
 
     def _value(self, stage: Stage, cell: Cell, root: Term, values: dict[Term, Value]) -> Value:
-        """Adds the instructions for a term. A long chain of inlined ops would be too deep for recursion."""
-        stack = [root]
-        while stack:
-            term = stack[-1]
-            parts = (
-                (stage.inlined[term],) if isinstance(term, Access) and term in stage.inlined else subterms(term)
-            )
-            if term in values:
-                stack.pop()
-            elif waiting := [part for part in parts if part not in values]:
-                stack += reversed(waiting)
-            else:
-                values[stack.pop()] = self._evaluate(stage, cell, term, [values[part] for part in parts], values)
+        """Adds the instructions for a term."""
+
+        def parts(term: Term) -> tuple[Term, ...]:
+            return (stage.inlined[term],) if isinstance(term, Access) and term in stage.inlined else subterms(term)
+
+        for term in operands_first([root], parts, values):
+            values[term] = self._evaluate(stage, cell, term, [values[part] for part in parts(term)], values)
         return values[root]
 
     def _evaluate(
