@@ -25,6 +25,8 @@ PLAIN_FUNCTIONS = frozenset(
 )
 # For each reduction, the elementwise function that combines two values.
 COMBINERS = {"sum": "add", "prod": "mul", "max": "max", "min": "min", "and": "and", "or": "or", "xor": "xor"}
+# A dot is a matrix product if it does this many multiplications for each element of its largest tensor.
+MATRIX_PRODUCTS = 8
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -140,11 +142,21 @@ class Dot(RowOp):
 
     @property
     def can_unroll(self) -> bool:
-        """Whether a row has few enough products to unroll. A larger matrix product is better left to XLA."""
+        """Whether a row has few enough products to unroll. A matrix product is better left to XLA."""
         rows = max(self.output.shape, default=1)
         summed = math.prod(self.inputs[0].shape[dim] for dim in self.contracted[0])
         width = summed * math.prod(size for size in self.output.shape if 2 * size <= rows)
-        return width <= MAX_WIDTH and not self.has_algorithm
+        return width <= MAX_WIDTH and not self.is_matrix_product and not self.has_algorithm
+
+    @property
+    def is_matrix_product(self) -> bool:
+        """Whether it does many multiplications for each element of its largest tensor, as a network's layer does.
+
+        A weighted sum over corners does one, and a rotation three. Their time goes into memory traffic, which a
+        kernel saves. The time of a matrix product goes into arithmetic, which XLA does faster.
+        """
+        products = self.output.size * math.prod(self.inputs[0].shape[dim] for dim in self.contracted[0])
+        return products >= MATRIX_PRODUCTS * max(tensor.size for tensor in (*self.inputs, self.output))
 
     @property
     def arithmetic(self) -> tuple[str, ...]:
