@@ -13,12 +13,13 @@ from typing import Any, NamedTuple
 from planner.analysis.validate import validate
 from planner.comm.costs import Costs
 from planner.ir import ops
-from planner.ir.graph import Graph
+from planner.ir.graph import Graph, Op
 from planner.lower.order import AFTER_LAYOUTS
 from planner.lower.reshards import rewrite
 from planner.passes import order
 from planner.passes.rewriting import Context
 from planner.sharding.layout import Layout
+from planner.sharding.scale import Scale
 from planner.sharding.target import Target
 from planner.solver.candidates import Candidates, scale_of
 from planner.solver.solve import solve
@@ -67,10 +68,26 @@ def checked_names(names: Iterable[str]) -> frozenset[str]:
 def optimise(graph: Graph, context: Context, skipped: Collection[str] = ()) -> Optimised:
     """Runs the passes that need no layouts, and turns large constants into inputs so that they can be sharded."""
     graph = order.run(order.BEFORE_LAYOUTS, graph, context, skipped)
+    scale = scale_of(graph, context.scale.largest)
+    if scale.largest < context.scale.largest:
+        graph = _rejudged(graph, scale)
     large = {op.output: op.value for op in graph.ops if isinstance(op, ops.LargeConstant)}
     steps = tuple(op for op in graph.ops if not isinstance(op, ops.LargeConstant))
     graph = Graph((*graph.inputs, *large), steps, graph.outputs)
-    return Optimised(graph, list(large.values()), replace(context, scale=scale_of(graph, context.scale.largest)))
+    return Optimised(graph, list(large.values()), replace(context, scale=scale))
+
+
+def _rejudged(graph: Graph, scale: Scale) -> Graph:
+    """Lets constants and tables be split that were small only beside tensors which have since been fused away."""
+
+    def rejudged(op: Op) -> Op:
+        if isinstance(op, ops.Constant) and scale.is_large(op.output.size):
+            return op.recast(ops.LargeConstant)
+        if isinstance(op, ops.Lookup) and scale.is_large(op.inputs[0].size):
+            return op.recast(ops.Take)
+        return op.but(bodies=tuple(_rejudged(body, scale) for body in op.bodies)) if op.bodies else op
+
+    return Graph(graph.inputs, tuple(map(rejudged, graph.ops)), graph.outputs)
 
 
 def partition(

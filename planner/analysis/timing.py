@@ -36,7 +36,7 @@ def seconds(graph: Graph, mesh: ProcessMesh) -> np.ndarray:
 
 def _work(op: Op) -> Work:
     work = op.work([tensor.layout for tensor in op.inputs], [tensor.layout for tensor in op.outputs])
-    if not isinstance(op, Launch):
+    if not isinstance(op, Launch) or not op.bodies:
         return work
     # A kernel does the arithmetic of the ops in its body, but keeps their results in registers.
     inside = [_work(each) for body in op.bodies for each in body.ops]

@@ -99,6 +99,10 @@ class Op:
         """Whether, in its present layouts, a particle region can compute it one row at a time."""
         return False
 
+    def type_faults(self) -> Iterator[str]:
+        """Yield whatever is wrong with the types of its tensors, if it is of a class that the verifier lacks."""
+        yield from ()
+
     def batched(self) -> Op | None:
         """Return the op that `vmap` over a new first dimension of all tensors would give, if there is one."""
         return None

@@ -109,6 +109,8 @@ def _type_faults(op: Op) -> Iterator[str]:
             yield "the shape of the result does not follow from that of the operand"
     elif op.einsum:
         yield from _einsum_faults(op, op.einsum)
+    else:
+        yield from op.type_faults()
 
 
 def _has_right_shape(op: ops.Reshape | ops.Broadcast | ops.Transpose | ops.Reduce) -> bool:

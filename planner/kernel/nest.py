@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from planner.ir.graph import Op
 from planner.ir.tensor import Tensor
 from planner.kernel.builder import Kernel
+from planner.sharding.layout import Layout
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -48,6 +50,34 @@ class LoopNest(Op):
     @property
     def tables(self) -> tuple[Tensor, ...]:
         return self.inputs[self.row_inputs : len(self.inputs) - self.grids]
+
+    def how_painted(self, output: int) -> str:
+        """How the rows' values are combined into the grid at this position of the outputs, such as "sum"."""
+        return self.kernel.program.paints[self.kernel.paints.index(output % len(self.outputs))].how
+
+    def type_faults(self) -> Iterator[str]:
+        kernel, program = self.kernel, self.kernel.program
+        first_grid = len(self.outputs) - self.grids
+        by_row = (*self.inputs[: self.row_inputs], *self.outputs[:first_grid])
+        if not self.row_inputs or any(x.ndim != 2 or x.shape[0] != program.rows for x in by_row):
+            yield "a row input or output does not have the shape (rows, width)"
+        positions = [set(kernel.stores), set(kernel.paints)]
+        if positions != [set(range(first_grid)), set(range(first_grid, len(self.outputs)))]:
+            yield "the kernel does not store each row output and paint each grid"
+        if any(self.inputs[i].type != self.outputs[i].type for i in range(-self.grids, 0)):
+            yield "a grid changes its type"
+        results = (*kernel.stores[: len(program.stores)], *kernel.paints, *kernel.stores[len(program.stores) :])
+        sides = (self.inputs, kernel.operands, program.operands), (self.outputs, results, program.results)
+        for tensors, names, buffers in sides:
+            for name, buffer in zip(names, buffers):
+                if isinstance(name, int) and (buffer.dtype, buffer.size) != (
+                    tensors[name].dtype,
+                    tensors[name].size,
+                ):
+                    yield f"the kernel takes {tensors[name]} for {buffer}"
+
+    def flops(self, inputs: Sequence[Layout], outputs: Sequence[Layout]) -> float:
+        return inputs[0].local_shape[0] * self.steps_per_row
 
     def __str__(self) -> str:
         return f"loop_nest[{self.rows} rows]"

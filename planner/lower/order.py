@@ -3,6 +3,7 @@
 from planner.lower.carries import update_carries_in_place
 from planner.lower.collectives import expose_collectives
 from planner.lower.launches import build_region_kernels
+from planner.lower.nests.lowering import launch_loop_nests
 from planner.lower.regions import form_regions, form_remaining_regions
 from planner.lower.stencils.fusion import fuse_stencils
 from planner.lower.strays import route_strays
@@ -19,4 +20,5 @@ AFTER_LAYOUTS = (
     # A region's kernel depends on whether it must report its strays, so that is decided first.
     route_strays,
     build_region_kernels,
+    launch_loop_nests,
 )

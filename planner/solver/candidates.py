@@ -12,6 +12,7 @@ from collections.abc import Iterator, Sequence
 
 from planner.ir import ops
 from planner.ir.graph import Graph
+from planner.kernel.nest import LoopNest
 from planner.sharding.layout import Layout, Shape, Split
 from planner.sharding.mesh import Axes, ProcessMesh
 from planner.sharding.scale import SHORT, Scale
@@ -159,17 +160,25 @@ def splittable_digits(digits: Sequence[Split]) -> list[Split]:
 
 
 def scale_of(graph: Graph, at_least: int) -> Scale:
-    """Return what counts as small and large in this graph. Its largest size is taken to be `at_least` or more."""
+    """Return what counts as small and large in this graph. Its largest size is taken to be `at_least` or more.
+
+    That floor does not hold once loop nests have replaced the tensors of pairs, beside which particles were small.
+    """
+    nests = [op for op, _ in graph.walk() if isinstance(op, LoopNest)]
     shapes = {tensor.shape for tensor in graph.tensors()}
     long = (splittable_digits([Split(dim, 1, size, ()) for dim, size in enumerate(shape)]) for shape in shapes)
     bulk = max([1, *(math.prod(digit.size for digit in digits) for digits in long)])
-    largest = max([at_least, *map(math.prod, shapes)])
+    largest = max([1 if nests else at_least, *map(math.prod, shapes)])
     grids = (op.inputs[0] for op, _ in graph.walk() if op.grid_dims)
     drawn = (op.output for op, _ in graph.walk() if isinstance(op, ops.RandomBits))
     state = {tensor.shape for tensor in (*graph.inputs, *graph.outputs, *grids, *drawn)}
+    state |= {(nest.rows,) for nest in nests}
     population = max((math.prod(n for n in shape if 16 * n >= max(shape)) for shape in state if shape), default=0)
     # A few parameters or a lookup table are not the program's particles or cells.
     is_population = population > SHORT**2 and 16 * population**2 >= largest
+    if nests and is_population:
+        # A list of neighbours or a cell table may still be many times as large as the particles.
+        bulk = min(bulk, population)
     return Scale(largest, bulk, population if is_population else math.inf)
 
 

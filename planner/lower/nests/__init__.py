@@ -1,0 +1,1 @@
+"""Lowers loop nests: each becomes a kernel for one device's rows."""
