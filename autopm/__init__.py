@@ -17,6 +17,7 @@ from autopm.driver.review import (
     ReplicationError,
     ReplicationWarning,
 )
+from autopm.io.padded import Padded
 from autopm.io.storing import store
 from autopm.runtime.operators import Block
 from planner.ir.findings import Finding
@@ -30,6 +31,7 @@ __all__ = [
     "Layout",
     "MemoryLimitError",
     "Operator",
+    "Padded",
     "Plan",
     "PlanWarning",
     "ProcessMesh",

@@ -136,6 +136,11 @@ def evaluate(jaxpr: Jaxpr, *args: Any) -> list[Any]:
     return jax.core.eval_jaxpr(*opened(jaxpr), *args)
 
 
+def used_arguments(jaxpr: Jaxpr) -> list[bool]:
+    """Returns, for each argument of a jaxpr, whether one of its results or effects depends on it."""
+    return _partial_eval.dce_jaxpr(opened(jaxpr)[0], True)[1]
+
+
 def bind(primitive: core.Primitive, params: Mapping[str, Any], *args: Any) -> list[Any]:
     results = primitive.bind(*args, **primitive.get_bind_params(params))
     return list(results) if primitive.multiple_results else [results]

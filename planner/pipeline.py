@@ -109,5 +109,5 @@ def partition(
         costs, target = replace(costs, waste=LEAN_MEMORY_WEIGHT * costs.waste), replace(target, reach=0.0)
     solution = solve(graph, candidates, costs, target, arguments, results)
     lowered = order.run(AFTER_LAYOUTS, rewrite(graph, solution, candidates), context, skipped)
-    validate(lowered)
+    validate(lowered, target.pads_results)
     return Partition(lowered, float(solution.cost))

@@ -17,7 +17,8 @@ from autopm.api.stages import Stage
 from autopm.driver import calls, review, snapshots
 from autopm.driver.cache import MAX_SIGNATURES, Prepared, ProgramCache, with_current_state
 from autopm.driver.calls import Selection
-from autopm.io import reading
+from autopm.io import reading, records
+from autopm.io.padded import Padded, without_padding
 from autopm.pytrees import trees
 from autopm.settings import Settings
 from autopm.transforms import primitive
@@ -26,6 +27,7 @@ from planner.sharding.mesh import ProcessMesh
 
 FFT_BACK_ENDS = ("native", "jaxdecomp", "cudecomp")
 KERNELS = ("auto", "native", "xla")
+UNEVEN = ("replicate", "pad")
 
 
 def parallelize(
@@ -37,6 +39,7 @@ def parallelize(
     memory_limit: float | str | None = None,
     in_specs: Any = None,
     out_specs: Any = None,
+    uneven: str = "replicate",
     strict: bool = False,
     fft: str = "native",
     kernels: str = "auto",
@@ -65,6 +68,9 @@ def parallelize(
             meets it by recomputing values, as `jax.checkpoint` would. If it cannot, `MemoryLimitError` is raised
             before anything runs.
         in_specs, out_specs: Sharding annotations for the arguments and results, as pytree prefixes.
+        uneven: What becomes of a large result whose shape the mesh does not divide. With "replicate" it is a
+            `jax.Array` of which several devices hold copies, and you get a warning. With "pad" it is an
+            `autopm.Padded`, which stays split.
         strict: Whether to raise an error, instead of warning, when an op has to run on gathered operands.
         fft: "native" for autopm's own FFTs, "jaxdecomp" to run three-dimensional FFTs through jaxDecomp, or
             "cudecomp" for jaxDecomp's cuDecomp back end.
@@ -79,6 +85,8 @@ def parallelize(
         raise ValueError(f"fft is one of {FFT_BACK_ENDS}, not {fft!r}.")
     if kernels not in KERNELS:
         raise ValueError(f"kernels is one of {KERNELS}, not {kernels!r}.")
+    if uneven not in UNEVEN:
+        raise ValueError(f"uneven is one of {UNEVEN}, not {uneven!r}.")
     width, options = meshes.checked_halo(halo), _checked_options(compiler_options)
     reach, limit = (
         meshes.checked_reach(reach),
@@ -88,7 +96,8 @@ def parallelize(
     def settings(mesh: meshes.AnyMesh) -> Settings:
         target, devices = meshes.resolve(mesh, width)
         review.check_memory_limit(limit, devices)
-        return Settings(replace(target, reach=reach), devices, strict, fft, kernels, options, limit)
+        target = replace(target, reach=reach, pads_arguments=uneven == "pad", pads_results=uneven == "pad")
+        return Settings(target, devices, strict, fft, kernels, options, limit)
 
     given = None if mesh is None else settings(mesh)
 
@@ -160,7 +169,7 @@ class Parallel:
             return None
         given: list[tuple[int | str, Any]] = [*enumerate(args), *kwargs.items()]
         leaves, tree = jax.tree.flatten([value for key, value in given if not self._static.has(key, len(args))])
-        if not all(trees.is_array(leaf) and not reading.is_stored(leaf) for leaf in leaves):
+        if not all(trees.is_array(leaf) and not _needs_placing(leaf) for leaf in leaves):
             return None
         reading.check_in_memory(self._name, leaves)
         static = [value for key, value in given if self._static.has(key, len(args))]
@@ -174,16 +183,29 @@ class Parallel:
         settings = self._settings
         if not isinstance(settings, Settings):
             settings = settings(compat.ambient_mesh() or Mesh(jax.local_devices()[:1], ("x",)))
-        return self._programs.prepare(settings, args, kwargs)
+        leaves, target = jax.tree.leaves((args, kwargs)), settings.target
+        if not target.pads_arguments and not any(isinstance(leaf, Padded) for leaf in leaves):
+            return self._programs.prepare(settings, args, kwargs)
+        # JAX's transformations know only its own arrays, so under them nothing is padded.
+        if not compat.is_tracing() and not any(isinstance(leaf, jax.core.Tracer) for leaf in leaves):
+            padding = replace(settings, target=replace(target, pads_arguments=True))
+            return self._programs.prepare(padding, args, kwargs)
+        plain = replace(settings, target=replace(target, pads_arguments=False, pads_results=False))
+        prepared = self._programs.prepare(plain, args, kwargs)
+        return prepared._replace(
+            leaves=[without_padding(x) if isinstance(x, Padded) else x for x in prepared.leaves]
+        )
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if jax.config.jax_disable_jit:  # type: ignore[attr-defined]
+            if any(map(_needs_placing, jax.tree.leaves((args, kwargs)))):
+                args, kwargs = jax.tree.map(_in_memory, records.as_dicts((args, kwargs)))
             return self._fn(*args, **kwargs)
         if plain := self._without_mesh(args, kwargs):
             return plain(*args, **kwargs)
-        program, leaves, _, results = self._prepare(args, kwargs)
-        _refuse_structs(self._name, leaves)
-        return results.unflatten(primitive.call(program, leaves))
+        prepared = self._prepare(args, kwargs)
+        _refuse_structs(self._name, prepared.leaves)
+        return prepared.unflattened(primitive.call(prepared.program, prepared.leaves))
 
     def plan(self, *args: Any, **kwargs: Any) -> Any:
         """Returns the `Plan` of what each device will hold and send.
@@ -271,6 +293,9 @@ def on_mesh(
     settings = given._settings if isinstance(given._settings, Settings) else given._settings(mesh)
     target, devices = meshes.resolve(mesh, settings.target.halo if halo is None else meshes.checked_halo(halo))
     target = replace(target, reach=settings.target.reach if reach is None else reach)
+    target = replace(
+        target, pads_arguments=settings.target.pads_arguments, pads_results=settings.target.pads_results
+    )
     if target.real_space is None and target.mesh.axis_names == settings.mesh.axis_names:
         target = replace(target, real_space=settings.target.real_space)
     donated = given._donated
@@ -278,6 +303,18 @@ def on_mesh(
         donated = Selection.of(given._fn, "donate", donate_argnums, donate_argnames)
     settings = replace(settings, target=target, devices=devices, **changes)
     return Parallel(given._fn, settings, given._static, donated, settings.compiler_options)
+
+
+def _needs_placing(leaf: Any) -> bool:
+    """Returns whether a leaf is an array that `jit` does not take."""
+    return isinstance(leaf, Padded) or reading.is_stored(leaf)
+
+
+def _in_memory(leaf: Any) -> Any:
+    """Returns a `Padded` or a field of a structured array in a form that `jax.numpy` takes."""
+    if isinstance(leaf, records.Field):
+        return reading.whole(leaf)
+    return without_padding(leaf) if isinstance(leaf, Padded) else leaf
 
 
 def _refuse_structs(name: str, leaves: Sequence[Any]) -> None:

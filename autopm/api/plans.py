@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -105,8 +105,8 @@ class Plan(PlanRecord):
 
     @property
     def out_shardings(self) -> Any:
-        """The shardings of the results, in the results' pytree structure."""
-        flat = self._shardings(self.results)
+        """The shardings of the results, in their pytree structure. A `Padded` has that of its padded array."""
+        flat = self._shardings(self.results, meshes.partition_spec)
         return rebuilt(self._trees.results, flat) if self._trees else tuple(flat)
 
     def to_json(self, path: Path | None = None) -> str:
@@ -128,7 +128,7 @@ class Plan(PlanRecord):
         return page.fragment(self)
 
     def _argument_shardings(self) -> dict[int | str, Any]:
-        flat = self._shardings(self.arguments)
+        flat = self._shardings(self.arguments, meshes.outside_spec)
         if self._trees is None:
             return dict(enumerate(flat))
         rest = iter(flat)
@@ -137,8 +137,8 @@ class Plan(PlanRecord):
             for key, tree in self._trees.arguments.items()
         }
 
-    def _shardings(self, ports: Sequence[Port]) -> list[NamedSharding]:
-        return [NamedSharding(self._devices, meshes.outside_spec(port.tensor.layout)) for port in ports]
+    def _shardings(self, ports: Sequence[Port], spec_of: Callable[[Any], jax.P]) -> list[NamedSharding]:
+        return [NamedSharding(self._devices, spec_of(port.tensor.layout)) for port in ports]
 
     @cached_property
     def _devices(self) -> Mesh | AbstractMesh:

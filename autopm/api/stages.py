@@ -23,7 +23,6 @@ class Stage:
             return Stage(self._stage.compile(*args, **kwargs), self._fn, self._prepared)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        program, _, call, results = self._prepared
-        return results.unflatten(
-            program(*calls.flatten_like(call, self._fn, args, kwargs), executable=self._stage)
-        )
+        program, _, call, _ = self._prepared
+        leaves = calls.with_empty_fields(calls.flatten_like(call, self._fn, args, kwargs), program.traced.in_types)
+        return self._prepared.unflattened(program(*leaves, executable=self._stage))

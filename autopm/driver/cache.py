@@ -12,6 +12,7 @@ from autopm.driver import calls, snapshots
 from autopm.driver.calls import Call, Selection
 from autopm.driver.program import Program
 from autopm.driver.traced import Traced
+from autopm.io.padded import Padded
 from autopm.settings import Settings
 
 # The cache is bounded because each entry holds a plan, an executable and its large constants.
@@ -32,6 +33,11 @@ class Prepared(NamedTuple):
     leaves: list[Any]
     call: Call
     results: Any
+
+    def unflattened(self, arrays: Sequence[Any]) -> Any:
+        """Returns the program's results in their pytree. Those that have padding become `Padded`."""
+        shapes = (aval.shape for aval in self.program.traced.out_types)
+        return self.results.unflatten([x if x.shape == own else Padded(x, own) for x, own in zip(arrays, shapes)])
 
 
 def with_current_state(call: Call, function: str) -> Call:
@@ -56,8 +62,9 @@ class ProgramCache:
             if (key := (call, settings)) in self.entries:
                 self.entries.move_to_end(key)
                 program, results = self.entries[key]
-                return Prepared(program, leaves, call, results)
+                return Prepared(program, calls.with_empty_fields(leaves, program.traced.in_types), call, results)
             trace, results = calls.trace(self._fn, call, settings.abstract_mesh)
+            trace = calls.without_unused_fields(trace, call)
             donated = [len(trace.tracers) + i for i in call.leaves_of(self._donated)]
             program = Program(Traced.of(self._name, trace, donated), settings)
             # Tracing may fill a cache inside a static value. The next call will see the value in that state, so
@@ -67,7 +74,8 @@ class ProgramCache:
                 self.entries[key] = self.entries[call, settings] = program, results
                 while len(self.entries) > MAX_SIGNATURES:
                     self.entries.popitem(last=False)
-        return Prepared(program, [*trace.tracers, *leaves], call, results)
+        leaves = calls.with_empty_fields([*trace.tracers, *leaves], program.traced.in_types)
+        return Prepared(program, leaves, call, results)
 
     def cache_clear(self) -> None:
         """Drops every program. `jax.clear_caches` calls this too."""

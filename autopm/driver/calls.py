@@ -8,12 +8,14 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 from jax.sharding import AbstractMesh
 
 from autopm import compat
 from autopm.driver import snapshots
 from autopm.driver.overflow import tracing_at_full_size
-from autopm.io import reading
+from autopm.io import reading, records
+from autopm.io.padded import Padded
 from autopm.pytrees import trees
 
 
@@ -72,6 +74,7 @@ class Call(NamedTuple):
         types: The shape, dtype and weak type of each of their arrays.
         context: JAX's settings that affect tracing, such as x64.
         state: A snapshot of each entry of `static_values`.
+        fields: The positions of the arrays that are fields of a structured array, and are read only if used.
     """
 
     static: tuple[tuple[int | str, type, Any], ...]
@@ -80,6 +83,7 @@ class Call(NamedTuple):
     types: tuple[tuple[tuple[int, ...], Any, bool], ...]
     context: Hashable
     state: tuple[Hashable, ...] = ()
+    fields: tuple[int, ...] = ()
 
     @property
     def static_values(self) -> dict[int | str, tuple[Any, ...]]:
@@ -113,7 +117,7 @@ def flatten(name: str, static: Selection, args: Sequence[Any], kwargs: dict[str,
                 "Pass a hashable value, such as a tuple, or do not mark it static."
             ) from None
         del given[key]
-    leaves, tree = trees.flatten(list(given.values()))
+    leaves, tree = _flattened(list(given.values()))
     try:
         types = tuple(map(_type, leaves))
         hash(tree)
@@ -125,7 +129,13 @@ def flatten(name: str, static: Selection, args: Sequence[Any], kwargs: dict[str,
         not isinstance(size, int) and jax.export.is_symbolic_dim(size) for shape, *_ in types for size in shape
     ):
         raise ValueError(f"{name} got a symbolic shape, but a plan needs sizes. Export it once for each shape.")
-    return Call(fixed, tuple(given), tree, types, compat.tracing_context()), leaves
+    fields = tuple(i for i, leaf in enumerate(leaves) if isinstance(leaf, records.Field))
+    return Call(fixed, tuple(given), tree, types, compat.tracing_context(), fields=fields), leaves
+
+
+def _flattened(arguments: list[Any]) -> tuple[list[Any], Any]:
+    leaves, tree = trees.flatten(arguments)
+    return trees.flatten(records.as_dicts(arguments)) if any(map(records.has_fields, leaves)) else (leaves, tree)
 
 
 def flatten_like(call: Call, fn: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
@@ -142,7 +152,7 @@ def flatten_like(call: Call, fn: Callable[..., Any], args: Sequence[Any], kwargs
             f"This was compiled for the arguments ({', '.join(map(str, keywords))}), but got {len(args)} "
             f"by position and ({', '.join(kwargs)}) by keyword. Pass each once, and leave out the static ones."
         )
-    leaves, tree = trees.flatten([given[key] for key in call.keys])
+    leaves, tree = _flattened([given[key] for key in call.keys])
     if tree != call.tree:
         raise TypeError(f"This was compiled for arguments of the structure {call.tree}, but got {tree}.")
     now = call._replace(static=(), tree=tree).static_values
@@ -152,6 +162,8 @@ def flatten_like(call: Call, fn: Callable[..., Any], args: Sequence[Any], kwargs
 
 
 def _type(leaf: Any) -> tuple[tuple[int, ...], Any, bool]:
+    if isinstance(leaf, Padded):
+        return leaf.shape, *_type(leaf.padded)[1:]
     aval = jax.typeof(reading.struct_of(leaf) if reading.is_stored(leaf) else leaf)
     return aval.shape, aval.dtype, aval.weak_type
 
@@ -168,6 +180,38 @@ def _not_an_array(name: str, given: dict[int | str, Any]) -> str:
                     "is not an array that JAX takes, and cannot be static. Pass an array or a hashable value."
                 )
     raise AssertionError
+
+
+def without_unused_fields(trace: compat.Trace, call: Call) -> compat.Trace:
+    """Returns a trace that takes an empty array in place of each field that the function does not use.
+
+    Such a field is then neither read nor given any memory.
+    """
+    if not call.fields:
+        return trace
+    types = [var.aval for var in compat.opened(trace.as_written)[0].invars]
+    is_used = compat.used_arguments(trace.as_written)
+    if not (unused := {at for i in call.fields if not is_used[at := len(trace.tracers) + i]}):
+        return trace
+
+    def flat(*leaves: Any) -> list[Any]:
+        given = (jax.lax.full(t.shape, 0, t.dtype) if i in unused else leaves[i] for i, t in enumerate(types))
+        return compat.evaluate(trace.as_written, *given)
+
+    structs = [
+        jax.ShapeDtypeStruct((0,) if i in unused else t.shape, t.dtype, weak_type=t.weak_type)
+        for i, t in enumerate(types)
+    ]
+    with compat.mesh_context():
+        return compat.full_trace(flat, *structs)._replace(tracers=trace.tracers)
+
+
+def with_empty_fields(leaves: Sequence[Any], types: Sequence[Any]) -> list[Any]:
+    """Replaces the fields that `without_unused_fields` has dropped by the empty arrays that `types` asks for."""
+    return [
+        np.zeros(t.shape, t.dtype) if isinstance(leaf, records.Field) and 0 in t.shape else leaf
+        for leaf, t in zip(leaves, types)
+    ]
 
 
 def trace(fn: Callable[..., Any], call: Call, mesh: AbstractMesh) -> tuple[compat.Trace, Any]:

@@ -17,7 +17,7 @@ from autopm.backend.cores import compiler_options
 from autopm.backend.emitter import Emitter, calls_host
 from autopm.backend.launch import launch, raise_from_devices
 from autopm.driver import collector, review
-from autopm.driver.placement import padded
+from autopm.driver.placement import padded, with_zero_padding
 from autopm.driver.traced import Traced
 from autopm.meshes import padded_shape, partition_spec
 from autopm.settings import Settings
@@ -107,6 +107,7 @@ class Executable:
         results, status = launch(self.graph, self.settings, list(map(padded, arrays, self.in_shapes)), emitter)
         if status is not None and not returns_status:
             raise_from_devices(status, results, self.graph, self.settings)
+        results = [with_zero_padding(x, aval.shape) for x, aval in zip(results, self.traced.out_types)]
         results = [compat.with_weak_type(x, aval.weak_type) for x, aval in zip(results, self.traced.out_types)]
         return [*results, status] if returns_status and status is not None else results
 

@@ -10,16 +10,18 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 from jax.sharding import Mesh, NamedSharding
 
 from autopm import compat, meshes
 from autopm.cluster import agreement
 from autopm.io import reading
+from autopm.io.padded import Padded
 from autopm.runtime.blocks import on_key_data
 from autopm.runtime.reshard import run_reshard_step
 from planner.comm.reshard import steps_between
-from planner.sharding.layout import Layout, Shape
+from planner.kernel.program import index_type
+from planner.sharding.layout import Layout, Shape, ceil_div
 
 # To compare a file argument between processes, it is read whole if it has at most this many elements.
 SMALL_FILE = 1024
@@ -71,6 +73,21 @@ def padded(array: Array, shape: Shape) -> Array:
     return array if array.shape == shape else on_key_data(pad, [array])
 
 
+def with_zero_padding(array: Array, shape: Shape) -> Array:
+    """Sets everything outside `shape` to zero. Inside a program, the contents of the padding are undefined."""
+
+    def cleared(data: Array) -> Array:
+        for dim, size in enumerate(shape):
+            if size < data.shape[dim]:
+                dtype = np.dtype(index_type(data.shape[dim]))
+                with compat.keeping([dtype, data.dtype]):
+                    is_real = lax.broadcasted_iota(dtype, data.shape, dim) < dtype.type(size)
+                    data = lax.select(is_real, data, jnp.zeros_like(data))
+        return data
+
+    return array if array.shape == shape else on_key_data(cleared, [array])
+
+
 @functools.lru_cache(64)
 def _padder(shape: Shape, sharding: NamedSharding) -> Callable[[Array], Array]:
     return jax.jit(functools.partial(padded, shape=shape), out_shardings=sharding)
@@ -78,6 +95,8 @@ def _padder(shape: Shape, sharding: NamedSharding) -> Callable[[Array], Array]:
 
 def placed(value: Any, sharding: NamedSharding, shape: Shape) -> Array:
     """Returns `value` with this sharding. An array that the mesh does not divide is first padded to `shape`."""
+    if isinstance(value, Padded):
+        return _repadded(value, sharding, shape)
     needs_padding = np.shape(value) != shape
     if reading.is_stored(value) or (needs_padding and not isinstance(value, Array)):
         return reading.in_blocks(value, sharding, shape)
@@ -99,6 +118,25 @@ def placed(value: Any, sharding: NamedSharding, shape: Shape) -> Array:
 
     array = on_key_data(by_blocks, [value]) if hasattr(value, "dtype") else by_blocks(value)
     return compat.with_weak_type(array, jax.typeof(value).weak_type)
+
+
+def _repadded(value: Padded, target: NamedSharding, shape: Shape) -> Array:
+    """Returns the array of a `Padded` with the target's sharding, and with its padding changed to give `shape`."""
+    array, given = value.padded, value.sharding
+    if array.shape == shape:
+        return placed(array, target, shape)
+    if isinstance(given, NamedSharding) and given.mesh != target.mesh:
+        # It moves between the meshes at a shape that both divide, so that it is whole on neither.
+        blocks = zip(array.shape, given.shard_shape(array.shape), shape, target.shard_shape(shape))
+        steps = [math.lcm(old // old_block, new // new_block) for old, old_block, new, new_block in blocks]
+        common = tuple(step * ceil_div(size, step) for size, step in zip(array.shape, steps))
+        array = placed(_padder(common, given)(array), target, common)
+    return _resizer(value.shape, shape, target)(array)
+
+
+@functools.lru_cache(64)
+def _resizer(real: Shape, shape: Shape, sharding: NamedSharding) -> Callable[[Array], Array]:
+    return jax.jit(lambda array: padded(array[tuple(map(slice, real))], shape), out_shardings=sharding)
 
 
 def _on_mesh_of(array: Array, target: NamedSharding) -> Array:

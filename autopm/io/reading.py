@@ -16,20 +16,21 @@ from jax.sharding import NamedSharding
 
 from autopm import casting
 from autopm.frontend.specs import caller
+from autopm.io import records
 from planner.sharding.layout import Shape
 
 
 def is_stored(leaf: Any) -> bool:
     """Returns whether a leaf must be read by slicing.
 
-    A plain NumPy array must only if JAX refuses its byte order.
+    A plain NumPy array must only if JAX refuses its byte order, or if it is structured.
     """
     if isinstance(leaf, jax.Array | jax.Ref | np.generic) or not isinstance(
         getattr(leaf, "dtype", None), np.dtype
     ):
         return False
     if isinstance(leaf, np.ndarray):
-        return isinstance(leaf, np.memmap) or not leaf.dtype.isnative
+        return isinstance(leaf, np.memmap) or not leaf.dtype.isnative or records.has_fields(leaf)
     return hasattr(leaf, "shape") and hasattr(leaf, "__getitem__") and not _is_for_jax(leaf)
 
 
@@ -39,7 +40,7 @@ def _is_for_jax(leaf: Any) -> bool:
 
 def struct_of(stored: Any) -> jax.ShapeDtypeStruct:
     """Returns the shape and dtype that a stored array has in JAX."""
-    if stored.dtype.kind not in "biufc" and not jax.dtypes.issubdtype(stored.dtype, np.floating):
+    if not records.holds_numbers(stored.dtype):
         raise TypeError(f"{stored.dtype} is no type of number")
     return jax.ShapeDtypeStruct(tuple(stored.shape), jax.dtypes.canonicalize_dtype(stored.dtype.newbyteorder("=")))
 
@@ -47,7 +48,8 @@ def struct_of(stored: Any) -> jax.ShapeDtypeStruct:
 def _read(stored: Any, index: Any) -> np.ndarray:
     """Reads a slice, and checks that converting it to JAX's dtype will not change any value."""
     dtype = struct_of(stored).dtype
-    name = f"{caller()}: the {type(stored).__name__} of {stored.dtype.name}{list(stored.shape)} that is passed in"
+    kind = f"field {stored.name!r}" if isinstance(stored, records.Field) else type(stored).__name__
+    name = f"{caller()}: the {kind} of {stored.dtype.name}{list(stored.shape)} that is passed in"
     casting.check_fits(values := casting.unmasked(stored[index], name), dtype, name)
     return values.real if dtype.kind != "c" else values
 

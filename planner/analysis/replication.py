@@ -163,7 +163,11 @@ class _ReplicationSearch:
                 f"{subject} in equal blocks, but the mesh {self.mesh} does not divide it: {self.waste(tensor)}."
             )
             longest, sizes = max(tensor.shape), " and ".join(map(str, nearest_sizes(self.mesh, tensor.shape)))
-            remedy = f"In place of {longest}, the nearest sizes that divide are {sizes}."
+            remedy = (
+                'Pass uneven="pad" to parallelize and call it outside jit and grad: it then stays split, and a '
+                f"result is an autopm.Padded. Or resize it. In place of {longest}, the nearest sizes that divide "
+                f"are {sizes}."
+            )
             yield Finding("warning", "indivisible-boundary", source, message, remedy)
 
 

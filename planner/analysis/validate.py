@@ -13,12 +13,13 @@ class InvalidPlan(RuntimeError):
     """The planner has produced a graph that the back end could not run correctly."""
 
 
-def validate(graph: Graph) -> None:
-    """Raise `InvalidPlan` for the first fault found."""
+def validate(graph: Graph, pads_results: bool = False) -> None:
+    """Raise `InvalidPlan` for the first fault found. With `pads_results`, results may be in uneven blocks."""
     if graph.captures:
         raise InvalidPlan(f"The plan reads {graph.captures[0]}, which no op produces.")
-    in_blocks = all(tensor.layout.is_blocked(dim) for tensor in graph.inputs for dim in range(tensor.ndim))
-    if not in_blocks or not all(tensor.layout.is_even for tensor in graph.outputs):
+    ports = (*graph.inputs, *graph.outputs)
+    in_blocks = all(tensor.layout.is_blocked(dim) for tensor in ports for dim in range(tensor.ndim))
+    if not in_blocks or not (pads_results or all(tensor.layout.is_even for tensor in graph.outputs)):
         raise InvalidPlan("An argument of the plan is not in blocks, or a result is not in even blocks.")
     _check(graph, set(), in_kernel=False)
 

@@ -60,7 +60,8 @@ def _solved(model: Model, arguments: Sequence[Layout | None], results: Sequence[
     graph, boundary = model.graph, _Boundary(model)
     boundary.add_arguments(arguments)
     add_graph(model, graph, 1)
-    model.demand_outputs(graph, [boundary.choice(tensor, given) for tensor, given in zip(graph.outputs, results)])
+    pads = model.target.pads_results
+    model.demand_outputs(graph, [boundary.choice(*each, pads) for each in zip(graph.outputs, results)])
     return model.solve()
 
 
@@ -81,22 +82,33 @@ class _Boundary:
             is_large = scale.is_large(total_size[tensor.shape[1:], tensor.dtype])
             if not given and is_large and not scale.is_small(tensor.size):
                 given = next(iter(model.candidates.for_catalogue(tensor.shape)), None)
-            outside = model.input_choices[tensor] = self.choice(tensor, given)
+            outside = model.input_choices[tensor] = self.choice(tensor, given, model.target.pads_arguments)
             if given or not scale.is_small(tensor.size):
                 model.produce(tensor, model.new_choice(tensor, 1, outside.options.layouts), 1)
 
-    def choice(self, tensor: Tensor, given: Layout | None) -> Choice:
+    def choice(self, tensor: Tensor, given: Layout | None, may_pad: bool) -> Choice:
         """Arguments and results of one type share a layout, so a result can be passed back in without moving."""
         model = self._model
         if given or model.scale.is_small(tensor.size):
             return model.fixed(given or Layout(model.mesh, tensor.shape))
-        if tensor.type not in self._by_type:
-            layouts = model.candidates.at_boundary(tensor.shape)
-            if not model.scale.is_large(tensor.size):
+        padded = self._padded_blocks(tensor) if may_pad else ()
+        if (key := (tensor.type, padded)) not in self._by_type:
+            layouts = padded or model.candidates.at_boundary(tensor.shape)
+            if not padded and not model.scale.is_large(tensor.size):
                 layouts = (*layouts, Layout(model.mesh, tensor.shape))
-            choice = self._by_type[tensor.type] = model.problem.choice(layouts, tensor.dtype.itemsize, 1)
+            choice = self._by_type[key] = model.problem.choice(layouts, tensor.dtype.itemsize, 1)
             unusual = np.arange(len(choice.options.layouts)) > 0
             model.problem.charge(
                 choice.variable, unusual * UNUSUAL_BOUNDARY_COST * tensor.nbytes / model.mesh.size
             )
-        return self._by_type[tensor.type]
+        return self._by_type[key]
+
+    def _padded_blocks(self, tensor: Tensor) -> tuple[Layout, ...]:
+        """Return layouts in padded blocks, if the tensor is large and equal blocks would replicate it."""
+        candidates, shape = self._model.candidates, tensor.shape
+        if not self._model.scale.is_reported(tensor.size) or candidates.at_boundary(shape)[0].replicas == 1:
+            return ()
+        if given := candidates.real_space(shape):
+            return (given,)
+        in_blocks = (each for each in candidates(shape) if all(map(each.is_blocked, range(tensor.ndim))))
+        return candidates.for_catalogue(shape) or tuple(each for each in in_blocks if each.replicas == 1)

@@ -88,9 +88,9 @@ def test_a_file_under_a_gradient_and_without_a_mesh():
         assert jax.grad(run)(1.0, Counting(GRID)) == pytest.approx((GRID**2).sum())
 
 
-def test_a_file_of_records_is_refused(painter):
+def test_a_file_of_text_is_refused(painter):
     with pytest.raises(TypeError, match="Argument 0 of paint is a Counting, which is not an array"):
-        painter(Counting(np.zeros(9, "f4,f4,f4")))
+        painter(Counting(np.zeros(9, "S4")))
 
 
 @pytest.mark.filterwarnings("ignore:.*indivisible-boundary")
