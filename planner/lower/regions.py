@@ -13,7 +13,8 @@ from planner.ir.ordering import with_replacements
 from planner.ir.rows import RowOp
 from planner.ir.tensor import Tensor
 from planner.kernel.launch import Launch
-from planner.lower.particles.finder import FoundRegion, RegionFinder, chained_lookups, is_anchor
+from planner.lower.particles.anchors import chained_lookups, grid_accesses
+from planner.lower.particles.finder import FoundRegion, RegionFinder
 from planner.lower.particles.region import Region
 from planner.lower.particles.rounding import rounded_in_two_ways
 from planner.passes.rewriting import Context, graph_pass
@@ -73,7 +74,7 @@ class _RegionFormer:
             elif not self.anchors_only and op not in lookups and self._is_free_in_a_kernel(op):
                 self.free[op.output] = op
             op_list.append(op)
-        if anchors := lookups | {op for op in op_list if is_anchor(op, self.scale)}:
+        if anchors := lookups | grid_accesses(op_list, self.scale):
             return self._with_regions(graph, op_list, anchors)
         return Graph(graph.inputs, needed(op_list, graph.outputs), graph.outputs)
 

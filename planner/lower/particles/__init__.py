@@ -6,7 +6,7 @@ usually one particle. A *stray* is a row with a grid index beyond its device's b
 | Module | Job |
 |---|---|
 | `views` | Says which dimensions of a block number the rows, and which are a row's components |
-| `finder`, `rounding` | Choose the ops of each region |
+| `anchors`, `finder`, `rounding` | Choose the ops of each region |
 | `region`, `strays` | The ops that appear in a plan |
 | `evaluator` | Turns a region's ops into scalar steps for one row. The modules below build on it |
 | `local_rows` | The main kernel, which runs all of a device's rows and finds the strays among them |

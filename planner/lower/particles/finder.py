@@ -1,6 +1,7 @@
 """Finds the ops that belong together in one loop over particles.
 
-A region forms around an *anchor*: a paint, a histogram or a read of a grid. The finder works in four parts:
+A region forms around an *anchor*: a paint, a histogram or a read of a grid (see `anchors.py`). The finder works
+in four parts:
 
 1. Each op that can work row by row gets a view.
 2. Ops that hand rows to each other form a *family*. Only families with an anchor matter.
@@ -12,7 +13,6 @@ A region forms around an *anchor*: a paint, a histogram or a read of a grid. The
 
 from __future__ import annotations
 
-import math
 from collections import Counter, defaultdict
 from collections.abc import Container, Iterable, Iterator, Sequence
 from typing import NamedTuple
@@ -31,8 +31,6 @@ from planner.sharding.scale import Scale
 WIDE = 8
 # How many levels back a region looks for a narrower tensor from which to recompute its inputs.
 MAX_LEVELS_BACK = 2
-# A chain of this many table lookups is worth a region of its own.
-SEARCH_DEPTH = 3
 # The cost of a byte in the minimum cut: of a tensor that is stored anyway, of one that would be stored only for
 # this region, and of a grid that would be read a second time.
 STORED, NEW, REREAD = 2, 3, 5
@@ -52,30 +50,6 @@ class FoundRegion(NamedTuple):
     views: dict[Op, View]
     lead: Op
     narrow: list[Op]
-
-
-def is_anchor(op: Op, scale: Scale) -> bool:
-    """Whether the op is a paint, a histogram or a read of a grid. A lookup in a small table is not."""
-    if not isinstance(op, ops.Indexing) or isinstance(op, ops.Lookup) or not op.works_by_rows:
-        return False
-    if op.implementation == "routed":
-        return True
-    indexed_size = math.prod(op.inputs[0].shape[dim] for dim in op.indexed)
-    is_table = isinstance(op, ops.Take) and scale.is_small(indexed_size)
-    return not is_table and bool(op.rows.size) and any(scale.is_large(index.size) for index in op.indices)
-
-
-def chained_lookups(op_list: Sequence[Op], scale: Scale) -> set[Op]:
-    """The table lookups that depend on several earlier ones, as in a binary search.
-
-    They serve as anchors too, because XLA would repeat all the earlier lookups for each of them.
-    """
-    depths: dict[Tensor, int] = {}
-    for op in op_list:
-        if op.works_by_rows and scale.is_large(op.output.size):
-            is_lookup = isinstance(op, ops.Lookup)
-            depths[op.output] = max((depths.get(tensor, 0) for tensor in op.inputs), default=0) + is_lookup
-    return {op for op in op_list if isinstance(op, ops.Lookup) and depths.get(op.output, 0) >= SEARCH_DEPTH}
 
 
 class RegionFinder:
