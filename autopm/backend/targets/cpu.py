@@ -13,7 +13,7 @@ from jax import Array
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
-from autopm.backend.targets.llvm import arithmetic, ffi, host, numbers, tiles
+from autopm.backend.targets.llvm import arithmetic, ffi, host, nests, numbers, tiles
 from autopm.backend.targets.llvm.handlers import features, handlers
 from autopm.backend.targets.protocol import result_types
 from planner.kernel.program import KernelProgram
@@ -36,8 +36,10 @@ class CpuTarget:
 
     def _handler(self, program: KernelProgram) -> str:
         """Starts to compile the program in the background, and returns the name of its FFI handler."""
-        if not program.outputs:
+        if not program.statements and not program.outputs:
             return host.target(program, self.devices)
+        if not tiles.suits(program):
+            return nests.target(program, self.devices)
         name, threads = host.name_of(program, self.devices), host.threads_for(self.devices)
         return handlers.start(name, lambda: tiles.module(program, threads), TILES_LEVEL)
 

@@ -17,6 +17,7 @@ import numpy as np
 from jax import Array, lax
 
 from autopm.backend.lowerings.arithmetic import applied
+from autopm.backend.targets import loops
 from autopm.runtime.combine import BINARY, gather, scatter
 from planner.kernel.program import (
     Apply,
@@ -34,9 +35,11 @@ from planner.kernel.program import (
     Read,
     Statement,
     Store,
+    Update,
     Value,
     Variable,
     When,
+    While,
     Write,
     index_type,
     operands_of,
@@ -51,8 +54,7 @@ class XlaTarget:
     tile: int
 
     def run(self, program: KernelProgram, arrays: Sequence[Array]) -> list[Array]:
-        # Each row needs the scratch memory for itself.
-        return run(program, 1 if program.outputs else self.tile, *arrays)
+        return run(program, min(self.tile, program.rows), *arrays)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
@@ -65,13 +67,10 @@ def run(program: KernelProgram, tile: int, *arrays: Array) -> list[Array]:
         stored, grids, outputs = state
         # The last tile overlaps the one before it rather than run past the end.
         start = lax.min(number * index(tile), index(program.rows - tile))
-        rows = _Tile(program, operands, outputs, start, tile)
-        fresh = rows.numbers >= number * index(tile) if program.rows % tile else None
-        stored = [
-            lax.dynamic_update_slice_in_dim(old, rows.stacked(store), rows.start, 1, allow_negative_indices=False)
-            for old, store in zip(stored, program.stores)
-        ]
-        grids = [rows.painted(grid, paint, fresh) for grid, paint in zip(grids, program.paints)]
+        fresh = start + lax.iota(index, tile) >= number * index(tile) if program.rows % tile else None
+        rows = _Tile(program, operands, {"paints": list(grids), "outputs": list(outputs)}, start, tile, fresh)
+        stored = [rows.stored(old, store) for old, store in zip(stored, program.stores)]
+        grids = [rows.painted(grid, paint) for grid, paint in zip(rows.memory["paints"], program.paints)]
         return [stored, grids, rows.memory["outputs"]]
 
     stored = [lax.empty(store.buffer.shape, store.buffer.dtype) for store in program.stores]
@@ -81,15 +80,27 @@ def run(program: KernelProgram, tile: int, *arrays: Array) -> list[Array]:
 
 
 class _Tile:
+    """The `size` rows from number `start` on. Those that are not `fresh` were in the previous tile too."""
+
     def __init__(
-        self, program: KernelProgram, operands: Sequence[Array], outputs: Sequence[Array], start: Array, size: int
+        self,
+        program: KernelProgram,
+        operands: Sequence[Array],
+        results: dict[str, list[Array]],
+        start: Array,
+        size: int,
+        fresh: Array | None,
     ) -> None:
-        self.program, self.operands, self.start, self.size = program, operands, start, size
+        self.program, self.operands, self.start, self.size, self.fresh = program, operands, start, size, fresh
         self.numbers = start + lax.iota(start.dtype, size)
         self.values: dict[Value, Any] = {}
-        scratch = [lax.empty(buffer.shape, buffer.dtype) for buffer in program.scratch]
-        self.memory = {"outputs": list(outputs), "scratch": scratch}
-        self.execute(program.statements, self.spread(np.True_))
+        scratch = [lax.empty((size * buffer.size,), buffer.dtype) for buffer in program.scratch]
+        self.memory = results | {"scratch": scratch}
+        # The rows that run statements and paint, unless all do.
+        self.active = fresh
+        if program.statements and program.guard is not None:
+            self.active = self.vector(program.guard) if fresh is None else fresh & self.vector(program.guard)
+        self.execute(program.statements, self.spread(np.True_) if self.active is None else self.active)
 
     def value(self, value: Value) -> Any:
         stack = [value]
@@ -142,39 +153,91 @@ class _Tile:
                 case Fetch():
                     step = self.program.steps[each.value]
                     assert isinstance(step, Read)
-                    self.values[each.value] = gather(self.array(step.memory), self.vector(step.offset))
+                    offsets = self.place(step.memory, self.vector(step.offset))
+                    self.values[each.value] = gather(self.array(step.memory), offsets)
                 case Write(memory, offset, value):
-                    offsets = jnp.where(active, self.vector(offset), -1)
-                    written = scatter(self.array(memory), offsets, self.vector(value), "set")
-                    self.memory[memory.space][memory.number] = written
-                case When() | Loop():
+                    self.update(Update(memory, offset, value, "set"), active)
+                case Update():
+                    self.update(each, active)
+                case When() | Loop() | While():
                     carried = [self.vector(carry.initial) for carry in each.carries]
                     if isinstance(each, When):
                         carried = self.iteration(each, carried, active & self.vector(each.condition), {})
-                    else:
+                    elif isinstance(each, Loop):
                         carried = self.loop(each, carried, active)
+                    else:
+                        carried = self.repeat(each, carried, active)
                     self.values |= {carry.variable: last for carry, last in zip(each.carries, carried)}
 
     def array(self, memory: Memory) -> Array:
         return (self.operands if memory.space == "operands" else self.memory[memory.space])[memory.number]
 
+    def place(self, memory: Memory, offsets: Array) -> Array:
+        """Where these offsets are in an array. The rows' scratch memories are interleaved."""
+        return offsets * self.size + lax.iota(offsets.dtype, self.size) if memory.space == "scratch" else offsets
+
+    def update(self, update: Update, active: Array) -> None:
+        memory, offsets, values, how = (
+            update.memory,
+            self.vector(update.offset),
+            self.vector(update.value),
+            update.how,
+        )
+        if memory.space == "scratch":
+            active &= (offsets >= 0) & (offsets < self.program.buffer(memory).size)
+        array, offsets = self.array(memory), jnp.where(active, self.place(memory, offsets), -1)
+        if memory.space != "paints" and how != "set":  # XLA has no scatter for some ways to combine
+            values, how = _combined(how, gather(array, offsets), values), "set"
+        self.memory[memory.space][memory.number] = scatter(array, offsets, values, how)
+
     def loop(self, loop: Loop, carried: list[Array], active: Array) -> list[Array]:
-        stop = jnp.where(active, self.vector(loop.stop), 0)
+        stop, trips = jnp.where(active, self.vector(loop.stop), 0), loops.fixed_trips(self.program, loop)
+        number, terms = stop.dtype.type, loops.SUBTOTAL_TERMS
+        sums = [loop.carries.index(carry) for carry in loops.long_sums(self.program, loop)]
 
         def step(counter: Array, state: Any) -> Any:
             self.memory, carried = state
-            carried = self.iteration(loop, carried, counter < stop, {loop.counter: counter})
+            carried = self.iteration(loop, carried, counter < stop, {loop.counter: counter.astype(stop.dtype)})
             return self.memory, carried
 
-        self.memory, carried = lax.fori_loop(stop.dtype.type(0), stop.max(), step, (self.memory, carried))
+        def block(count: Array, state: Any) -> Any:
+            """Runs some iterations, and moves their subtotals to the totals, all but what rounding would lose."""
+            first, (inner, totals) = count.astype(stop.dtype) * number(terms), state
+            memory, carried = lax.fori_loop(first, jnp.minimum(first + terms, number(trips)), step, inner)
+            new = [total + carried[i] for i, total in zip(sums, totals)]
+            for i, before, after in zip(sums, totals, new):
+                lost = carried[i] - (after - before)
+                carried[i] = jnp.where(jnp.isfinite(lost), lost, 0)
+            return (memory, carried), new
+
+        if trips and sums:
+            start = (self.memory, carried), [jnp.zeros_like(carried[i]) for i in sums]
+            (self.memory, carried), totals = lax.fori_loop(number(0), number(ceil_div(trips, terms)), block, start)
+            for i, total in zip(sums, totals):
+                carried[i] += total
+        else:
+            longest = stop.max() if trips is None else number(trips)
+            self.memory, carried = lax.fori_loop(number(0), longest, step, (self.memory, carried))
+        return carried
+
+    def repeat(self, loop: While, carried: list[Array], active: Array) -> list[Array]:
+        condition = [carry.variable for carry in loop.carries].index(loop.condition)
+
+        def step(state: Any) -> Any:
+            self.memory, carried = state
+            carried = self.iteration(loop, carried, active & carried[condition], {})
+            return self.memory, carried
+
+        state = self.memory, carried
+        self.memory, carried = lax.while_loop(lambda now: jnp.any(active & now[1][condition]), step, state)
         return carried
 
     def iteration(
-        self, owner: Loop | When, carried: list[Array], active: Array, own: dict[Value, Any]
+        self, owner: Loop | When | While, carried: list[Array], active: Array, own: dict[Value, Any]
     ) -> list[Array]:
         def updated(carry: Carry, old: Array) -> Array:
             new = self.vector(carry.update)
-            return lax.select(active, BINARY[carry.how](old, new) if carry.how else new, old)
+            return lax.select(active, _combined(carry.how, old, new) if carry.how else new, old)
 
         outside = self.values
         self.values = outside | own | {carry.variable: old for carry, old in zip(owner.carries, carried)}
@@ -183,15 +246,26 @@ class _Tile:
         self.values = outside
         return carried
 
-    def stacked(self, store: Store) -> Array:
+    def stored(self, old: Array, store: Store) -> Array:
         # If XLA fused a vector into the stack, it would compute it element by element, several times as slowly.
         vectors = [lax.optimization_barrier(self.vector(value)) for value in store.values]
         after = store.buffer.shape[2]
-        return jnp.stack([jnp.stack(vectors[at : at + after], -1) for at in range(0, len(vectors), after)])
+        new = jnp.stack([jnp.stack(vectors[at : at + after], -1) for at in range(0, len(vectors), after)])
+        if self.fresh is not None and self.program.statements:
+            kept = lax.dynamic_slice_in_dim(old, self.start, self.size, 1, allow_negative_indices=False)
+            new = jnp.where(self.fresh[:, None], new, kept)
+        return lax.dynamic_update_slice_in_dim(old, new, self.start, 1, allow_negative_indices=False)
 
-    def painted(self, grid: Array, paint: Paint, fresh: Array | None) -> Array:
+    def painted(self, grid: Array, paint: Paint) -> Array:
         """One long scatter is several times as fast as one for each corner."""
+        if not paint.offsets:
+            return grid
         offsets, values = (list(map(self.vector, own)) for own in (paint.offsets, paint.values))
-        if fresh is not None:
-            offsets = [lax.select(fresh, each, lax.full_like(each, -1)) for each in offsets]
+        if self.active is not None:
+            offsets = [lax.select(self.active, each, lax.full_like(each, -1)) for each in offsets]
         return scatter(grid, lax.concatenate(offsets, 0), lax.concatenate(values, 0), paint.how)
+
+
+def _combined(how: str, first: Array, second: Array) -> Array:
+    """XLA neither adds nor multiplies booleans."""
+    return BINARY[{"sum": "or", "prod": "and"}.get(how, how) if first.dtype == bool else how](first, second)

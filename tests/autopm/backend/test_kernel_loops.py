@@ -8,7 +8,7 @@ from autopm.backend.targets.cpu import CpuTarget, when_compiled
 from autopm.backend.targets.llvm import ptx
 from autopm.backend.targets.xla import XlaTarget
 from planner.kernel.builder import KernelBuilder
-from planner.kernel.program import Buffer, Coordinate, Paint, Store
+from planner.kernel.program import Buffer, Coordinate, Memory, Paint, Store
 
 F32, I32 = np.dtype("f4"), np.dtype("i4")
 ROWS = 45
@@ -24,7 +24,10 @@ def run(request, written_as):
     def call(kernel, arrays):
         given = [arrays[name] for name in (*kernel.operands, *kernel.paints)]
         results = jax.jit(lambda *own: when_compiled(target.run(kernel.program, own)))(*given)
-        return dict(zip((*kernel.stores, *kernel.paints), map(np.ravel, results)))
+        stores = len(kernel.program.stores)
+        return dict(
+            zip((*kernel.stores[:stores], *kernel.paints, *kernel.stores[stores:]), map(np.ravel, results))
+        )
 
     return call
 
@@ -94,8 +97,96 @@ def test_parallel_loops_at_any_stride(target, scale, divisor):
     np.testing.assert_array_equal(sums, 1 + picked.sum(1))
 
 
+def collatz():
+    """Each row counts its steps to 1, and tallies their last digits, for itself and for all."""
+    builder, column, shared = KernelBuilder(), Buffer(I32, (1, ROWS, 1)), Buffer(I32, (8,))
+    start, zero, one = builder.column("start", column), builder.literal(0, I32), builder.literal(1, I32)
+    own = builder.scratch(Buffer(I32, (4,)))
+    with builder.loop(builder.literal(4, I32)) as k:
+        builder.write(own, k, zero)
+    with builder.repeat(builder.by("ne", start, 1)) as goes_on:
+        x, steps = builder.carry(start), builder.reduce("sum", zero, one)
+        is_odd = builder.by("eq", builder.by("and", x, 1), 1)
+        following = builder.where(is_odd, builder.by("add", builder.by("mul", x, 3), 1), builder.by("div", x, 2))
+        for memory in (own, Memory("paints", 0)):
+            builder.combine(memory, builder.by("sub", builder.by("rem", x, 10), 1), one, "sum")
+        builder.update(x, following)
+        builder.update(goes_on, builder.by("ne", following, 1))
+    stores = {"steps": Store(column, (steps,)), "twos": Store(column, (builder.read(own, one),))}
+    paints = {"digits": Paint(shared, "sum", (zero,), (builder.literal(1000, I32),))}
+    return builder.kernel(ROWS, stores, paints, guard=builder.by("gt", start, 0))
+
+
+def test_while_loops_with_scratch_memory_under_a_guard(run):
+    start = np.random.default_rng(0).integers(-5, 40, ROWS, I32)
+    got = run(collatz(), {"start": start.reshape(1, -1, 1), "digits": np.zeros(8, I32)})
+    paths = [[x] for x in start[start > 0]]
+    for path in paths:
+        while (x := path[-1]) != 1:
+            path.append(3 * x + 1 if x % 2 else x // 2)
+    digits = np.array([np.bincount(np.array(path[:-1], int) % 10, minlength=10) for path in paths])
+    np.testing.assert_array_equal(got["steps"][start > 0], digits.sum(1))
+    np.testing.assert_array_equal(got["twos"][start > 0], digits[:, 2])
+    np.testing.assert_array_equal(got["digits"], digits.sum(0)[1:9] + 1000 * len(paths) * (np.arange(8) == 0))
+
+
+def compaction(trips, width=12):
+    """Each row lists the entries of 3 runs of a table that are multiples of 3, and adds them to a shared grid."""
+    builder, column = KernelBuilder(), Buffer(I32, (1, ROWS, 1))
+    zero, nowhere, count = builder.literal(0, I32), builder.literal(-1, I32), builder.column("count", column)
+    row, listed = builder.add(Coordinate(I32, 1, ROWS)), builder.output("listed", Buffer(I32, (ROWS * width,)))
+    first = builder.by("mul", row, width)
+    with builder.loop(builder.literal(width, I32), is_parallel=True) as k:
+        builder.write(listed, builder.apply("add", first, k), nowhere)
+    with builder.loop(builder.literal(3, I32)) as run:
+        found, largest = builder.carry(zero), builder.carry(nowhere)
+        with builder.loop(count if trips is None else builder.literal(trips, I32), is_parallel=True) as k:
+            at = builder.apply("add", builder.apply("mul", row, run), k)
+            entry = builder.load("table", Buffer(I32, (130,)), at)
+            is_kept = builder.by("eq", builder.by("rem", entry, 3), 0)
+            slot, most = (
+                builder.reduce("sum", found, builder.convert(is_kept, I32)),
+                builder.reduce("max", largest, entry),
+            )
+            with builder.when(is_kept):
+                place = builder.apply("add", first, builder.by("min", slot, width - 1))
+                builder.combine(listed, place, entry, "set")
+                builder.combine(Memory("paints", 0), entry, slot, "sum")
+        builder.update(found, slot)
+        builder.update(largest, most)
+    stores = {"found": Store(column, (found,)), "largest": Store(column, (largest,))}
+    return builder.kernel(ROWS, stores, {"grid": Paint(Buffer(I32, (50,)), "sum", (), ())})
+
+
+@pytest.mark.parametrize("trips", [None, 21])
+def test_running_totals_and_updates_in_order(run, trips):
+    rng = np.random.default_rng(0)
+    count, table = rng.integers(-2, 40, ROWS, I32), rng.integers(0, 60, 130, I32)
+    got = run(compaction(trips), {"count": count.reshape(1, -1, 1), "table": table, "grid": np.zeros(50, I32)})
+    listed, grid = np.full((ROWS, 12), -1), np.zeros(60, int)
+    for row in range(ROWS):
+        entries = [table[row * run + k] for run in range(3) for k in range(trips or count[row])]
+        kept = [x for x in entries if x % 3 == 0]
+        for slot, x in enumerate(kept):
+            listed[row, min(slot, 11)] = x
+            grid[x] += slot
+        assert (got["found"][row], got["largest"][row]) == (len(kept), max(entries, default=-1))
+    np.testing.assert_array_equal(got["listed"], listed.ravel())
+    np.testing.assert_array_equal(got["grid"], grid[:50])
+
+
+def test_long_sums_are_accurate(run):
+    builder, column, terms = KernelBuilder(), Buffer(F32, (1, 3, 1)), 100_003
+    with builder.loop(builder.literal(terms, I32), is_parallel=True):
+        total = builder.reduce("sum", builder.literal(0, F32), builder.column("x", column))
+    x = np.array([0.1, -np.inf, 1 / 3], F32)
+    got = run(builder.kernel(3, {"total": Store(column, (total,))}, {}), {"x": x.reshape(1, -1, 1)})
+    np.testing.assert_allclose(got["total"], terms * x.astype(float), rtol=5e-7)
+
+
 def test_both_kinds_of_program_compile_to_ptx():
     assert all("bra" in ptx.assembly(kernel.program) for kernel in (ragged_sums(), strided_copies(3, 2)))
+    assert all("atom" in ptx.assembly(kernel.program) for kernel in (collatz(), compaction(None)))
 
 
 def test_a_value_that_escapes_its_loop_is_refused():

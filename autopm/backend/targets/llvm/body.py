@@ -8,15 +8,17 @@ or a trip count, all of them run the body, under a mask.
 from __future__ import annotations
 
 import contextlib
-import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import assert_never
 
-from autopm.backend.targets.llvm import arithmetic, numbers, strided
+from autopm.backend.targets import loops
+from autopm.backend.targets.llvm import arithmetic, numbers, strided, updates
 from autopm.backend.targets.llvm.code import Code, Vec
+from autopm.backend.targets.llvm.lanes import LanePlan, Partial
 from autopm.backend.targets.llvm.memory import RowMemory
 from autopm.backend.targets.llvm.numbers import Number
-from planner.ir.ops import COMBINERS
+from autopm.backend.targets.llvm.reductions import Reduction, Slot, selected
+from autopm.backend.targets.llvm.vectors import splat
 from planner.kernel.program import (
     Apply,
     Carry,
@@ -32,20 +34,25 @@ from planner.kernel.program import (
     Prefetch,
     Read,
     Statement,
+    Update,
     Value,
     Variable,
     When,
+    While,
     Write,
     operands_of,
     values_used,
 )
 
+# Takes offsets, values and a mask, and combines the lanes of the mask into a shared grid.
+Painter = Callable[[Vec, Number, Vec], None]
+
 
 class Body(RowMemory):
     """Emits the code for the `lanes` rows from number `first` on. A pure value is computed when first needed.
 
-    `pointers` has the program's operands, its results, and its scratch buffers. A parallel loop runs up to
-    `loop_lanes` iterations at once.
+    `pointers` has the program's operands, its results, and its scratch buffers, which have room for all these
+    rows. The `plan` of a single row may give lanes to its loops. `painters` has one for each of the paints.
     """
 
     def __init__(
@@ -55,27 +62,34 @@ class Body(RowMemory):
         pointers: Sequence[str],
         first: str,
         lanes: int,
-        loop_lanes: int = 1,
+        plan: LanePlan | None = None,
+        painters: Sequence[Painter] = (),
     ) -> None:
         scratch = len(program.operands) + len(program.results)
         outputs = scratch - len(program.outputs)
         super().__init__(code, program, pointers[:outputs], first, lanes)
         self._pointers = {"operands": pointers, "outputs": pointers[outputs:], "scratch": pointers[scratch:]}
-        self._loop_lanes = loop_lanes
-        self._has_run_statements = False
+        self._plan, self._painters = plan or LanePlan(program), painters
         self._width = lanes
         self._mask: Vec | None = None  # the active lanes, unless all are
         self._vector_loop: strided.VectorLoop | None = None
+        self._subtotals: dict[Value, Number] = {}  # the current values of the plan's partial variables
 
     def value(self, value: Value) -> Number:
         """Computes a value, with a lane for each row."""
-        self.run_statements()
         return self._spread(self._computed(value), self.lanes)
 
-    def run_statements(self) -> None:
-        if not self._has_run_statements:
-            self._has_run_statements = True
-            self._run(self.program.statements)
+    def run(self, is_new: Vec | None = None) -> None:
+        """Runs the statements, paints and stores, in the rows that pass the guard and are new (`None` for all)."""
+        program, self._mask = self.program, is_new
+        with (
+            contextlib.nullcontext() if program.guard is None else self._only_where(*self._computed(program.guard))
+        ):
+            self._run(program.statements)
+            for number, paint in enumerate(program.paints):
+                for offset, value in zip(paint.offsets, paint.values):
+                    self._update(Update(Memory("paints", number), offset, value, paint.how))
+            self.store_all(is_new)
 
     def _spread(self, number: Number, lanes: int) -> Number:
         return tuple(self.code.spread(part, lanes) for part in number)
@@ -87,7 +101,11 @@ class Body(RowMemory):
                 stack.pop()
                 continue
             step = self.program.steps[stack[-1]]
-            if waiting := [each for each in operands_of(step) if each not in self._values]:
+            if stack[-1] in self._subtotals:
+                variable = stack.pop()
+                reduction = self._reduction(variable, self._plan.partials[variable].how)
+                self._values[variable] = reduction.total(self._subtotals[variable])
+            elif waiting := [each for each in operands_of(step) if each not in self._values]:
                 stack += reversed(waiting)
             else:
                 self._values[stack.pop()] = self._evaluate(step)
@@ -127,18 +145,43 @@ class Body(RowMemory):
                     self._values[each.value] = self._access(step.memory, step.offset).read(self._mask)
                 case Write():
                     self._access(each.memory, each.offset).write(self._computed(each.value), self._mask)
+                case Update():
+                    self._update(each)
                 case Prefetch() if not self.code.for_cuda:
                     self._access(each.memory, each.offset).prefetch()
                 case When():
                     self._when(each)
                 case Loop():
                     self._loop(each)
+                case While():
+                    self._while(each)
+
+    def _update(self, update: Update) -> None:
+        code, buffer = self.code, self.program.buffer(update.memory)
+        (offsets,), number = (self._spread(self._computed(x), self._width) for x in (update.offset, update.value))
+        mask = code.op("icmp ult", offsets, min(buffer.size, 2 ** (int(offsets.element[1:]) - 1)))
+        mask = mask if self._mask is None else code.op("and", mask, self._mask)
+        if update.memory.space == "paints":
+            self._painters[update.memory.number](offsets, number, mask)
+        else:
+            pointer, offsets = (
+                self._pointers[update.memory.space][update.memory.number],
+                self._place(update.memory, offsets),
+            )
+            updates.update_lanes(code, pointer, buffer.dtype, update.how, offsets, number, mask)
+
+    def _place(self, memory: Memory, offsets: Vec) -> Vec:
+        """Where these offsets are in a buffer. The rows' scratch memories are interleaved."""
+        if memory.space != "scratch" or self.lanes == 1:
+            return offsets
+        scaled = self.code.op("mul", self.code.spread(offsets, self.lanes), self.lanes)
+        return self.code.op("add", scaled, Vec.counting(offsets.element, self.lanes))
 
     def _access(self, memory: Memory, offset: Value) -> strided.Access:
         pointer, dtype = self._pointers[memory.space][memory.number], self.program.buffer(memory).dtype
         loop = self._vector_loop
         if loop is None or (parts := loop.decompose(offset)) is None:
-            return strided.Access(self.code, pointer, dtype, self._computed(offset)[0])
+            return strided.Access(self.code, pointer, dtype, self._place(memory, self._computed(offset)[0]))
         return loop.access(pointer, dtype, [self._computed(term)[0] for term, _ in parts.invariant], parts)
 
     @contextlib.contextmanager
@@ -165,50 +208,85 @@ class Body(RowMemory):
             self._iteration(when.body, slots)
         self._load_carries(slots)
 
-    def _loop(self, loop: Loop) -> None:
-        code, (stop,) = self.code, self._computed(loop.stop)
+    def _while(self, loop: While) -> None:
+        code = self.code
         self._hoist(loop)
-        known = self.program.steps[loop.stop]
-        if loop.is_parallel and self._width == 1 and isinstance(known, Literal):
-            lanes = math.gcd(self._loop_lanes, int(known.value))
-            if lanes > 1:
-                self._vectorized(loop, int(known.value), lanes)
-                return
         slots = self._start_carries(loop.carries)
-        if stop.lanes > 1 and self._mask is not None:
-            stop = code.select(self._mask, stop, stop.constant(0))
-        longest = code.vector(stop.element, code.reduced("smax", stop)) if stop.lanes > 1 else stop
-        with code.count(0, code.lane(code.cast("sext", longest, "i64"))) as index, self._scope():
-            counter = code.cast("trunc", code.vector("i64", index), stop.element)
-            self._values[loop.counter] = (counter,)
-            if stop.lanes > 1:
-                self._mask = code.op("icmp slt", code.spread(counter, stop.lanes), stop)
+
+        def active() -> Vec:
+            self._load_carries(slots)
+            (flags,) = self._computed(loop.condition)
+            return flags if self._mask is None else code.op("and", self._mask, flags)
+
+        with self._scope(), code.repeat([], lambda: code.reduced("or", active())):
+            if self._width > 1:
+                self._mask = active()
             self._iteration(loop.body, slots)
         self._load_carries(slots)
 
-    def _vectorized(self, loop: Loop, stop: int, lanes: int) -> None:
-        """Runs `lanes` iterations at once. Each lane has its own total of a reduction until the loop ends."""
-        code, element = self.code, numbers.element(self.program.steps[loop.counter].dtype)
-        with self._scope():
-            self._width = lanes
-            slots = self._start_carries(loop.carries, are_partial=True)
-            with code.count(0, stop // lanes) as index, self._scope():
-                first = code.emit(f"mul i64 {index}, {lanes}")
-                self._vector_loop = strided.VectorLoop(
-                    code, self.program, loop.counter, first, lanes, set(self._values)
-                )
-                start = code.spread(code.cast("trunc", code.vector("i64", first), element), lanes)
-                self._values[loop.counter] = (code.op("add", start, Vec.counting(element, lanes)),)
+    def _loop(self, loop: Loop) -> None:
+        code, (stop,), lanes = self.code, self._computed(loop.stop), self._plan.lanes.get(loop.counter, 1)
+        self._hoist(loop)
+        slots = self._start_carries(loop.carries)
+        sums = {
+            carry: self._reduction(carry.variable, "sum") for carry in loops.long_sums(self.program, loop, lanes)
+        }
+        totals = {carry: Slot(code, each.neutral(slots[carry].load()[0].lanes)) for carry, each in sums.items()}
+        if stop.lanes > 1 and self._mask is not None:
+            stop = code.select(self._mask, stop, stop.constant(0))
+        longest = code.vector(stop.element, code.reduced("smax", stop)) if stop.lanes > 1 else stop
+        trips = code.lane(code.cast("sext", longest, "i64"))
+        with code.count(0, trips, lanes) as index, self._scope():
+            if lanes > 1:
+                self._vector_iteration(loop, slots, index, lanes)
+            else:
+                counter = code.cast("trunc", code.vector("i64", index), stop.element)
+                self._values[loop.counter] = (counter,)
+                if stop.lanes > 1:
+                    self._mask = code.op("icmp slt", code.spread(counter, stop.lanes), stop)
                 self._iteration(loop.body, slots)
+            if sums:
+                phase = code.emit(f"and i64 {index}, {loops.SUBTOTAL_TERMS * lanes - 1}")
+                with code.when(code.emit(f"icmp eq i64 {phase}, 0")):
+                    for carry, reduction in sums.items():
+                        reduction.carry_over(slots[carry], totals[carry])
+        for carry, reduction in sums.items():
+            slots[carry].store(reduction.combined(totals[carry].load(), slots[carry].load()))
         self._load_carries(slots)
-        for carry in loop.carries:
-            total = self._values[carry.variable]
-            while (half := total[0].lanes // 2) > 0:
-                low, high = (tuple(code.shuffle(x, None, range(i, i + half)) for x in total) for i in (0, half))
-                total = self._combined(carry, low, high)
-            self._values[carry.variable] = self._combined(carry, self._computed(carry.initial), total)
 
-    def _hoist(self, loop: Loop) -> None:
+    def _vector_iteration(self, loop: Loop, slots: dict[Carry, Slot], first: str, lanes: int) -> None:
+        """Runs the `lanes` iterations from number `first` on. Each lane has its own subtotal of a reduction."""
+        code, program, (stop,) = self.code, self.program, self._computed(loop.stop)
+        self._width, counting = lanes, Vec.counting(stop.element, lanes)
+        self._vector_loop = strided.VectorLoop(code, program, loop.counter, first, lanes, set(self._values))
+        self._values[loop.counter] = (code.op("add", splat(code, first, counting), counting),)
+        if (trips := loops.fixed_trips(program, loop)) is None or trips % lanes:
+            left = code.op("sub", stop, splat(code, first, stop))
+            self._mask = code.op("icmp slt", counting, code.spread(left, lanes))
+
+        def add_term(carry: Carry) -> None:
+            reduction, old = self._reduction(carry.variable, carry.how), slots[carry].load()
+            term = self._spread(self._computed(carry.update), lanes)
+            if carry.variable in self._plan.partials:
+                slots[carry].store(selected(code, self._mask, reduction.combined(old, term), old))
+            else:
+                earlier, total = reduction.scanned(selected(code, self._mask, term, reduction.neutral(lanes)))
+                self._values[carry.variable] = reduction.combined(self._spread(old, lanes), earlier)
+                slots[carry].store(reduction.combined(old, total))
+
+        # A running total is computed just before the first statement that reads it, where no lane is masked off.
+        running = loops.running_totals(program, loop)
+        for statement in loop.body:
+            read = loops.needed(program, values_used([statement])) if running else set()
+            for carry in running:
+                if carry.variable in read and carry.variable not in self._values:
+                    add_term(carry)
+            self._run([statement])
+        for carry in dict.fromkeys([*running, *loop.carries]):
+            if carry.variable not in self._values:
+                add_term(carry)
+
+    def _hoist(self, loop: Loop | While) -> None:
         """Computes before the loop what is the same in all its iterations."""
         steps, is_invariant = self.program.steps, dict[Value, bool]()
         stack = list(values_used([loop]))
@@ -217,38 +295,39 @@ class Body(RowMemory):
                 is_invariant[value] = True
                 stack += () if value in self._values else operands_of(steps[value])
         for value in sorted(is_invariant.keys() - self._values.keys()):
-            is_pure = not isinstance(steps[value], Variable | Read)
+            is_pure = value in self._subtotals or not isinstance(steps[value], Variable | Read)
             is_invariant[value] = is_pure and all(map(is_invariant.get, operands_of(steps[value])))
             if is_invariant[value]:
                 self._computed(value)
 
-    def _start_carries(self, carries: Sequence[Carry], are_partial: bool = False) -> dict[Carry, Number]:
-        """Stores each carry's initial value on the stack. The names of the `Vec`s returned are the addresses."""
-        slots = {}
-        for carry in carries:
-            start = self._computed(carry.initial)
-            if are_partial and carry.how in ("sum", "xor", "prod"):  # the others may repeat their initial value
-                start = numbers.literal(int(carry.how == "prod"), self.program.steps[carry.variable].dtype)
-            start = self._spread(start, self._width)
-            slots[carry] = tuple(part._replace(name=self.code.stack(part.type)) for part in start)
-            for part, slot in zip(start, slots[carry]):
-                self.code.do(f"store {part}, ptr {slot.name}")
-        return slots
+    def _reduction(self, variable: Value, how: str) -> Reduction:
+        return Reduction(self.code, how, self.program.steps[variable].dtype)
 
-    def _load_carries(self, slots: dict[Carry, Number]) -> None:
-        for carry, parts in slots.items():
-            loaded = (part._replace(name=self.code.emit(f"load {part.type}, ptr {part.name}")) for part in parts)
-            self._values[carry.variable] = tuple(loaded)
+    def _as_held(self, value: Value, partial: Partial | None) -> Number:
+        """A value in the form in which a variable is held: as these subtotals, or else with all current lanes."""
+        if partial is None:
+            return self._spread(self._computed(value), self._width)
+        if value in self._subtotals and self._plan.partials[value] == partial:
+            return self._subtotals[value]
+        return self._reduction(value, partial.how).subtotals(self._computed(value), partial.lanes)
 
-    def _iteration(self, body: Sequence[Statement], slots: dict[Carry, Number]) -> None:
+    def _start_carries(self, carries: Sequence[Carry]) -> dict[Carry, Slot]:
+        partials = self._plan.partials
+        return {
+            each: Slot(self.code, self._as_held(each.initial, partials.get(each.variable))) for each in carries
+        }
+
+    def _load_carries(self, slots: dict[Carry, Slot]) -> None:
+        for carry, slot in slots.items():
+            self._values.pop(carry.variable, None)
+            (self._subtotals if carry.variable in self._plan.partials else self._values)[carry.variable] = (
+                slot.load()
+            )
+
+    def _iteration(self, body: Sequence[Statement], slots: dict[Carry, Slot]) -> None:
         self._load_carries(slots)
         self._run(body)
-        for carry, parts in slots.items():
-            old, new = self._values[carry.variable], self._spread(self._computed(carry.update), self._width)
-            for slot, before, after in zip(parts, old, self._combined(carry, old, new) if carry.how else new):
-                kept = after if self._mask is None else self.code.select(self._mask, after, before)
-                self.code.do(f"store {kept}, ptr {slot.name}")
-
-    def _combined(self, carry: Carry, first: Number, second: Number) -> Number:
-        dtype = self.program.steps[carry.variable].dtype
-        return arithmetic.basic(self.code, COMBINERS[carry.how], dtype, first, second)
+        for carry, slot in slots.items():
+            old, new = slot.load(), self._as_held(carry.update, self._plan.partials.get(carry.variable))
+            new = self._reduction(carry.variable, carry.how).combined(old, new) if carry.how else new
+            slot.store(selected(self.code, self._mask, new, old))

@@ -96,9 +96,10 @@ class Code:
         return self.emit(f"getelementptr {kind}, ptr {base}, i64 {index}")
 
     @contextlib.contextmanager
-    def when(self, flag: str) -> Iterator[None]:
+    def when(self, flag: str, is_rare: bool = False) -> Iterator[None]:
         inside, after = self._fresh("then"), self._fresh("after")
-        self.do(f"br i1 {flag}, label %{inside}, label %{after}")
+        weights = ', !prof !{!"branch_weights", i32 1, i32 2000}' * is_rare
+        self.do(f"br i1 {flag}, label %{inside}, label %{after}{weights}")
         self._start(inside)
         yield
         self.do(f"br label %{after}")
@@ -127,13 +128,13 @@ class Code:
         self._start(after)
 
     @contextlib.contextmanager
-    def count(self, first: Any, stop: Any) -> Iterator[str]:
+    def count(self, first: Any, stop: Any, step: int = 1) -> Iterator[str]:
         with self.repeat([("i64", first)], lambda index: self.emit(f"icmp slt i64 {index}, {stop}")) as (
             names,
             following,
         ):
             yield names[0]
-            following.append(self.emit(f"add i64 {names[0]}, 1"))
+            following.append(self.emit(f"add i64 {names[0]}, {step}"))
 
     def op(self, instruction: str, a: Vec, b: Vec | float) -> Vec:
         other = b if isinstance(b, Vec) else a.constant(b)

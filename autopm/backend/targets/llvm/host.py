@@ -75,6 +75,28 @@ def cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
+def vectors_of(code: Code, tile: str, each: int, tiles: int, vectors: int) -> tuple[str, str]:
+    """The first vector of a tile, and the one after its last. The last tile also takes the remainder."""
+    first = code.emit(f"mul i64 {tile}, {each}")
+    stop = code.emit(f"add i64 {first}, {each}")
+    is_last = code.emit(f"icmp eq i64 {tile}, {tiles - 1}")
+    return first, code.emit(f"select i1 {is_last}, i64 {vectors}, i64 {stop}")
+
+
+def rows_of(code: Code, vector: str, lanes: int, rows: int) -> tuple[str, Vec | None]:
+    """The first row of a vector, and which of its lanes are new (`None` for all).
+
+    The last vector overlaps the one before it, so as not to run past the end. Only its new lanes may paint, run
+    statements, or update a buffer in place.
+    """
+    start = code.emit(f"mul i64 {vector}, {lanes}")
+    if rows % lanes == 0:
+        return start, None
+    inside = code.call("i64", "llvm.smin.i64", f"i64 {start}", f"i64 {rows - lanes}")
+    counting, overlap = Vec.counting("i32", lanes), code.emit(f"sub i64 {start}, {inside}")
+    return inside, code.op("icmp uge", counting, splat(code, overlap, counting))
+
+
 class Writer:
     """Writes the LLVM module of one kernel.
 
@@ -162,29 +184,16 @@ class Writer:
             code.do(f"call void @{name}_rows({', '.join(f'ptr {each}' for each in loaded)}, i64 %task)")
 
     def _vectors_of(self, tile: str) -> tuple[str, str]:
-        """The first vector of a tile, and the one after its last. The last tile also takes the remainder."""
-        code = self.code
-        first = code.emit(f"mul i64 {tile}, {self.tile}")
-        stop = code.emit(f"add i64 {first}, {self.tile}")
-        is_last = code.emit(f"icmp eq i64 {tile}, {self.tiles - 1}")
-        return first, code.emit(f"select i1 {is_last}, i64 {self.vectors}, i64 {stop}")
+        return vectors_of(self.code, tile, self.tile, self.tiles, self.vectors)
 
     @contextlib.contextmanager
     def _rows(
         self, pointers: Sequence[str], first: int | str, stop: int | str
     ) -> Iterator[tuple[Body, Vec | None]]:
-        """A loop over vectors of rows. Yields the body, and which of its lanes are new (`None` for all).
-
-        The last vector overlaps the one before it, so as not to run past the end. Only its new lanes may
-        paint, or update a buffer in place.
-        """
+        """A loop over vectors of rows. Yields the body, and which of its lanes are new (`None` for all)."""
         code = self.code
         with code.count(first, stop) as vector:
-            start, is_new = code.emit(f"mul i64 {vector}, {self.lanes}"), None
-            if self.program.rows % self.lanes:
-                inside = code.call("i64", "llvm.smin.i64", f"i64 {start}", f"i64 {self.program.rows - self.lanes}")
-                lanes, overlap = Vec.counting("i32", self.lanes), code.emit(f"sub i64 {start}, {inside}")
-                start, is_new = inside, code.op("icmp uge", lanes, splat(code, overlap, lanes))
+            start, is_new = rows_of(code, vector, self.lanes, self.program.rows)
             body, guard = Body(code, self.program, pointers, start, self.lanes), self.program.guard
             with (
                 contextlib.nullcontext() if guard is None else code.when(code.reduced("or", body.value(guard)[0]))

@@ -250,8 +250,9 @@ class RowMemory(ABC):
             align = numbers.alignment(buffer.dtype)
             for i in range(before):
                 own = (part for value in values[i * after : (i + 1) * after] for part in self.value(value))
-                if overwritten and is_new is not None:
-                    # A repeated row has just read its new values as if they were old, so it keeps what it has.
+                if (overwritten or self.program.statements) and is_new is not None:
+                    # A repeated row has run no statements, or has read its new values as if they were old. So it
+                    # keeps what it has.
                     old = (part for j in range(after) for part in self._component(pointer, buffer, i, j))
                     own = (code.select(is_new, *parts) for parts in zip(own, old, strict=True))
                 vectors = [numbers.to_memory(code, part, buffer.dtype) for part in own]

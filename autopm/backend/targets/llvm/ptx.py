@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import os
 from collections.abc import Sequence
@@ -14,6 +13,7 @@ from autopm import compat
 from autopm.backend.targets.llvm import arithmetic, numbers
 from autopm.backend.targets.llvm.body import Body
 from autopm.backend.targets.llvm.code import Code, Vec, optimise, parsed
+from autopm.backend.targets.llvm.numbers import Number
 from planner.ir.ops import COMBINERS
 from planner.ir.tensor import category
 from planner.kernel.program import KernelProgram, Paint
@@ -69,18 +69,18 @@ def assembly(program: KernelProgram) -> str:
 
 def one_row(code: Code, program: KernelProgram, pointers: Sequence[str], row: str) -> None:
     """Emits the work of the thread that has this row."""
-    with code.when(code.emit(f"icmp ult i64 {row}, {program.rows}")), contextlib.ExitStack() as guarded:
+
+    def update(paint: Paint, grid: str, offset: Vec, number: Number, mask: Vec) -> None:
+        with code.when(code.lane(mask)):
+            for i, part in enumerate(number):
+                _paint(code, paint, body.address(grid, paint.buffer.dtype, offset, i), part)
+
+    with code.when(code.emit(f"icmp ult i64 {row}, {program.rows}")):
         scratch = [code.stack(f"[{each.size * each.dtype.itemsize} x i8]") for each in program.scratch]
-        body = Body(code, program, [*pointers, *scratch], row, 1)
-        body.run_statements()
-        if program.guard is not None:
-            guarded.enter_context(code.when(code.lane(body.value(program.guard)[0])))
-        body.store_all()
-        for grid, paint in zip(body.grids, program.paints):
-            for offsets, value in zip(map(body.value, paint.offsets), map(body.value, paint.values)):
-                with code.when(code.lane(code.op("icmp ult", offsets[0], paint.buffer.size))):
-                    for number, part in enumerate(value):
-                        _paint(code, paint, body.address(grid, paint.buffer.dtype, offsets[0], number), part)
+        grids = pointers[len(program.operands) + len(program.stores) :]
+        painters = [functools.partial(update, *each) for each in zip(program.paints, grids)]
+        body = Body(code, program, [*pointers, *scratch], row, 1, painters=painters)
+        body.run()
 
 
 def _paint(code: Code, paint: Paint, place: str, value: Vec) -> None:

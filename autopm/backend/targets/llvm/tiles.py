@@ -9,10 +9,20 @@ from autopm.backend.targets.llvm import ffi
 from autopm.backend.targets.llvm.body import Body
 from autopm.backend.targets.llvm.code import Code
 from autopm.backend.targets.llvm.handlers import features
+from autopm.backend.targets.llvm.lanes import LanePlan
 from autopm.backend.targets.llvm.memory import CACHE_LINE
 from autopm.backend.targets.llvm.threads import PARALLEL_LOOP
-from planner.kernel.program import KernelProgram
+from planner.kernel.program import Column, KernelProgram, Literal, Load
 from planner.sharding.layout import ceil_div
+
+
+def suits(program: KernelProgram) -> bool:
+    """Whether the program has only outputs, and reaches its arrays by `Read` and `Write`, constants apart."""
+    steps = program.steps
+    gathers = (
+        isinstance(x, Column) or (isinstance(x, Load) and not isinstance(steps[x.offset], Literal)) for x in steps
+    )
+    return bool(program.outputs) and not (program.stores or program.paints or any(gathers))
 
 
 def loop_lanes(program: KernelProgram) -> int:
@@ -26,7 +36,7 @@ def module(program: KernelProgram, threads: int) -> Code:
     code, count = Code(), len(program.operands) + len(program.outputs)
     pointers = [f"%buffer{i}" for i in range(count + len(program.scratch))]
     with code.function(f"internal void @row({', '.join(f'ptr {each}' for each in pointers)}, i64 %row) noinline"):
-        Body(code, program, pointers, "%row", 1, loop_lanes(program)).run_statements()
+        Body(code, program, pointers, "%row", 1, LanePlan(program, loop_lanes(program), masks_tails=False)).run()
 
     with code.function("internal void @task(ptr %job, i64 %row)"):
         given = [code.emit(f"load ptr, ptr {code.at('ptr', '%job', i)}") for i in range(count)]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from autopm.backend.targets.llvm.code import Code, Vec
 
@@ -11,6 +11,25 @@ from autopm.backend.targets.llvm.code import Code, Vec
 def lane_bits(code: Code, mask: Vec) -> str:
     """An i64 whose bit `i` is lane `i` of the mask."""
     return code.emit(f"zext i{mask.lanes} {code.emit(f'bitcast {mask} to i{mask.lanes}')} to i64")
+
+
+def count_set(code: Code, mask: Vec) -> str:
+    """The number of lanes in which the mask is true, as an i64."""
+    return code.call("i64", "llvm.ctpop.i64", f"i64 {lane_bits(code, mask)}")
+
+
+def compressed(code: Code, x: Vec, mask: Vec) -> Vec:
+    """Moves the lanes in which the mask is true to the front. What follows them has no meaning."""
+    return x if x.lanes == 1 else code.intrinsic("experimental.vector.compress", x, mask, x._replace(name="undef"))
+
+
+def spilled(code: Code, x: Vec) -> Callable[[str], Vec]:
+    """Stores a vector on the stack, and returns a function that loads the lane of a given number."""
+    place = code.stack(x.type)
+    code.do(f"store {x}, ptr {place}")
+    return lambda lane: code.vector(
+        x.element, code.emit(f"load {x.element}, ptr {code.at(x.element, place, lane)}")
+    )
 
 
 @contextlib.contextmanager

@@ -1,0 +1,100 @@
+"""What the targets need to know about the loops of a kernel program: their work, and which sums are long."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+
+from planner.ir.tensor import category
+from planner.kernel.builder import written
+from planner.kernel.program import (
+    Carry,
+    KernelProgram,
+    Literal,
+    Loop,
+    Statement,
+    Value,
+    When,
+    While,
+    operands_of,
+    values_used,
+)
+
+# Stands for a trip count that is data, in estimates.
+USUAL_TRIPS = 32
+# A long sum moves its subtotal into a second accumulator after this many terms, a power of two. Its rounding error
+# is then that of so short a sum, as in the trees by which XLA sums.
+SUBTOTAL_TERMS = 32
+
+
+def nested(statements: Sequence[Statement]) -> Iterator[Statement]:
+    """These statements, and all those inside them."""
+    for each in statements:
+        yield each
+        if isinstance(each, Loop | When | While):
+            yield from nested(each.body)
+
+
+def needed(program: KernelProgram, values: Iterable[Value]) -> set[Value]:
+    """These values, and those from which they are computed without passing through a variable."""
+    found, stack = set[Value](), list(values)
+    while stack:
+        if (value := stack.pop()) not in found:
+            found.add(value)
+            stack += operands_of(program.steps[value])
+    return found
+
+
+def fixed_trips(program: KernelProgram, loop: Loop) -> int | None:
+    """The trip count, unless it is data."""
+    return max(int(stop.value), 0) if isinstance(stop := program.steps[loop.stop], Literal) else None
+
+
+def usual_trips(program: KernelProgram, statement: Loop | When | While) -> int:
+    if isinstance(statement, When):
+        return 1
+    trips = fixed_trips(program, statement) if isinstance(statement, Loop) else None
+    return USUAL_TRIPS if trips is None else trips
+
+
+def _used_inside(statement: Loop | When | While) -> list[Value]:
+    return [*values_used(statement.body), *(carry.update for carry in statement.carries)]
+
+
+def running_totals(program: KernelProgram, loop: Loop) -> list[Carry]:
+    """The reductions whose variables are read inside the loop."""
+    reductions = [carry for carry in loop.carries if carry.how]
+    read = needed(program, _used_inside(loop)) if reductions else set()
+    return [carry for carry in reductions if carry.variable in read]
+
+
+def long_sums(program: KernelProgram, loop: Loop, lanes: int = 1) -> list[Carry]:
+    """The sums of floats that need subtotals to be accurate, if the loop runs `lanes` iterations at once."""
+    if (fixed_trips(program, loop) or 0) <= 2 * SUBTOTAL_TERMS * lanes:
+        return []
+    running = running_totals(program, loop)
+    return [
+        carry
+        for carry in loop.carries
+        if carry.how == "sum"
+        and carry not in running
+        and category(program.steps[carry.variable].dtype) in ("float", "complex")
+    ]
+
+
+def work_by_loop(program: KernelProgram) -> dict[Loop | None, int]:
+    """Estimates how many instructions a row runs in each `Loop`, with those inside it. `None` has the total."""
+    found: dict[Loop | None, int] = {}
+
+    def work(body: Sequence[Statement], used: Iterable[Value], times: int) -> int:
+        inner = [each for each in body if isinstance(each, Loop | When | While)]
+        own = needed(program, used).difference(*(needed(program, _used_inside(each)) for each in inner))
+        total = times * (len(own) + 1)
+        for each in inner:
+            total += (inside := work(each.body, _used_inside(each), times * usual_trips(program, each)))
+            if isinstance(each, Loop):
+                found[each] = inside
+        return total
+
+    used = [*values_used(program.statements), *written(program.stores, program.paints)]
+    found[None] = work(program.statements, used, 1)
+    return found
