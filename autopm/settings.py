@@ -28,6 +28,8 @@ class Settings:
         memory_limit: The most bytes that one device may use.
         insists: Whether a memory limit that cannot be met is an error. If not, it is a warning.
         poison: Whether to overwrite the padding with NaN after every op. Tests set it through AUTOPM_POISON.
+        tiny_buffers: Whether to shrink the buffers for data from other devices, so that small inputs overflow
+            them. Tests set it through AUTOPM_TINY_BUFFERS.
         skipped: The names of the passes that AUTOPM_SKIP_PASSES switches off.
     """
 
@@ -40,6 +42,7 @@ class Settings:
     memory_limit: float | None = None
     insists: bool = True
     poison: bool = field(default_factory=lambda: os.environ.get("AUTOPM_POISON") == "1")
+    tiny_buffers: bool = field(default_factory=lambda: os.environ.get("AUTOPM_TINY_BUFFERS") == "1")
     skipped: tuple[str, ...] = field(
         default_factory=lambda: tuple(re.findall(r"[^,\s]+", os.environ.get("AUTOPM_SKIP_PASSES", "")))
     )

@@ -83,6 +83,7 @@ class Context:
         platform: The devices' platform: "cpu", "cuda", "rocm" or "tpu".
         memory_policy: How much time to give up in order to save memory.
         canonicalizers: The rules that apply to every op that a pass adds or changes.
+        tiny_buffers: Whether to shrink the buffers for data from other devices, as tests do.
     """
 
     scale: Scale
@@ -94,6 +95,7 @@ class Context:
     platform: str = "cuda"
     memory_policy: MemoryPolicy = field(default_factory=MemoryPolicy)
     canonicalizers: tuple[Rule, ...] = ()
+    tiny_buffers: bool = False
 
 
 @dataclass(frozen=True)
