@@ -9,6 +9,8 @@ from tests.fuzz.comparison import EXACT, SUMMED, Settings, compare
 from tests.fuzz.regressions import REGRESSIONS
 from tests.fuzz.runner import verdicts
 
+SEEDS = {"primitives": 6, "idioms": 3, "stencils": 8, "neighbours": 5, "sorts": 3, "order": 2}
+
 
 @pytest.mark.parametrize("name", REGRESSIONS)
 def test_a_program_that_once_failed_gives_the_one_device_answer(name):
@@ -17,11 +19,7 @@ def test_a_program_that_once_failed_gives_the_one_device_answer(name):
 
 @pytest.mark.parametrize(
     ("theme", "seed"),
-    [
-        (theme, seed)
-        for theme, count in (("primitives", 6), ("idioms", 3), ("stencils", 8))
-        for seed in range(count)
-    ],
+    [(theme, seed) for theme, count in SEEDS.items() for seed in range(count)],
 )
 def test_a_random_program_gives_the_one_device_answer(theme, seed):
     program = programs.generate(seed, theme)
@@ -56,7 +54,7 @@ def unreliable(seeds, pipe):
             os._exit(9)
         if seed == 3:
             time.sleep(600)
-        pipe.send(("", (), False, 0.0))
+        pipe.send(("", (), False, (), 0.0))
 
 
 @pytest.mark.slow

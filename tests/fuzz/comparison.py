@@ -26,7 +26,7 @@ class Settings(NamedTuple):
     Attributes:
         mesh: The shape of the mesh.
         halo: The option of `parallelize`.
-        kernels: The option of `parallelize`.
+        kernels: The option of `parallelize`, or "both" to try "xla" and "native".
         reach: The option of `parallelize`.
         gradient: "inside" or "outside" `parallelize` to compare gradients, or None to compare values.
         skipped: The names of the passes that are switched off.
@@ -40,6 +40,10 @@ class Settings(NamedTuple):
     gradient: str | None = None
     skipped: tuple = ()
     memory_policy: MemoryPolicy | None = None
+
+    @property
+    def back_ends(self):
+        return ("xla", "native") if self.kernels == "both" else (self.kernels,)
 
 
 class Tolerance(NamedTuple):
@@ -71,6 +75,23 @@ def compare(fn, args, settings, tolerances, single_precision=False, reference=No
         want = jax.jit(single)(*args)
     except ZeroDivisionError:  # JAX itself cannot differentiate an FFT of no points
         return None
+    tolerances = [tolerances] * len(want) if isinstance(tolerances, Tolerance) else tolerances
+    for kernels in settings.back_ends:
+        try:
+            got, program = _run(fn, transform, args, settings._replace(kernels=kernels))
+            try:
+                _assert_within(got, want, tolerances, single_precision)
+            except AssertionError:
+                # XLA's optimiser is sometimes wrong, as on nested dynamic slices that clamp. Eager JAX decides.
+                _assert_within(got, single(*map(jnp.asarray, args)), tolerances, single_precision)
+        except Exception as error:
+            error.add_note(f"This was with kernels={kernels!r}.")
+            raise
+    return program
+
+
+def _run(fn, transform, args, settings):
+    """Returns the results of parallel `fn` and its compiled program, having checked the plan's memory."""
     options = {"halo": settings.halo, "kernels": settings.kernels, "reach": settings.reach}
     options |= {"memory_limit": 2**40} if settings.memory_policy else {}
     is_outside = settings.gradient == "outside"
@@ -86,13 +107,7 @@ def compare(fn, args, settings, tolerances, single_precision=False, reference=No
         program = run._prepare(args, {}).program
         estimate, held = program.planned.peak_bytes, _held_bytes(program, args)
     assert held <= MOST_UNDERESTIMATE * estimate + FIXED_BYTES, f"peak_bytes is {estimate}, but XLA needs {held}"
-    tolerances = [tolerances] * len(want) if isinstance(tolerances, Tolerance) else tolerances
-    try:
-        _assert_within(got, want, tolerances, single_precision)
-    except AssertionError:
-        # XLA's optimiser is sometimes wrong itself, as on nested dynamic slices that clamp. Eager JAX decides.
-        _assert_within(got, single(*map(jnp.asarray, args)), tolerances, single_precision)
-    return program
+    return got, program
 
 
 def _held_bytes(program, args):

@@ -80,3 +80,29 @@ def through_a_shard_map(x):
         return lax.psum(block, "own") + lax.ppermute(jnp.roll(block, 1, 0), "own", [(0, 0)])
 
     return jax.shard_map(local, mesh=alone, in_specs=jax.P("own"), out_specs=jax.P("own"))(x)
+
+
+def nearest_image(offset, box):
+    return offset - box * jnp.round(offset / box)
+
+
+def candidates(positions, box, cells, capacity, by_search):
+    """The particles in the cells around each particle. An empty slot holds the number of particles."""
+    count, rank = positions.shape
+    strides = cells ** np.arange(rank, dtype=np.int32)
+    cell = jnp.floor(positions * (cells / box)).astype("int32") % cells
+    key = (cell * strides).sum(-1)
+    order = jnp.argsort(key)
+    if by_search:
+        slot = jnp.arange(count) - jnp.searchsorted(key[order], key[order])
+    else:  # the particles of a cell that is too full overwrite each other
+        slot = jnp.arange(count) % capacity
+    table = jnp.full((cells**rank, capacity), count).at[key[order], slot].set(order, mode="drop")
+    around = (cell[:, None] + np.array(list(itertools.product((-1, 0, 1), repeat=rank)), np.int32)) % cells
+    return table[(around * strides).sum(-1)].reshape(count, -1)
+
+
+def quarters(x):
+    """`x` as a multiple of 1/4 between -4 and 4, with the gradient of `x / 2`."""
+    fixed = lax.stop_gradient(x)
+    return jnp.floor(4 * fixed) % 32 / 4 - 4 + (x - fixed) / 2

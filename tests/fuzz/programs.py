@@ -16,6 +16,9 @@ from tests.fuzz import library
 from tests.fuzz.comparison import GRADIENT, Settings, Tolerance, compare
 from tests.fuzz.hazards import HAZARDS
 from tests.fuzz.idioms import IDIOMS
+from tests.fuzz.neighbours import interaction
+from tests.fuzz.order import streaming
+from tests.fuzz.sorts import sorting
 from tests.fuzz.stencils import stencil_chain
 from tests.fuzz.steps import STEPS
 from tests.fuzz.themes import theme_of
@@ -23,8 +26,10 @@ from tests.fuzz.writer import NAMESPACE, Writer
 
 MESHES = [(2,), (3,), (4,), (5,), (8,), (2, 2), (2, 2), (2, 3), (3, 2), (4, 2), (2, 4), (1, 4), (3, 1)]
 MESHES += [(2, 2, 2), (2, 1, 3), (1,)]
-# Without halo exchanges to interrupt it, a chain of stencils fuses into the longest kernels.
-MESHES_FOR_STENCILS = [*MESHES, *[(1,), (1, 1)] * 3, (2,), (2, 1)]
+# Without exchanges to interrupt them, stencils and inner loops fuse into the longest kernels.
+MESHES_FOR_KERNELS = [*MESHES, *[(1,), (1, 1)] * 3, (2,), (2, 1)]
+# A program of one of these themes is a single step, which makes its own inputs.
+WHOLE_PROGRAMS = {"neighbours": interaction, "sorts": sorting, "order": streaming}
 LIBRARY = dict(inspect.getmembers(library, inspect.isfunction))
 # These ops need no rule for splitting, since lowering adds them once the layouts are chosen.
 ADDED_AFTER_SPLITTING = ("region", "stray_exchange", "count_once")
@@ -64,10 +69,11 @@ class Program(NamedTuple):
         return namespace["program"]
 
 
-def generate(seed, theme=None):
-    """The program of a seed. Without a `theme`, the seed chooses one."""
+def generate(seed, theme=None, kernels=None):
+    """The program of a seed. The seed also chooses the theme and the back end, unless they are given."""
     theme = theme or theme_of(seed)
-    d = Writer(seed, random.Random(f"mesh {seed}").choice(MESHES_FOR_STENCILS if theme == "stencils" else MESHES))
+    has_kernels = theme in ("stencils", "neighbours")
+    d = Writer(seed, random.Random(f"mesh {seed}").choice(MESHES_FOR_KERNELS if has_kernels else MESHES))
     d.traced |= LIBRARY
     d.differentiated |= theme == "idioms" and d.chance(0.2)
     jax.eval_shape(lambda: _write(d, theme))
@@ -78,6 +84,7 @@ def generate(seed, theme=None):
     source = "\n    ".join([f"def program({', '.join(d.arguments)}):", *d.lines, f"return {returned}\n"])
     tolerances = [Tolerance(None if v.exact else 2**v.bits.whole, d.has_open_zeros(v)) for v in results]
     title, settings = f"seed {seed}, {theme}", _settings(d, theme, gradient)
+    settings = settings._replace(kernels=kernels or settings.kernels)
     return Program(title, source, d.arguments, d.constants, GRADIENT if gradient else tolerances, settings)
 
 
@@ -90,6 +97,11 @@ def _write(d, theme):
             if attempts % 200 == 0:  # the values at hand may suit no step at all
                 d.values.append(d.fresh(d.shape(), None))
 
+    if theme in WHOLE_PROGRAMS:
+        d.annotating = 0.25
+        while not d.attempt(WHOLE_PROGRAMS[theme]):
+            pass
+        return
     if theme != "stencils" or d.chance(0.1):
         kinds = (None,) * 8 + ("int32", "int16", "uint8", "bool") + (() if d.wild else ("complex128",))
         d.values.append(d.fresh(d.shape(), None if d.differentiated else d.one_of(*kinds)))
@@ -105,7 +117,7 @@ def _write(d, theme):
 
 
 def _settings(d, theme, gradient):
-    share = d.one_of(0, 0, 0.1, 0.5) if theme != "stencils" else d.one_of(0, 0, 0, 0.1)
+    share = d.one_of(0, 0, 0.1, 0.5) if theme in ("primitives", "idioms") else d.one_of(0, 0, 0, 0.1)
     memory_policy = None
     if d.chance((0.7 if theme == "idioms" else 0.2) if gradient else 0.1):
         memory_policy = MemoryPolicy(d.chance(0.9), d.chance(0.2), d.one_of(None, None, 1, 2, 3), d.chance(0.4))
@@ -127,11 +139,13 @@ class Verdict(NamedTuple):
         fault: The traceback of what went wrong, or "" if all is well.
         gathers: The names of the ops for which a large array was gathered.
         differentiated: Whether gradients were compared.
+        features: What was tried: the back ends, and the kinds of op in the plan.
     """
 
     fault: str = ""
     gathers: tuple = ()
     differentiated: bool = False
+    features: tuple = ()
 
 
 def judge(program):
@@ -140,7 +154,11 @@ def judge(program):
     single_precision = any(name in str(program) for name in ("float32", "complex64"))
     try:
         compiled = compare(fn, args, program.settings, program.tolerances, single_precision, reference)
-        return Verdict("", _gathers(compiled) if compiled else (), bool(program.settings.gradient))
+        if compiled is None:
+            return Verdict()
+        kinds = sorted({op.kind for op, _ in compiled.graph.walk()})
+        features = (*program.settings.back_ends, *kinds)
+        return Verdict("", _gathers(compiled), bool(program.settings.gradient), features)
     except Exception:
         return Verdict(traceback.format_exc(limit=-5))
 

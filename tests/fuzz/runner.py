@@ -4,13 +4,15 @@ import gc
 import multiprocessing
 import time
 
+from tests.fuzz.themes import theme_of
+
 # Replacing the child from time to time frees the memory of its compiled programs.
 SEEDS_PER_CHILD = 1000
 # Seconds that a child may take to import JAX and write its first program.
 STARTUP_SECONDS = 300
 
 
-def work(seeds, pipe, theme=None):
+def work(seeds, pipe, themes=None, kernels=None):
     """The child's job. For each seed it sends the program's text, and then the verdict and the CPU time."""
     import tests.conftest  # noqa: F401
     from tests.fuzz.programs import generate, judge
@@ -19,13 +21,13 @@ def work(seeds, pipe, theme=None):
     gc.set_threshold(50_000, 20, 100)
     for seed in seeds:
         began = time.process_time()
-        program = generate(seed, theme)
+        program = generate(seed, theme_of(seed, themes), kernels)
         pipe.send(str(program))
         pipe.send((*judge(program), time.process_time() - began))
 
 
 def verdicts(seeds, patience, work=work):
-    """Yields `(seed, program text, fault, gathers, differentiated, CPU seconds)` for each seed.
+    """Yields `(seed, program text, fault, gathers, differentiated, features, CPU seconds)` for each seed.
 
     A program that takes more than `patience` seconds counts as hung.
     """
@@ -42,10 +44,10 @@ def verdicts(seeds, patience, work=work):
                 text = _receive(ours, max(patience, STARTUP_SECONDS))
                 yield seed, text, *_receive(ours, patience)
         except TimeoutError:
-            yield seed, text, f"hang: no answer in {patience} s", (), False, 0.0
+            yield seed, text, f"hang: no answer in {patience} s", (), False, (), 0.0
         except EOFError:
             child.join()
-            yield seed, text, f"crash: exit code {child.exitcode}", (), False, 0.0
+            yield seed, text, f"crash: exit code {child.exitcode}", (), False, (), 0.0
         finally:
             child.kill()
             child.join()

@@ -114,6 +114,7 @@ class Writer:
         mesh: The shape of the mesh.
         wild: Whether inputs hold NaN and infinities. Then nothing may be rounded, as 1e-17 × inf is not 0 × inf.
         differentiated: Whether the program's gradient will be taken.
+        annotating: How often inputs and results are annotated, relative to the usual share.
         float: The usual floating-point type.
         lines: The function's body so far.
         values: The results of the steps so far. Those that no later step has read are returned.
@@ -130,7 +131,7 @@ class Writer:
         self.float = np.dtype(self.one_of("float64", "float64", "float32"))
         self.lines, self.values, self.arguments, self.constants, self.read = [], [], {}, {}, set()
         self.traced = {**NAMESPACE, "shard": lambda x, _: x}
-        self.origins = {}
+        self.origins, self.annotating = {}, 1.0
 
     def chance(self, probability):
         return self.rng.random() < probability
@@ -169,7 +170,7 @@ class Writer:
         table[name], self.traced[name] = array, jnp.zeros(array.shape, array.dtype)
         self.origins[name] = Origin(varies=table is self.arguments)
         value = Value(name, array.shape, array.dtype, bits)
-        return self.annotated(value) if array.ndim and self.chance(0.25) else value
+        return self.annotated(value) if array.ndim and self.chance(0.25 * self.annotating) else value
 
     def fresh(self, shape, dtype=None, tame=False):
         """A new input of random values. In a wild program it has NaN or infinities, unless it is `tame`."""
@@ -250,6 +251,22 @@ class Writer:
         self.origins[value.name] = Origin(any(each.varies for each in origins), open_zeros)
         return value
 
+    def let_several(self, source, count, bits):
+        """As `let`, for a source that gives a list of `count` arrays, whose zeros may have either sign."""
+        name = f"v{len(self.lines)}"
+        self.traced[name], self.origins[name] = eval(source, self.traced), Origin(varies=True, open_zeros=True)
+        self.lines.append(f"{name} = {source}")
+        return [self.let(f"{name}[{i}]", bits) for i in range(count)]
+
+    def define(self, parameters, body):
+        """Adds a nested function with the lines of `body`, and returns its name."""
+        name = f"f{len(self.lines)}"
+        lines = [f"def {name}({parameters}):", *(f"    {line}" for line in body)]
+        exec("\n".join(lines), self.traced)
+        self.lines += lines
+        self.origins[name] = Origin(varies=True, open_zeros=True)
+        return name
+
     def varies(self, x):
         return self.origins[x.name].varies
 
@@ -285,5 +302,5 @@ class Writer:
         """Adds a step to the program if it suits the values at hand, and says whether it did."""
         made = self.tried(lambda: step(self))
         if made is not None:
-            self.values.append(self.annotated(made) if self.chance(0.15) else made)
+            self.values.append(self.annotated(made) if self.chance(0.15 * self.annotating) else made)
         return made is not None
