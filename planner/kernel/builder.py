@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from planner.ir.ordering import operands_first
 from planner.ir.primitive import Primitive
 from planner.kernel.identities import Identities
 from planner.kernel.program import (
@@ -81,6 +82,7 @@ class Block:
 
     statements: list[Statement] = field(default_factory=list)
     carries: list[Carry] = field(default_factory=list)
+    is_parallel: bool = False
 
 
 class KernelBuilder:
@@ -120,6 +122,19 @@ class KernelBuilder:
 
     def literal(self, value: Any, dtype: Any) -> Value:
         return self.add(Literal(np.dtype(dtype), np.asarray(value).astype(dtype).tobytes()))
+
+    def variable(self, dtype: Any) -> Value:
+        return self.add(Variable(np.dtype(dtype), len(self.steps)))
+
+    def counter(self, stop: Value) -> Value:
+        """A new variable that is known to be in `range(stop)`."""
+        counter = self.variable(self.dtype(stop))
+        self.assume_below(counter, int(self._identities.range_of(stop)[1]))
+        return counter
+
+    def assume_below(self, value: Value, stop: int) -> None:
+        """Promises that an integer is in `range(stop)`, which may simplify what is computed from it afterwards."""
+        self._identities.assume(value, (0, max(stop - 1, 0)))
 
     def like(self, value: Any, other: Value) -> Value:
         """A constant of the same type as `other`."""
@@ -217,12 +232,16 @@ class KernelBuilder:
     @contextlib.contextmanager
     def loop(self, stop: Value, is_parallel: bool = False) -> Iterator[Value]:
         """What is added inside the `with` runs `stop` times. Yields the counter, which has the type of `stop`."""
-        counter = self.add(Variable(self.dtype(stop), len(self.steps)))
-        self._blocks.append(block := Block())
+        counter = self.counter(stop)
+        self._blocks.append(block := Block(is_parallel=is_parallel))
         yield counter
         self._blocks.pop()
-        loop = Loop(counter, stop, tuple(block.statements), tuple(block.carries), is_parallel)
+        loop = Loop(counter, stop, tuple(block.statements), tuple(block.carries), block.is_parallel)
         self._blocks[-1].statements.append(loop)
+
+    def make_parallel(self) -> None:
+        """Declares the innermost loop parallel, where that is known only once its body is built."""
+        self._blocks[-1].is_parallel = True
 
     @contextlib.contextmanager
     def when(self, condition: Value) -> Iterator[None]:
@@ -237,7 +256,7 @@ class KernelBuilder:
 
     @contextlib.contextmanager
     def repeat(self, starts: Value) -> Iterator[Value]:
-        """A while loop. Yields its condition: a carry that is `starts` at first, and that the body must `update`."""
+        """A while loop. Yields its condition: a carry that begins as `starts`, and that the body must `update`."""
         self._blocks.append(block := Block())
         yield (condition := self.carry(starts))
         self._blocks.pop()
@@ -245,7 +264,7 @@ class KernelBuilder:
 
     def carry(self, initial: Value) -> Value:
         """A variable of the innermost loop or condition, to be given its next value by `update`."""
-        variable = self.add(Variable(self.dtype(initial), len(self.steps)))
+        variable = self.variable(self.dtype(initial))
         self._blocks[-1].carries.append(Carry(variable, initial, variable))
         return variable
 
@@ -268,16 +287,7 @@ class KernelBuilder:
 
     def needed(self, values: Iterable[Value], stop: Container[Value] = ()) -> list[Value]:
         """The values that these depend on, each after its operands, in an order set by their structure alone."""
-        done: dict[Value, None] = {}
-        stack = list(values)[::-1]
-        while stack:
-            step = self.steps[stack[-1]]
-            waiting = [] if stack[-1] in stop else [each for each in operands_of(step) if each not in done]
-            if waiting:
-                stack += reversed(waiting)
-            else:
-                done[stack.pop()] = None
-        return list(done)
+        return list(operands_first(values, lambda value: () if value in stop else operands_of(self.steps[value])))
 
     def kernel(
         self,

@@ -45,6 +45,8 @@ class Identities:
         function, operands = step.function, step.operands
         if function == "select_n" and (which := self._constant(operands[0])) is not None:
             return operands[1 + min(max(int(which), 0), len(operands) - 2)]
+        if function == "select_n" and len(set(operands[1:])) == 1:
+            return operands[1]
         if function == "convert_element_type" and self._steps[operands[0]].dtype == step.dtype:
             return operands[0]
         if all(map(self._is_integer, operands)):
@@ -67,13 +69,16 @@ class Identities:
             if np.iinfo(step.dtype).min <= low <= high <= np.iinfo(step.dtype).max:
                 self._ranges[value] = low, high
 
+    def assume(self, value: Value, bounds: Interval) -> None:
+        self._ranges[value] = bounds
+
     def _constant(self, value: Value) -> Any:
         return step.value if isinstance(step := self._steps[value], Literal) else None
 
     def _is_integer(self, value: Value) -> bool:
         return category(self._steps[value].dtype) in ("bool", "int", "uint")
 
-    def _range(self, value: Value) -> Interval:
+    def range_of(self, value: Value) -> Interval:
         """The least and the greatest value that an integer or a boolean can have."""
         if value in self._ranges:
             return self._ranges[value]
@@ -100,15 +105,25 @@ class Identities:
         if function == "eq" and first == last:
             return self._literal(True, bool)
         if function in _COMPARISONS:
-            low, high = interval_of(function, self._range(first), self._range(last))
+            low, high = interval_of(function, self.range_of(first), self.range_of(last))
             if low == high:
                 return self._literal(bool(low), bool)
         if function == "clamp":
-            low, high = self._range(step.operands[1])
-            return step.operands[1] if self._range(first)[1] <= low and high <= self._range(last)[0] else None
-        if function == "rem" and self._range(first)[0] >= 0 and self._range(first)[1] < self._range(last)[0]:
+            low, high = self.range_of(step.operands[1])
+            return step.operands[1] if self.range_of(first)[1] <= low and high <= self.range_of(last)[0] else None
+        if function == "rem" and self.range_of(first)[0] >= 0 and self.range_of(first)[1] < self.range_of(last)[0]:
             return first
+        if function in ("div", "rem") and (parts := self._divided(first, int(constants[-1] or 0))):
+            return parts[function == "rem"]
+        if function == "add" and (whole := self._rejoined(first, last)) is not None:
+            return whole
+        if function == "convert_element_type" and (inner := self._operands(first, function)):
+            is_widening = np.can_cast(self._steps[inner[0]].dtype, self._steps[first].dtype)
+            return inner[0] if is_widening and self._steps[inner[0]].dtype == step.dtype else None
         is_flag = self._steps[first].dtype == bool
+        absorbing = {"mul": 0, "and": 0} | ({"or": 1} if is_flag else {})
+        if function in absorbing and any(each is not None and each == absorbing[function] for each in constants):
+            return self._literal(absorbing[function], step.dtype)
         neutral = {"add": 0, "or": 0, "mul": 1, "div": 1} | ({"and": 1, "ne": 0} if is_flag else {})
         if function in neutral and constants[-1] == neutral[function]:
             return first
@@ -118,6 +133,39 @@ class Identities:
         if function == "and" and (x := self._compared_with_zero(first, "lt")) is not None:
             return first if self._compared_with_zero(last, "ne") == x else None
         return None
+
+    def _divided(self, x: Value, n: int) -> tuple[Value, Value] | None:
+        """The quotient and the remainder of `x = a * n + b`, if `a` is known to be natural and `b` below `n`."""
+        if n <= 1 or x not in self._ranges or self._ranges[x][0] < 0:
+            return None
+        quotient, rest = self._multiples(x, n)
+        low, high = self.range_of(rest)
+        return (quotient, rest) if 0 <= low <= high < n and self.range_of(quotient)[0] >= 0 else None
+
+    def _multiples(self, x: Value, n: int) -> tuple[Value, Value]:
+        """Writes `x` as `a * n + b`, and returns `a` and `b`. All terms that `n` divides go into `a`."""
+        dtype = self._steps[x].dtype
+        zero = self._literal(0, dtype)
+        if (constant := self._constant(x)) is not None:
+            return self._literal(int(constant) // n, dtype), self._literal(int(constant) % n, dtype)
+        if x not in self._ranges:  # it may have wrapped around
+            return zero, x
+        if terms := self._operands(x, "add"):
+            (a, b), (c, d) = (self._multiples(term, n) for term in terms)
+            return self._apply("add", a, c), self._apply("add", b, d)
+        if (factors := self._operands(x, "mul")) and (factor := int(self._constant(factors[1]) or 0)) > 0:
+            if factor % n == 0:
+                return self._apply("mul", factors[0], self._literal(factor // n, dtype)), zero
+            if n % factor == 0:
+                a, b = self._multiples(factors[0], n // factor)
+                return a, self._apply("mul", b, factors[1])
+        return zero, x
+
+    def _rejoined(self, high: Value, low: Value) -> Value | None:
+        """Returns `x` if these are `x // n * n` and `x % n`."""
+        factors, digit = self._operands(high, "mul"), self._operands(low, "rem")
+        is_match = factors and digit and factors[1] == digit[1] and self._operands(factors[0], "div") == digit
+        return digit[0] if is_match and self._constant(digit[1]) else None
 
     def _simplify_floats(self, step: Apply) -> Value | None:
         """Rewrites arithmetic with a constant as XLA does.
@@ -145,7 +193,7 @@ class Identities:
         return None
 
     def _range_without_overflow(self, step: Apply) -> Interval:
-        ranges = [self._range(each) for each in step.operands]
+        ranges = [self.range_of(each) for each in step.operands]
         return ranges[0] if step.function == "convert_element_type" else interval_of(step.function, *ranges)
 
     def _range_of_wrapped_index(self, step: Apply) -> Interval | None:
@@ -156,5 +204,5 @@ class Identities:
         terms = self._operands(shifted, "add")
         if self._compared_with_zero(flag, "lt") != x or terms[:1] != (x,) or not (n := self._constant(terms[1])):
             return None
-        low, high = self._range(x)
+        low, high = self.range_of(x)
         return (0, max(high, int(n) - 1)) if n > 0 and low + int(n) >= 0 else None

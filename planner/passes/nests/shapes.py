@@ -1,0 +1,54 @@
+"""Finds the rows in a tensor's shape."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from planner.sharding.layout import Shape
+from planner.sharding.scale import SHORT
+
+
+class RowRun(NamedTuple):
+    """Adjacent dimensions that number the rows. A flat `(rows * k,)` has `extra = k` elements for each."""
+
+    start: int
+    stop: int
+    extra: int
+
+    def inner(self, shape: Sequence[int]) -> Shape:
+        """The shape of one row."""
+        return (*shape[: self.start], self.extra, *shape[self.stop :])
+
+
+def row_run(shape: Sequence[int], rows: int) -> RowRun | None:
+    """The first dimensions that have this many elements together, or else the fewest that have a multiple."""
+    spans = ((start, stop) for start in range(len(shape) + 1) for stop in range(start, len(shape) + 1))
+    sizes = {(start, stop): math.prod(shape[start:stop]) for start, stop in spans}
+    runs = [RowRun(*span, size // rows) for span, size in sizes.items() if size % rows == 0]
+    return min(runs, key=lambda run: (run.extra > 1, run.stop - run.start), default=None)
+
+
+def long_size(shape: Sequence[int]) -> int:
+    """The number of rows that a shape suggests by itself: short dimensions at either end are components."""
+    long = [dim for dim, size in enumerate(shape) if size > SHORT or 2 * size > max(shape)]
+    return math.prod(shape[long[0] : long[-1] + 1]) if long else 1
+
+
+def rows_of_list(shape: Sequence[int], entries: int) -> int | None:
+    """The number of rows, if indices of this shape into a table of `entries` list several for each row.
+
+    A row usually has an entry itself, and a table may have one more that stands for no particle. Otherwise the
+    rows are a much longer dimension than the others, or a lattice of cells.
+    """
+    shape = [size for size in shape if size > 1]
+    if len(shape) < 2:
+        return None
+    second, longest = sorted(shape)[-2:]
+    for rows in (entries, entries - 1):
+        is_side_of_grid = len(shape) > 2 and rows <= longest <= 2 * second
+        if rows > SHORT and (run := row_run(shape, rows)) and run.extra == 1 and not is_side_of_grid:
+            return rows
+    rows = longest if longest > 2 * second else math.prod(shape[:3])
+    return rows if rows <= 64 * entries else None
