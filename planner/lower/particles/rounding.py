@@ -11,7 +11,8 @@ from collections.abc import Iterator, Mapping
 
 from planner.ir import ops
 from planner.ir.graph import Graph, Op
-from planner.ir.tensor import Tensor, is_inexact
+from planner.ir.jumps import feeding_discontinuities
+from planner.ir.tensor import Tensor
 from planner.lower.particles.region import Region
 
 # Functions of floats for which every compiler gives the same bits.
@@ -21,15 +22,13 @@ EXACTLY_ROUNDED = frozenset(
 )
 # These give the same bits too, unless they are fused with a product.
 SUMS = ("add", "add_any", "sub")
-# Functions from floats to floats that are not continuous.
-DISCONTINUOUS = ("ceil", "floor", "rem", "round", "sign")
 
 
 def rounded_in_two_ways(graph: Graph) -> set[Tensor]:
     """The tensors that XLA computes, and that a generated kernel recomputes and feeds to a discontinuous op."""
     kernels = [op.bodies[0] for op, _ in graph.walk() if isinstance(op, Region) and op.is_native]
     by_xla = {tensor: op for op in _outside_kernels(graph) for tensor in op.outputs}
-    sensitive = (op for body in kernels for op in _feeding_discontinuities(body))
+    sensitive = (op for body in kernels for op in feeding_discontinuities(body.ops))
     return {op.output for op in sensitive if op.output in by_xla and _may_round_differently(op, by_xla)}
 
 
@@ -39,19 +38,6 @@ def _outside_kernels(graph: Graph) -> Iterator[Op]:
             yield op
             for body in op.bodies:
                 yield from _outside_kernels(body)
-
-
-def _feeding_discontinuities(body: Graph) -> Iterator[Op]:
-    """The floating-point ops that a floor, a comparison or a conversion to integers depends on."""
-    sensitive: set[Tensor] = set()
-    for op in reversed(body.ops):
-        jumps = isinstance(op, ops.Elementwise) and (
-            op.function in DISCONTINUOUS or not is_inexact(op.output.dtype)
-        )
-        if op.output in sensitive:
-            yield op
-        if jumps or op.output in sensitive:
-            sensitive.update(tensor for tensor in op.inputs if is_inexact(tensor.dtype))
 
 
 def _may_round_differently(op: Op, producers: Mapping[Tensor, Op]) -> bool:

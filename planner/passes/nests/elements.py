@@ -12,7 +12,8 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Generator, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Generator, Hashable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -62,6 +63,7 @@ class Elements:
         rows: The number of rows.
         inlined: The producer of each tensor that is computed where it is needed. All others are stored.
         constants: The values of the small constants.
+        ordered: The ops whose terms must be combined in order, so that every nest gets the same bits.
         code: The expressions.
         row: The row's number.
         rules: The rule for each class of op. `Recurrences` adds those for loops.
@@ -69,10 +71,15 @@ class Elements:
     """
 
     def __init__(
-        self, rows: int, inlined: Mapping[Tensor, Op], constants: Mapping[Tensor, np.ndarray], merges: bool
+        self,
+        rows: int,
+        inlined: Mapping[Tensor, Op],
+        constants: Mapping[Tensor, np.ndarray],
+        ordered: Container[Op],
+        merges_constants: bool,
     ) -> None:
-        self.rows, self.inlined, self.constants = rows, inlined, constants
-        self.code = Expressions(merges)
+        self.rows, self.inlined, self.constants, self.ordered = rows, inlined, constants, ordered
+        self.code = Expressions(merges_constants)
         self.zero = self.code.literal(0, np.int32)
         self.row = self.code.column(ROW_NUMBERS, Buffer(index_type(rows), (1, rows, 1))) if rows > 1 else self.zero
         self.code.assume_below(self.row, rows)
@@ -153,7 +160,7 @@ class Elements:
         stop = self.code.literal(size, index_type(size))
         counter = self.variable((op, key, size), index_type(size))
         self.code.assume_below(counter, size)
-        return Fold(np.dtype(bool), counter, stop, origin=op)
+        return Fold(np.dtype(bool), counter, stop, is_ordered=op in self.ordered, origin=op)
 
     def space(self, op: Op, shape: Sequence[int], key: Hashable = (), looped: Sequence[int] = ()) -> Space:
         """Unrolls the last dimensions that are short and not among `looped`, and loops over the others."""
@@ -341,11 +348,11 @@ def contracted_sizes(op: Op) -> dict[Hashable, int]:
 
 def prefix(loop: Fold, iterations: Value) -> Fold:
     """The first iterations of a loop."""
-    return Fold(loop.dtype, loop.counter, iterations, loop.recurrences, is_prefix=True, origin=loop.origin)
+    return replace(loop, stop=iterations, is_prefix=True)
 
 
 def _with(loop: Fold, recurrence: Recurrence) -> Fold:
-    return Fold(loop.dtype, loop.counter, loop.stop, (recurrence,), origin=loop.origin)
+    return replace(loop, recurrences=(recurrence,))
 
 
 def _groups(shape: Sequence[int], target: Sequence[int]) -> Iterator[tuple[slice, slice]]:

@@ -54,6 +54,7 @@ class Fold:
         is_while: Whether it is a while loop.
         is_prefix: Whether it stands for one of the running totals of a longer loop, as an element of `cumsum`
             does.
+        is_ordered: Whether its terms must be combined in the order of the iterations.
         origin: The op that it comes from.
     """
 
@@ -64,6 +65,7 @@ class Fold:
     effects: tuple[Value, ...] = ()
     is_while: bool = False
     is_prefix: bool = False
+    is_ordered: bool = False
     origin: Op = field(kw_only=True, compare=False)
 
     @property

@@ -12,6 +12,7 @@ import networkx as nx
 from planner.ir import ops
 from planner.ir.builder import Builder
 from planner.ir.graph import Graph, Op
+from planner.ir.jumps import feeding_discontinuities
 from planner.ir.ordering import operands_first, with_replacements
 from planner.ir.tensor import Tensor
 from planner.passes.indexing.last_write import last_write_wins
@@ -33,15 +34,22 @@ def fuse_loop_nests(graph: Graph, context: Context) -> Graph:
     A wide tensor is stored only if the program returns or carries it, or if an op that cannot be fused reads it.
     Otherwise each nest that needs it computes it again. Exact up to the order of the terms of a reduction.
     """
-    if not (families := Families(graph)).rows:
+    if not Families(graph).rows:
         return graph
-    graph, blocked = _Fusion(families, context).prepared(), set[Op]()
+    graph = _Fusion(Families(graph, _unsupported(graph, context)), context).prepared()
+    blocked = _unsupported(graph, context)
     while True:
         try:
             return _Fusion(Families(graph, blocked), context).fused(graph)
         except Unfusable as failure:
             assert failure.op not in blocked, f"{failure.op!r} was fused although it is blocked."
             blocked.add(failure.op)
+
+
+def _unsupported(graph: Graph, context: Context) -> set[Op]:
+    """The ops that generated code lacks. If XLA ran one nest and generated code another, they would round apart."""
+    support = context.kernel_support
+    return {op for op, _ in graph.walk() if support and not op.bodies and support.unsupported_reason(op)}
 
 
 class _Fusion:
@@ -149,12 +157,21 @@ class _Fusion:
         is_stored_wide = root.tensor in wide and not root.accumulation
         return not is_stored_wide and not any(x in wide and x is not grid for x in loaded)
 
+    @functools.cached_property
+    def _ordered(self) -> set[Op]:
+        """The sums and loops whose results are recomputed and then compared, as `x == x.min()` does."""
+        in_order = [op for op, _ in self.graph.walk() if op in self.rows]
+        fused = [
+            op for op in in_order if isinstance(op, ops.Elementwise) or not self.stored.issuperset(op.outputs)
+        ]
+        return {each for op in feeding_discontinuities(fused) for each, _ in Graph((), (op,), ()).walk()}
+
     def _elements(self, roots: Sequence[Root]) -> Elements:
         cone, loaded = self._cone(*(root.op for root in roots))
         inside = (each for op in cone for body in op.bodies for each, _ in body.walk())
         inlined = {x: op for op in (*cone, *inside) for x in op.outputs}
         inlined = {x: op for x, op in inlined.items() if x not in loaded}
-        return Elements(roots[0].rows, inlined, self.constants, self.context.merges_constants)
+        return Elements(roots[0].rows, inlined, self.constants, self._ordered, self.context.merges_constants)
 
     def prepared(self) -> Graph:
         """The graph after the rewrites of `preparing`, and with no write whose order across rows matters."""

@@ -53,7 +53,8 @@ def _shortened(builder: Builder, uses: Counter[Tensor], tensor: Tensor, axis: in
         if math.prod(source[:own]) == math.prod(tensor.shape[:axis]):
             found = _shortened(builder, uses, op.inputs[0], own, length)
             return found and make.reshape(builder, found, kind.shape)
-    if isinstance(op, ops.Move) and op.axis != axis and not op.fill:
+    is_unary = isinstance(op, ops.Elementwise) and len(op.inputs) == 1
+    if op and (is_unary or (isinstance(op, ops.Move) and op.axis != axis and not op.fill)):
         pieces = [found for each in op.inputs if (found := _shortened(builder, uses, each, axis, length))]
         return builder.add(op, pieces, [kind])[0] if len(pieces) == len(op.inputs) else None
     return None

@@ -176,7 +176,7 @@ class Scheduler:
         merged = replace(
             first, counter=counter, stop=stop, recurrences=tuple(recurrences.values()), is_prefix=False
         )
-        return replace(merged, effects=tuple(effects)), results
+        return replace(merged, effects=tuple(effects), is_ordered=any(x.is_ordered for x in folds)), results
 
     def _with_running_totals(self, loop: Fold) -> Fold:
         """A fold that stops at the loop's current iteration, as an element of `cumsum` does, joins the loop."""
@@ -197,7 +197,8 @@ class Scheduler:
             total = added[0].update if fold.stop == following else added[0].variable
             inside = dict(zip(loop.inside, code.substituted(loop.inside, {value: total})))
             recurrences = (*(each._replace(update=inside[each.update]) for each in loop.recurrences), *added)
-            loop = replace(loop, recurrences=recurrences, effects=tuple(map(inside.__getitem__, loop.effects)))
+            effects, is_ordered = tuple(map(inside.__getitem__, loop.effects)), loop.is_ordered or fold.is_ordered
+            loop = replace(loop, recurrences=recurrences, effects=effects, is_ordered=is_ordered)
 
     def _split(self, loop: Fold) -> Fold:
         """Makes two loops of one whose counter is divided, as it is by a reshape of `(27, 32)` to `864`."""
@@ -232,7 +233,7 @@ class Scheduler:
         code, loop = self.code, self._split(loop)
         own = frozenset(each.variable for each in loop.recurrences)
         reductions = [self._reduction(each, own) for each in loop.recurrences]
-        is_reducing = None not in reductions
+        is_reducing = None not in reductions and not loop.is_ordered
         updates = [each[1] for each in reductions if each] if is_reducing else [x.update for x in loop.recurrences]
         is_long = (size := code.known(loop.stop)) is None or size > MAX_UNROLLED // 2
         parallel_before = self.parallel_loops
