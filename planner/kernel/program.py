@@ -298,12 +298,13 @@ class KernelProgram:
         guard: If given, rows for which this is false run no statements and may be skipped altogether. They paint
             nothing, and nobody uses what they store. It depends on no statement.
         statements: What each row does in order, before it stores and paints.
-        outputs: The results that `Write` statements fill. No two rows may write to one element, and what none
+        outputs: The results that statements fill. No two rows may write to one element, and what none
             writes is undefined.
         scratch: The working memory of one row. Its contents are undefined when the row starts.
-        aliases: Pairs of an operand's number and a store's number. A target may write that store over that
-            operand, which has the same shape and is read only by `Column` instructions. A program with aliases has
-            no paints, since a target may evaluate a row a second time to paint it.
+        aliases: Pairs of an operand's number and the position of a store or an output among the `results`. A
+            target may write a store over its operand, which has the same shape and is read only by `Column`
+            instructions. Such a program has no paints, since a target may evaluate a row a second time to paint
+            it. An output starts with the contents of its operand, which the program does not read otherwise.
     """
 
     rows: int
@@ -358,7 +359,7 @@ class KernelProgram:
         for buffer, values in self.stores:
             yield f"store {buffer}: {' '.join(f'%{value}' for value in values)}"
         for operand, store in self.aliases:
-            yield f"store {store} overwrites in{operand}"
+            yield f"result {store} overwrites in{operand}"
         for buffer, how, offsets, values in self.paints:
             yield f"{how} into {buffer}: {', '.join(f'%{value} at %{at}' for at, value in zip(offsets, values))}"
 

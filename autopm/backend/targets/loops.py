@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
 
+from planner.ir.ordering import operands_first
 from planner.ir.tensor import category
 from planner.kernel.builder import written
 from planner.kernel.program import (
@@ -36,12 +37,7 @@ def nested(statements: Sequence[Statement]) -> Iterator[Statement]:
 
 def needed(program: KernelProgram, values: Iterable[Value]) -> set[Value]:
     """These values, and those from which they are computed without passing through a variable."""
-    found, stack = set[Value](), list(values)
-    while stack:
-        if (value := stack.pop()) not in found:
-            found.add(value)
-            stack += operands_of(program.steps[value])
-    return found
+    return set(operands_first(values, lambda value: operands_of(program.steps[value])))
 
 
 def fixed_trips(program: KernelProgram, loop: Loop) -> int | None:

@@ -19,6 +19,7 @@ from jax import Array, lax
 from autopm.backend.lowerings.arithmetic import applied
 from autopm.backend.targets import loops
 from autopm.runtime.combine import BINARY, gather, scatter
+from planner.ir.ordering import operands_first
 from planner.kernel.program import (
     Apply,
     Carry,
@@ -74,7 +75,12 @@ def run(program: KernelProgram, tile: int, *arrays: Array) -> list[Array]:
         return [stored, grids, rows.memory["outputs"]]
 
     stored = [lax.empty(store.buffer.shape, store.buffer.dtype) for store in program.stores]
-    state = [stored, grids, [lax.empty(buffer.shape, buffer.dtype) for buffer in program.outputs]]
+    kept = {result: operands[operand] for operand, result in program.aliases}
+    outputs = [
+        kept[result] if result in kept else lax.empty(buffer.shape, buffer.dtype)
+        for result, buffer in enumerate(program.outputs, len(stored) + len(grids))
+    ]
+    state = [stored, grids, outputs]
     state = step(jnp.zeros((), index), state) if tiles == 1 else lax.fori_loop(index(0), index(tiles), step, state)
     return [array for group in state for array in group]
 
@@ -103,15 +109,8 @@ class _Tile:
         self.execute(program.statements, self.spread(np.True_) if self.active is None else self.active)
 
     def value(self, value: Value) -> Any:
-        stack = [value]
-        while stack:
-            step = self.program.steps[stack[-1]]
-            if stack[-1] in self.values:
-                stack.pop()
-            elif waiting := [each for each in operands_of(step) if each not in self.values]:
-                stack += reversed(waiting)
-            else:
-                self.values[stack.pop()] = self.evaluate(step)
+        for each in operands_first([value], lambda each: operands_of(self.program.steps[each]), self.values):
+            self.values[each] = self.evaluate(self.program.steps[each])
         return self.values[value]
 
     def evaluate(self, step: Instruction) -> Any:

@@ -1,5 +1,7 @@
 """Loops, conditions and reductions of the kernel IR give the same on every target."""
 
+from dataclasses import replace
+
 import jax
 import numpy as np
 import pytest
@@ -173,6 +175,38 @@ def test_running_totals_and_updates_in_order(run, trips):
         assert (got["found"][row], got["largest"][row]) == (len(kept), max(entries, default=-1))
     np.testing.assert_array_equal(got["listed"], listed.ravel())
     np.testing.assert_array_equal(got["grid"], grid[:50])
+
+
+@pytest.mark.parametrize("dtype", ["f4", "f8", "i1"])
+@pytest.mark.parametrize(("components", "scale"), [(1, 1), (2, 7), (3, 1), (3, 7), (4, 0), (7, 1), (7, 7)])
+def test_entries_are_read_whole_up_to_the_ends_of_their_table(dtype, components, scale, written_as):
+    """Row i weighs the entries `(i + scale * k) % 41`, which are consecutive or not, and which wrap around."""
+    written_as("one thread")
+    table = np.random.default_rng(0).integers(-9, 9, (41, components)).astype(dtype)
+    builder, totals = KernelBuilder(), []
+    row = builder.add(Coordinate(I32, 1, ROWS))
+    with builder.loop(builder.literal(27, I32), is_parallel=True) as k:
+        entry = builder.by("rem", builder.apply("add", row, builder.by("mul", k, scale)), 41)
+        for component in range(components):
+            at = builder.offset([entry, builder.literal(component, I32)], table.shape)
+            term = builder.convert(builder.load("table", Buffer(table.dtype, (table.size,)), at), I32)
+            totals.append(builder.reduce("sum", builder.literal(0, I32), builder.apply("mul", term, k)))
+    program = builder.kernel(ROWS, {"": Store(Buffer(I32, (1, ROWS, components)), tuple(totals))}, {}).program
+    (got,) = jax.jit(lambda x: when_compiled(CpuTarget().run(program, [x])))(table.ravel())
+    np.testing.assert_array_equal(
+        got[0], np.arange(27) @ table[(np.arange(ROWS)[:, None] + scale * np.arange(27)) % 41]
+    )
+
+
+def test_an_output_in_place_keeps_what_no_row_changes(run):
+    builder, flat = KernelBuilder(), Buffer(I32, (2 * ROWS,))
+    row, x = builder.add(Coordinate(I32, 1, ROWS)), builder.column("x", Buffer(I32, (1, ROWS, 1)))
+    builder.combine(builder.output("new", flat), builder.by("mul", row, 2), x, "sum")
+    kernel = builder.kernel(ROWS, {}, {}, guard=builder.by("gt", x, 0))
+    program = replace(kernel.program, operands=(*kernel.program.operands, flat), aliases=((1, 0),))
+    x, old = np.random.default_rng(0).integers(-5, 5, (1, ROWS, 1), I32), np.arange(2 * ROWS, dtype=I32)
+    got = run(kernel._replace(program=program, operands=("x", "old")), {"x": x, "old": old})
+    np.testing.assert_array_equal(got["new"], old + np.outer(np.maximum(x, 0), [1, 0]).ravel())
 
 
 def test_long_sums_are_accurate(run):

@@ -9,19 +9,21 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from autopm.backend.targets.llvm import numbers
+from autopm.backend.targets.llvm import numbers, transcendental
 from autopm.backend.targets.llvm.code import Code, Vec
 from autopm.backend.targets.llvm.numbers import Number
 from planner.ir.tensor import category
-from planner.kernel.program import Apply
+from planner.kernel.program import Apply, Instruction, Literal
 
 Function = Callable[..., Vec]
 
-# The functions that come from the C library on a CPU, and from libdevice on a GPU.
+# The functions that come from `transcendental` or the C library on a CPU, and from libdevice on a GPU.
 MATHS = frozenset(
     "acos acosh asin asinh atan atan2 atanh cbrt cos cosh erf erfc exp exp2 expm1 lgamma log log1p log2 pow sin "  # noqa: SIM905
     "sinh tan tanh".split()
 )
+# Constant exponents up to this size, whole or half, become products, whose rounding errors add up.
+MAX_EXPONENT = 6
 _ORDERS = ("lt", "le", "gt", "ge")
 
 
@@ -34,7 +36,7 @@ def _intrinsic(name: str, *more: str) -> Function:
 
 
 def _maths(name: str) -> Function:
-    return lambda code, *operands: code.maths(name, *operands)
+    return lambda code, *operands: transcendental.function(code, name, *operands)
 
 
 def _as_in_xla(exact: Function, on_cuda: str) -> Function:
@@ -146,8 +148,9 @@ _FLOAT: dict[str, Function] = {
         lambda code, x: code.op("fdiv", x.constant(1), code.intrinsic("sqrt", x)), "rsqrt.approx.f"
     ),
     "logistic": lambda code, x: _divided(
-        code, x.constant(1), code.op("fadd", code.maths("exp", _negated(code, x)), 1)
+        code, x.constant(1), code.op("fadd", transcendental.function(code, "exp", _negated(code, x)), 1)
     ),
+    "one_minus_square": lambda code, x: code.op("fmul", code.op("fadd", x, 1), code.op("fsub", x.constant(1), x)),
     "is_finite": lambda code, x: code.op("fcmp olt", code.intrinsic("fabs", x), float("inf")),
     "sign": lambda code, x: code.select(
         code.op("fcmp one", x, 0), code.intrinsic("copysign", x.constant(1), x), x
@@ -230,7 +233,7 @@ SUPPORTED = frozenset(
     for kind, table in (_REAL | {"complex": _COMPLEX}).items()
     for function in (*table, *_ON_ANY_TYPE, *(name for name, other in _BUILT_FROM.items() if other in table))
 )
-# The pairs that call the C library on a CPU, and libdevice on a GPU.
+# The pairs that take many instructions, and need libdevice on a GPU.
 NEEDING_MATHS = frozenset({*((function, "float") for function in (*MATHS, "logistic")), ("abs", "complex")})
 
 
@@ -242,8 +245,9 @@ def basic(code: Code, function: str, dtype: Any, *operands: Number) -> Number:
     return (numbers.rounded(code, result, dtype) if result.element == "float" else result,)
 
 
-def applied(code: Code, step: Apply, dtypes: Sequence[Any], operands: Sequence[Number]) -> Number:
-    """Computes an `Apply` instruction from operands of these dtypes. Those with one lane are broadcast."""
+def applied(code: Code, step: Apply, sources: Sequence[Instruction], operands: Sequence[Number]) -> Number:
+    """Computes an `Apply` instruction from the values of the `sources`. Those with one lane are broadcast."""
+    dtypes = [each.dtype for each in sources]
     lanes = max(number[0].lanes for number in operands)
     operands = [tuple(code.spread(part, lanes) for part in number) for number in operands]
     (x, *others), dtype, params = operands, dtypes[0], step.primitive.params if step.primitive else {}
@@ -263,6 +267,8 @@ def applied(code: Code, step: Apply, dtypes: Sequence[Any], operands: Sequence[N
             return (code.intrinsic("roundeven" if params["rounding_method"] else "round", x[0]),)
         case "square" | "integer_pow":
             return _power(code, x, dtype, params.get("y", 2))
+        case "pow" if isinstance(y := sources[1], Literal) and _is_small_half(y.value) and dtype.itemsize >= 4:
+            return _half_power(code, x[0], dtype, float(y.value))
         case "mul" | "pow":  # a product may be wider than its operands, and an exponent may be an integer
             return basic(
                 code,
@@ -279,6 +285,22 @@ def _selected(code: Code, which: Vec, dtype: Any, cases: Sequence[Number]) -> Nu
         (chosen,) = basic(code, "ge", dtype, (which,), (which.constant(number),))
         result = tuple(code.select(chosen, new, old) for new, old in zip(case, result))
     return result
+
+
+def _is_small_half(exponent: Any) -> bool:
+    return abs(float(exponent)) <= MAX_EXPONENT and (2 * float(exponent)).is_integer()
+
+
+def _half_power(code: Code, x: Vec, dtype: Any, exponent: float) -> Number:
+    """`pow` for a multiple of 0.5. The steps are ordered so that none overflows unless the result does."""
+    base = x if exponent.is_integer() else code.intrinsic("fabs", x)
+    base = code.op("fdiv", base.constant(1), base) if exponent <= -1 else base
+    (whole,) = _power(code, (base,), dtype, int(abs(exponent)))
+    if exponent.is_integer():
+        return (whole,)
+    result = code.op("fdiv" if exponent == -0.5 else "fmul", whole, code.intrinsic("sqrt", base))
+    is_undefined = code.op("and", code.op("fcmp olt", x, 0), code.op("fcmp ogt", x, float("-inf")))
+    return (code.select(is_undefined, x.constant(float("nan")), result),)
 
 
 def _power(code: Code, x: Number, dtype: Any, exponent: int) -> Number:

@@ -12,13 +12,14 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import assert_never
 
 from autopm.backend.targets import loops
-from autopm.backend.targets.llvm import arithmetic, numbers, strided, updates
-from autopm.backend.targets.llvm.code import Code, Vec
+from autopm.backend.targets.llvm import arithmetic, gathers, numbers, strided, updates
+from autopm.backend.targets.llvm.code import Code, Slot, Vec
 from autopm.backend.targets.llvm.lanes import LanePlan, Partial
 from autopm.backend.targets.llvm.memory import RowMemory
 from autopm.backend.targets.llvm.numbers import Number
-from autopm.backend.targets.llvm.reductions import Reduction, Slot, selected
+from autopm.backend.targets.llvm.reductions import Reduction, selected
 from autopm.backend.targets.llvm.vectors import splat
+from planner.ir.ordering import operands_first
 from planner.kernel.program import (
     Apply,
     Carry,
@@ -67,7 +68,7 @@ class Body(RowMemory):
     ) -> None:
         scratch = len(program.operands) + len(program.results)
         outputs = scratch - len(program.outputs)
-        super().__init__(code, program, pointers[:outputs], first, lanes)
+        super().__init__(code, program, pointers[:scratch], first, lanes)
         self._pointers = {"operands": pointers, "outputs": pointers[outputs:], "scratch": pointers[scratch:]}
         self._plan, self._painters = plan or LanePlan(program), painters
         self._width = lanes
@@ -95,21 +96,17 @@ class Body(RowMemory):
         return tuple(self.code.spread(part, lanes) for part in number)
 
     def _computed(self, value: Value) -> Number:
-        stack = [value]
-        while stack:
-            if stack[-1] in self._values:
-                stack.pop()
-                continue
-            step = self.program.steps[stack[-1]]
-            if stack[-1] in self._subtotals:
-                variable = stack.pop()
-                reduction = self._reduction(variable, self._plan.partials[variable].how)
-                self._values[variable] = reduction.total(self._subtotals[variable])
-            elif waiting := [each for each in operands_of(step) if each not in self._values]:
-                stack += reversed(waiting)
+        for each in operands_first([value], self._operands_of, self._values):
+            if each in self._subtotals:
+                self._values[each] = self._reduction(each, self._plan.partials[each].how).total(
+                    self._subtotals[each]
+                )
             else:
-                self._values[stack.pop()] = self._evaluate(step)
+                self._values[each] = self._evaluate(self.program.steps[each])
         return self._values[value]
+
+    def _operands_of(self, value: Value) -> tuple[Value, ...]:
+        return operands_of(self.program.steps[value])
 
     def _evaluate(self, step: Instruction) -> Number:
         match step:
@@ -120,13 +117,31 @@ class Body(RowMemory):
             case Column():
                 return self._column(step)
             case Load():
-                return self._load(step)
+                is_gather = self.program.statements and self._values[step.offset][0].lanes > 1
+                return self._gathered(step) if is_gather and numbers.parts(step.dtype) == 1 else self._load(step)
             case Apply(operands=operands):
-                dtypes = [self.program.steps[each].dtype for each in operands]
-                return arithmetic.applied(self.code, step, dtypes, [self._values[each] for each in operands])
+                sources = [self.program.steps[each] for each in operands]
+                return arithmetic.applied(self.code, step, sources, [self._values[each] for each in operands])
             case Variable() | Read():
                 raise ValueError(f"%{step.number} is used outside the statement that defines it:\n{self.program}")
         assert_never(step)
+
+    def _gathered(self, step: Load) -> Number:
+        """Loads the whole entry that this load is part of, in the active lanes."""
+        code, program = self.code, self.program
+        if step not in self._loaded:
+            entry, loop = gathers.entries(program)[step], self._vector_loop
+            (starts,) = self._computed(entry.start)
+            uniform = {value for value, number in self._values.items() if number[0].lanes == 1}
+            stride = gathers.usual_stride(
+                program, entry.start, loop.counter if loop else None, starts.lanes, uniform
+            )
+            table = gathers.Table(code, self.operands[step.operand], program.operands[step.operand])
+            found = table.read(starts, max(entry.loads.values()) + 1, stride, self._mask)
+            self._loaded |= {
+                x: (numbers.from_memory(code, found[at], step.dtype),) for x, at in entry.loads.items()
+            }
+        return self._loaded[step]
 
     def _coordinate(self, step: Coordinate) -> Vec:
         code, element = self.code, numbers.element(step.dtype)
@@ -288,16 +303,9 @@ class Body(RowMemory):
 
     def _hoist(self, loop: Loop | While) -> None:
         """Computes before the loop what is the same in all its iterations."""
-        steps, is_invariant = self.program.steps, dict[Value, bool]()
-        stack = list(values_used([loop]))
-        while stack:
-            if (value := stack.pop()) not in is_invariant:
-                is_invariant[value] = True
-                stack += () if value in self._values else operands_of(steps[value])
-        for value in sorted(is_invariant.keys() - self._values.keys()):
-            is_pure = value in self._subtotals or not isinstance(steps[value], Variable | Read)
-            is_invariant[value] = is_pure and all(map(is_invariant.get, operands_of(steps[value])))
-            if is_invariant[value]:
+        for value in operands_first(values_used([loop]), self._operands_of, self._values):
+            is_pure = value in self._subtotals or not isinstance(self.program.steps[value], Variable | Read)
+            if is_pure and all(each in self._values for each in self._operands_of(value)):
                 self._computed(value)
 
     def _reduction(self, variable: Value, how: str) -> Reduction:

@@ -183,6 +183,21 @@ class Code:
         return self.vector(element, *[self.call(element, function, *each, attributes=pure) for each in lanes])
 
 
+class Slot:
+    """A variable on the stack, which LLVM moves to registers. It holds a few vectors, and starts as `initial`."""
+
+    def __init__(self, code: Code, initial: tuple[Vec, ...]) -> None:
+        self._code, self._places = code, [part._replace(name=code.stack(part.type)) for part in initial]
+        self.store(initial)
+
+    def load(self) -> tuple[Vec, ...]:
+        return tuple(at._replace(name=self._code.emit(f"load {at.type}, ptr {at.name}")) for at in self._places)
+
+    def store(self, vectors: tuple[Vec, ...]) -> None:
+        for part, place in zip(vectors, self._places, strict=True):
+            self._code.do(f"store {part}, ptr {place.name}")
+
+
 def parsed(source: str, machine: llvm.TargetMachine, context: llvm.ContextRef | None = None) -> llvm.ModuleRef:
     module = llvm.parse_assembly(
         f'target triple = "{machine.triple}"\ntarget datalayout = "{machine.target_data}"\n{source}', context

@@ -12,7 +12,7 @@ from typing import Any
 from autopm.backend.targets.llvm import adjacency, numbers
 from autopm.backend.targets.llvm.code import Code, Vec
 from autopm.backend.targets.llvm.numbers import Number
-from autopm.backend.targets.llvm.vectors import concatenated, each_set_lane, interleaved, splat
+from autopm.backend.targets.llvm.vectors import concatenated, each_set_lane, interleaved, offsets_of, splat
 from planner.kernel.program import Buffer, Column, Coordinate, KernelProgram, Load, Value
 from planner.sharding.layout import ceil_div
 
@@ -36,10 +36,13 @@ class RowMemory(ABC):
     ) -> None:
         self.code, self.program, self.first, self.lanes = code, program, first, lanes
         self.operands, results = list(pointers[: len(program.operands)]), pointers[len(program.operands) :]
-        self.stored, self.grids = results[: len(program.stores)], results[len(program.stores) :]
+        self.stored, self.grids = (
+            results[: len(program.stores)],
+            results[len(program.stores) :][: len(program.paints)],
+        )
         # All pointers are `noalias`, so a buffer that is updated in place is reached through only one of them.
-        for operand, store in program.aliases:
-            self.operands[operand] = self.stored[store]
+        for operand, result in program.aliases:
+            self.operands[operand] = pointers[len(program.operands) + result]
         # The values that have been computed. One that is the same for all these rows has one lane.
         self._values: dict[Value, Number] = {}
         self._loaded: dict[Load, Number] = {}
@@ -84,7 +87,7 @@ class RowMemory(ABC):
         components = wide.lanes // self.lanes // numbers.parts(dtype)
         if wide.lanes > MAX_INTERLEAVED * self.lanes or self.lanes == 1:
             offsets = code.op("add", code.op("mul", self.rows("i32", "0"), components), after)
-            return self._gather([(start, dtype)], self._extract_lanes(offsets))[0]
+            return self._gather([(start, dtype)], offsets_of(code, offsets))[0]
         return self._strided_load(start, dtype, components, after)
 
     def _strided_load(self, start: str, dtype: Any, components: int, component: int) -> Number:
@@ -182,28 +185,12 @@ class RowMemory(ABC):
             for (_, dtype), parts in zip(grids, found)
         ]
 
-    def _extract_lanes(self, offsets: Vec) -> Iterator[str]:
-        """Each lane as an i64. They go through the stack, since a load is cheaper than extracting a lane."""
-        code, element = self.code, offsets.element
-        if offsets.lanes == 1:
-            yield self._widened(code.lane(offsets), element)
-            return
-        place = code.stack(offsets.type)
-        code.do(f"store {offsets}, ptr {place}")
-        for lane in range(offsets.lanes):
-            yield self._widened(
-                code.emit(f"load volatile {element}, ptr {code.at(element, place, lane)}"), element
-            )
-
-    def _widened(self, offset: str, element: str) -> str:
-        return offset if element == "i64" else self.code.emit(f"zext {element} {offset} to i64")
-
     def _prefetching(self, loads: Sequence[Load], offsets: Vec, cells: int) -> Iterator[str]:
         """Yields the lanes of these offsets, at each of which the loads read `cells` cells, and prefetches."""
         operands = [load.operand for load in loads] if offsets.lanes > 1 else []
         read_at = [offset for offset, steps in self._loads.items() if any(x.operand in operands for x in steps)]
         distances = [self.prefetch_distance(self.program.operands[operand], read_at) for operand in operands]
-        for lane, offset in enumerate(self._extract_lanes(offsets)):
+        for lane, offset in enumerate(offsets_of(self.code, offsets)):
             if lane * cells % CELLS_PER_PREFETCH == 0:
                 for operand, distance in zip(operands, distances):
                     grid = self.program.operands[operand]
@@ -228,7 +215,7 @@ class RowMemory(ABC):
 
     def address(self, base: str, dtype: Any, offsets: Vec, part: int = 0) -> str:
         """The address of one part of the element at the first lane's offset, which must not be negative."""
-        return self._address(base, dtype, self._widened(self.code.lane(offsets), offsets.element), part)
+        return self._address(base, dtype, self.code.lane(self.code.cast("zext", offsets, "i64")), part)
 
     def _address(self, base: str, dtype: Any, offset: str, part: int) -> str:
         element = numbers.stored_element(dtype)

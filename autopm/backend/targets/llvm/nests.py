@@ -46,7 +46,7 @@ class Writer:
     """Writes the LLVM module of one kernel.
 
     The *job* is an array of words: pointers to the program's operands and results, the number of the next task
-    that is free, and the number of the task whose turn it is to update the grids.
+    that is free, the number of the task whose turn it is to replay, and a lock for the logs that need no order.
     """
 
     def __init__(self, program: KernelProgram, threads: int) -> None:
@@ -87,8 +87,8 @@ class Writer:
         self._define_task()
         self._define_thread()
         with ffi.handler(code, len(program.operands), len(program.results)) as pointers:
-            job = code.stack(f"[{self.buffers + 2} x i64]")
-            for i, word in enumerate([*(f"ptr {each}" for each in pointers), "i64 0", "i64 0"]):
+            job = code.stack(f"[{self.buffers + 3} x i64]")
+            for i, word in enumerate([*(f"ptr {each}" for each in pointers), *["i64 0"] * 3]):
                 code.do(f"store {word}, ptr {code.at('i64', job, i)}")
             if self.threads > 1:
                 counts = [f"i64 {self.threads}"] * 2
@@ -117,7 +117,7 @@ class Writer:
 
             with code.repeat([("i64", take())], exists) as ((task,), following):
                 code.do(f"call void @task({', '.join(f'ptr {each}' for each in (*given, turn))}, i64 {task})")
-                if self.logs:
+                if any(log.is_ordered for log in self.logs):
                     code.do(f"store atomic i64 {code.emit(f'add i64 {task}, 1')}, ptr {turn} release, align 8")
                 following.append(take())
             code.call("void", "free", f"ptr {memory}")
@@ -131,7 +131,7 @@ class Writer:
         signature = ", ".join(f"ptr {'noalias ' * (each not in grids)}{each}" for each in (*pointers, *memories))
         with code.function(f"internal void @task({signature}, ptr %turn, i64 %task) noinline"):
             for log, grid, memory in zip(self.logs, grids, memories):
-                log.open(code, grid, memory, "%turn", "%task")
+                log.open(code, grid, memory, code.at("i64", "%turn", int(not log.is_ordered)), "%task")
             with code.count(
                 *host.vectors_of(code, "%task", self.task_vectors, self.tasks, self.vectors)
             ) as vector:

@@ -1,29 +1,14 @@
-"""The variables of loops, and reductions over the lanes of a vector."""
+"""Reductions over the lanes of a vector."""
 
 from __future__ import annotations
 
 from typing import Any
 
 from autopm.backend.targets.llvm import arithmetic, numbers
-from autopm.backend.targets.llvm.code import Code, Vec
+from autopm.backend.targets.llvm.code import Code, Slot, Vec
 from autopm.backend.targets.llvm.numbers import Number
 from autopm.runtime.combine import identity
 from planner.ir.ops import COMBINERS
-
-
-class Slot:
-    """A number on the stack, which LLVM moves to registers. It starts with the value `initial`."""
-
-    def __init__(self, code: Code, initial: Number) -> None:
-        self._code, self._places = code, [part._replace(name=code.stack(part.type)) for part in initial]
-        self.store(initial)
-
-    def load(self) -> Number:
-        return tuple(at._replace(name=self._code.emit(f"load {at.type}, ptr {at.name}")) for at in self._places)
-
-    def store(self, number: Number) -> None:
-        for part, place in zip(number, self._places, strict=True):
-            self._code.do(f"store {part}, ptr {place.name}")
 
 
 def selected(code: Code, mask: Vec | None, number: Number, otherwise: Number) -> Number:

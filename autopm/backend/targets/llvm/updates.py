@@ -5,31 +5,44 @@ from __future__ import annotations
 from typing import Any
 
 from autopm.backend.targets.llvm import numbers
-from autopm.backend.targets.llvm.code import Code, Vec
+from autopm.backend.targets.llvm.code import Code, Slot, Vec
 from autopm.backend.targets.llvm.numbers import Number
-from autopm.backend.targets.llvm.reductions import Reduction, Slot
-from autopm.backend.targets.llvm.strided import Access
-from autopm.backend.targets.llvm.vectors import compressed, count_set, each_set_lane, spilled
+from autopm.backend.targets.llvm.reductions import Reduction
+from autopm.backend.targets.llvm.strided import Access, StridedAccess
+from autopm.backend.targets.llvm.vectors import compressed, count_set, each_set_lane, offsets_of, spilled, splat
+from planner.ir.tensor import category
 from planner.kernel.program import Paint, index_type
 
 
-def update_one(code: Code, pointer: str, dtype: Any, how: str, offset: Vec, number: Number) -> None:
-    cell = Access(code, pointer, dtype, offset)
-    cell.write(number if how == "set" else Reduction(code, how, dtype).combined(cell.read(None), number), None)
+def _update(cells: Access, how: str, number: Number, mask: Vec | None = None) -> None:
+    if how != "set":
+        number = Reduction(cells.code, how, cells.dtype).combined(cells.read(mask), number)
+    cells.write(number, mask)
 
 
 def update_lanes(code: Code, pointer: str, dtype: Any, how: str, offsets: Vec, number: Number, mask: Vec) -> None:
     """Updates a cell for each lane of the mask. Lanes may share a cell, so they take turns."""
     if offsets.lanes == 1:
         with code.when(code.lane(mask)):
-            update_one(code, pointer, dtype, how, offsets, number)
+            _update(Access(code, pointer, dtype, offsets), how, number)
         return
-    offset_in, *parts_in = (
-        spilled(code, x) for x in (offsets, *(numbers.to_memory(code, x, dtype) for x in number))
-    )
-    with each_set_lane(code, mask) as (lane, _, _):
-        own = tuple(numbers.from_memory(code, part_in(lane), dtype) for part_in in parts_in)
-        update_one(code, pointer, dtype, how, offset_in(lane), own)
+
+    # Often the active lanes have consecutive cells, as when a row lists its neighbours. One store does those.
+    packed, counting = compressed(code, offsets, mask), Vec.counting(offsets.element, offsets.lanes)
+    first = code.shuffle(packed, None, [0])
+    is_filled = code.op("icmp slt", counting, splat(code, count_set(code, mask), counting))
+    is_apart = code.op("icmp ne", packed, code.op("add", code.spread(first, offsets.lanes), counting))
+    are_apart = code.reduced("or", code.op("and", is_apart, is_filled))
+    parts = [numbers.to_memory(code, part, dtype) for part in number]
+    with code.when(code.emit(f"xor i1 {are_apart}, true")):
+        start = code.at(f"[{dtype.itemsize} x i8]", pointer, next(offsets_of(code, first)))
+        own = tuple(numbers.from_memory(code, compressed(code, part, mask), dtype) for part in parts)
+        _update(StridedAccess(code, start, dtype, range(offsets.lanes)), how, own, is_filled)
+    with code.when(are_apart):
+        offset_in, *parts_in = (spilled(code, x) for x in (offsets, *parts))
+        with each_set_lane(code, mask) as (lane, _, _):
+            own = tuple(numbers.from_memory(code, part_in(lane), dtype) for part_in in parts_in)
+            _update(Access(code, pointer, dtype, offset_in(lane)), how, own)
 
 
 class Log:
@@ -47,6 +60,8 @@ class Log:
     def __init__(self, paint: Paint, name: str, capacity: int) -> None:
         self.paint, self.name, self.capacity = paint, name, capacity
         dtype = paint.buffer.dtype
+        # Only rounding makes the order matter. For other logs, the word `turn` is only a lock.
+        self.is_ordered = paint.how in ("sum", "prod") and category(dtype) in ("float", "complex")
         # An entry has an offset and the parts of a value. Each has an array of its own.
         self._elements = [numbers.element(index_type(paint.buffer.size))]
         self._elements += [numbers.stored_element(dtype)] * numbers.parts(dtype)
@@ -65,14 +80,22 @@ class Log:
             "ptr noalias %grid, ptr %memory, i64 %count, ptr %turn, i64 %task",
         )
         with code.function(f"internal void @{self.name}({parameters}) noinline"):
-            wait_for_turn(code, "%turn", "%task")
+            with code.repeat([], lambda: self._must_wait(code)):
+                code.call("i32", "sched_yield")
             with code.count(0, "%count") as entry:
                 offset, *parts = (
                     code.vector(kind, code.emit(f"load {kind}, ptr {place}"))
                     for kind, place in zip(self._elements, self._places(code, "%memory", entry))
                 )
                 number = tuple(numbers.from_memory(code, part, dtype) for part in parts)
-                update_one(code, "%grid", dtype, self.paint.how, offset, number)
+                _update(Access(code, "%grid", dtype, offset), self.paint.how, number)
+            if not self.is_ordered:
+                code.do("store atomic i64 0, ptr %turn release, align 8")
+
+    def _must_wait(self, code: Code) -> str:
+        if self.is_ordered:
+            return code.emit(f"icmp ne i64 {code.emit('load atomic i64, ptr %turn acquire, align 8')}, %task")
+        return code.emit(f"icmp ne i64 {code.emit('atomicrmw xchg ptr %turn, i64 1 acquire')}, 0")
 
     def open(self, code: Code, grid: str, memory: str, turn: str, task: str) -> None:
         """Starts an empty log in `memory`, inside the function that is being written."""
@@ -102,11 +125,3 @@ class Log:
 def resized(code: Code, offsets: Vec, element: str) -> Vec:
     """Offsets that are not negative, as integers of another width."""
     return code.cast("zext" if int(element[1:]) > int(offsets.element[1:]) else "trunc", offsets, element)
-
-
-def wait_for_turn(code: Code, turn: str, task: str) -> None:
-    def is_early() -> str:
-        return code.emit(f"icmp ne i64 {code.emit(f'load atomic i64, ptr {turn} acquire, align 8')}, {task}")
-
-    with code.repeat([], is_early):
-        code.call("i32", "sched_yield")

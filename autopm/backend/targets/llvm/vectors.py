@@ -19,8 +19,21 @@ def count_set(code: Code, mask: Vec) -> str:
 
 
 def compressed(code: Code, x: Vec, mask: Vec) -> Vec:
-    """Moves the lanes in which the mask is true to the front. What follows them has no meaning."""
-    return x if x.lanes == 1 else code.intrinsic("experimental.vector.compress", x, mask, x._replace(name="undef"))
+    """Moves the lanes in which the mask is true to the front. Zeros follow them."""
+    return x if x.lanes == 1 else code.intrinsic("experimental.vector.compress", x, mask, x.constant(0))
+
+
+def offsets_of(code: Code, offsets: Vec) -> Iterator[str]:
+    """Each lane, unsigned, as an i64. They go through the stack, since loading is cheaper than extracting."""
+    element = offsets.element
+    if offsets.lanes == 1:
+        yield code.lane(code.cast("zext", offsets, "i64"))
+        return
+    place = code.stack(offsets.type)
+    code.do(f"store {offsets}, ptr {place}")
+    for lane in range(offsets.lanes):
+        offset = code.emit(f"load volatile {element}, ptr {code.at(element, place, lane)}")
+        yield offset if element == "i64" else code.emit(f"zext {element} {offset} to i64")
 
 
 def spilled(code: Code, x: Vec) -> Callable[[str], Vec]:
