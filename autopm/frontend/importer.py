@@ -48,7 +48,9 @@ def survey(jaxpr: compat.Jaxpr) -> Survey:
     """Surveys a jaxpr. The result is cached, since a nested jaxpr is asked about at every level above it."""
     jaxpr, _ = compat.opened(compat.expanded(jaxpr))
     if jaxpr not in _surveys:
-        inner = [survey(body) for equation in jaxpr.eqns for body in core.jaxprs_in_params(equation.params)]
+        # A search may compare every query with every entry, but in a long table those pairs are never formed.
+        opened = (equation for equation in jaxpr.eqns if not _is_search(equation))
+        inner = [survey(body) for equation in opened for body in core.jaxprs_in_params(equation.params)]
         variables = (*jaxpr.constvars, *jaxpr.invars, *(var for eqn in jaxpr.eqns for var in eqn.outvars))
         sizes = [math.prod(getattr(var.aval, "shape", ())) for var in variables]
         needs_rules = any(equation.primitive.name in DELICATE for equation in jaxpr.eqns)
@@ -56,6 +58,10 @@ def survey(jaxpr: compat.Jaxpr) -> Survey:
         largest = max([1, *sizes, *(each.largest for each in inner)])
         _surveys[jaxpr] = Survey(largest, needs_rules or any(each.needs_rules for each in inner))
     return _surveys[jaxpr]
+
+
+def _is_search(equation: compat.Equation) -> bool:
+    return equation.primitive.name == "jit" and equation.params["name"] == "_searchsorted_compare_all_impl"
 
 
 def _is_on_a_lone_device(aval: Any) -> bool:

@@ -1,16 +1,14 @@
-"""Cumulative sums and sorts along a dimension that is split into contiguous blocks. Nothing is gathered."""
+"""Cumulative sums along a dimension that is split into contiguous blocks. Nothing is gathered."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 
-from autopm.runtime.blocks import along, global_index, is_real, masked, on_bits, position
+from autopm.runtime.blocks import masked, on_bits, position
 from autopm.runtime.combine import BINARY, identity
-from planner.comm.exchanges import has_long_positions, shear_phases
 from planner.sharding.layout import Layout
 from planner.sharding.mesh import Axes, ProcessMesh
 
@@ -64,30 +62,3 @@ def _ready_to_scan(block: Array, layout: Layout, dim: int, how: str, reverse: bo
     if not reverse:
         return block
     return masked(block, layout, [dim], identity("max" if how == "logsumexp" else how, block.dtype))
-
-
-def stably_sorted(blocks: Sequence[Array], layout: Layout, dim: int, keys: int) -> list[Array]:
-    """Sort by the first `keys` blocks with a shearsort, in which each device's block is one row of a matrix.
-
-    Each phase sorts the rows in alternating directions, and then the columns. An element's original position is
-    its last key, which makes the sort stable. If there is padding, a first key sends it to the end.
-    """
-    mesh, axes, shape = layout.mesh, layout.axes_of(dim), blocks[0].shape
-    device = position(mesh, axes)
-    first = [~is_real(layout, dim)] if layout.is_padded(dim) else []
-    last = [global_index(layout, dim)]
-    if has_long_positions(layout, dim):
-        last = [jnp.full(shape[dim], device), lax.iota(np.uint32, shape[dim])]
-    first, last = ([jnp.broadcast_to(along(k, dim, len(shape)), shape) for k in side] for side in (first, last))
-    count = len(first) + keys + len(last)
-
-    def ordered(arrays: Sequence[Array], dim: int) -> Sequence[Array]:
-        return lax.sort(tuple(arrays), dim, is_stable=False, num_keys=count)
-
-    def phase(_: Array, rows: list[Array]) -> list[Array]:
-        snake = [jnp.where(device % 2 == 1, lax.rev(row, [dim]), row) for row in ordered(rows, dim)]
-        return on_columns(lambda columns: ordered(columns, 0), snake, mesh, axes)
-
-    rows = [*first, *blocks[:keys], *last, *blocks[keys:]]
-    rows = list(ordered(lax.fori_loop(0, shear_phases(mesh.parts(axes)), phase, rows), dim))
-    return [*rows[len(first) : len(first) + keys], *rows[count:]]

@@ -1,4 +1,4 @@
-"""The traffic of cumulative sums, sorts, top-k, host calls and jaxDecomp's FFTs. Each class is an `Exchange`."""
+"""The traffic of cumulative sums, top-k, host calls and jaxDecomp's FFTs. Each class is an `Exchange`."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -6,11 +6,6 @@ from dataclasses import dataclass
 from planner.comm.movement import slab_size
 from planner.comm.traffic import Traffic
 from planner.sharding.layout import Layout, ceil_div
-
-
-def shear_phases(parts: int) -> int:
-    """Return the phases that a shearsort over `parts` devices needs. Each one halves the unsorted blocks."""
-    return (parts - 1).bit_length()
 
 
 def column_traffic(size: int, itemsize: int, layout: Layout, dim: int) -> Traffic:
@@ -36,37 +31,6 @@ class Totals:
         (layout,) = inputs
         size = slab_size(layout.local_shape, self.dim)
         return [column_traffic(size, itemsize, layout, self.dim)] if layout.splits_of(self.dim) else []
-
-
-def has_long_positions(layout: Layout, dim: int) -> bool:
-    """Return whether a sort needs two 32-bit keys, the device and the local index, for an element's position."""
-    return layout.mesh.parts(layout.axes_of(dim)) * layout.local_shape[dim] >= 2**31
-
-
-@dataclass(frozen=True)
-class Shear:
-    """The `Exchange` of a shearsort, in each phase of which all operands and extra keys are sent there and back.
-
-    Attributes:
-        dim: The dimension that is sorted.
-        itemsizes: The bytes of one element of each operand.
-    """
-
-    dim: int
-    itemsizes: tuple[int, ...]
-
-    def sent_itemsizes(self, layout: Layout) -> tuple[int, ...]:
-        """Return those of the operands, of their original positions, and of a flag for padding if there is any."""
-        positions = (4, 4) if has_long_positions(layout, self.dim) else (4,)
-        return (*self.itemsizes, *positions, *(1,) * layout.is_padded(self.dim))
-
-    def traffic(self, inputs: Sequence[Layout], outputs: Sequence[Layout], itemsize: int) -> list[Traffic]:
-        layout, axes = inputs[0], inputs[0].axes_of(self.dim)
-        if not axes:
-            return []
-        phases, arrays = shear_phases(layout.mesh.parts(axes)), self.sent_itemsizes(layout)
-        phase = column_traffic(layout.local_size, sum(arrays), layout, self.dim)
-        return [Traffic(phases * phase.size, phases * phase.collectives * len(arrays), axes)]
 
 
 @dataclass(frozen=True)

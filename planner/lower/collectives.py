@@ -118,7 +118,7 @@ def _cumulative(op: ops.Cumulative, body: _Body) -> None:
 
 @_split.register
 def _sort(op: ops.Sort, body: _Body) -> None:
-    """A distributed sort alternates between sorting and sending in a loop, so it remains one op."""
+    """A distributed sort sends in loops whose trip counts depend on the data, so it remains one op."""
     is_split = bool(op.inputs[0].layout.splits_of(op.axis))
     body.add(op.recast(ops.DistributedSort) if is_split else op)
 

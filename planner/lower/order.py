@@ -5,6 +5,7 @@ from planner.lower.collectives import expose_collectives
 from planner.lower.launches import build_region_kernels
 from planner.lower.nests.lowering import launch_loop_nests
 from planner.lower.regions import form_regions, form_remaining_regions
+from planner.lower.sorts import sort_by_radix
 from planner.lower.stencils.fusion import fuse_stencils
 from planner.lower.strays import route_strays
 
@@ -15,6 +16,8 @@ AFTER_LAYOUTS = (
     fuse_stencils,
     # What no kernel has absorbed is now split into collectives and local work.
     expose_collectives,
+    # Some of those collectives sort, so this follows them.
+    sort_by_radix,
     # Strays must keep the old values of what is overwritten, so this comes before their routes.
     update_carries_in_place,
     # A region's kernel depends on whether it must report its strays, so that is decided first.

@@ -18,6 +18,7 @@ from planner.passes.fft.serialization import serialize_ffts
 from planner.passes.fft.shared_passes import share_forward_passes, share_inverse_passes
 from planner.passes.indexing.last_write import last_write_wins
 from planner.passes.indexing.overflow import check_overflow
+from planner.passes.indexing.searches import find_searches
 from planner.passes.indexing.static_indexing import static_indexing
 from planner.passes.indexing.stencils import shift_stencils
 from planner.passes.remat.checkpoints import recompute_iterations
@@ -88,6 +89,7 @@ BEFORE_LAYOUTS = (
     # a chunk did not. The check precedes `last_write_wins`, whose own integer arithmetic needs none.
     check_overflow,
     last_write_wins,
+    find_searches,
     reduce_components_first,
     # jaxDecomp takes whole three-dimensional FFTs, before step 7 cuts them up.
     delegate_ffts,

@@ -11,6 +11,7 @@ from autopm.backend.lowerings import (  # noqa: F401
     operators,
     primitives,
     shapes,
+    sorting,
     values,
     windows,
 )

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
 from jax import Array
 
 from autopm.backend.registry import lowering
@@ -24,8 +22,3 @@ def halo_fold(op: ops.HaloFold, wide: Array) -> Array:
 @lowering(ops.ExclusiveScan)
 def exclusive_scan(op: ops.ExclusiveScan, totals: Array) -> Array:
     return lines.exclusive_scan(totals, op.inputs[0].layout, op.axis, op.how, op.reverse)
-
-
-@lowering(ops.DistributedSort)
-def distributed_sort(op: ops.DistributedSort, *operands: Array) -> Sequence[Array]:
-    return lines.stably_sorted(operands, op.inputs[0].layout, op.axis, op.keys)

@@ -1,4 +1,4 @@
-"""Lowerings of primitives that are bound again, of local sorts and top-k, and of maps of any op over rows."""
+"""Lowerings of primitives that are bound again, of top-k, and of maps of any op over rows."""
 
 from __future__ import annotations
 
@@ -35,11 +35,6 @@ def custom_reduce(op: ops.CustomReduce, *operands: Array) -> list[Array]:
 def linalg(op: ops.Linalg, *operands: Array) -> list[Array]:
     # Iterative solvers may never converge on the garbage in the padding.
     return bind(op, *(masked(block, tensor.layout, None, 0) for block, tensor in zip(operands, op.inputs)))
-
-
-@lowering(ops.Sort)
-def sort(op: ops.Sort, *operands: Array) -> Sequence[Array]:
-    return lax.sort(operands, op.axis, op.is_stable, op.keys)
 
 
 @lowering(ops.TopK)

@@ -14,6 +14,7 @@ from autopm import compat
 from autopm.frontend.builder import Builder
 from autopm.frontend.importer import as_written_in, expand, inline
 from autopm.frontend.registry import Equation, rule
+from autopm.frontend.rules.sorting import search_by_counting
 from planner.ir import ops
 from planner.ir.graph import Graph, Op
 from planner.ir.tensor import Tensor, Type
@@ -25,7 +26,7 @@ from planner.ir.tensor import Tensor, Type
 )
 def call(builder: Builder, equation: Equation) -> list[Tensor]:
     params = equation.params
-    return inline(
+    return search_by_counting(builder, equation) or inline(
         builder, next(params[key] for key in ("call_jaxpr", "jaxpr", "call") if key in params), equation.inputs
     )
 

@@ -1,16 +1,20 @@
-"""Rules for sorts and `top_k`. Ties, signed zeros and NaN are ordered as on one device.
+"""Rules for sorts, searches and `top_k`. Ties, signed zeros and NaN are ordered as on one device.
 
 A *line* is one of the independent vectors along the sorted dimension.
 """
 
 from __future__ import annotations
 
+import functools
+import itertools
 from collections.abc import Sequence
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from autopm import compat
 from autopm.frontend.builder import Builder
 from autopm.frontend.importer import bound, emit, expand
 from autopm.frontend.registry import Equation, rule
@@ -30,12 +34,39 @@ def _whole_along(rank: int, dim: int) -> Labels:
     return tuple(None if other == dim else other for other in range(rank))
 
 
-@rule("sort", how="local along a whole dimension; along a split one, a stable shearsort in log₂ P phases")
+@rule("sort", how="local along a whole dimension; along a split one, exact splitters and one exchange")
 def sort(builder: Builder, equation: Equation) -> Sequence[Tensor]:
     dim, rank, count = int(equation.params["dimension"]), len(equation.shape), len(equation.inputs)
     if any(is_key(tensor.dtype) for tensor in equation.inputs):
         return bound(builder, equation, Einsum(*[(_whole_along(rank, dim),) * count] * 2))  # type: ignore[arg-type]
     return emit(builder, equation, ops.Sort(dim, equation.params["num_keys"], equation.params["is_stable"]))
+
+
+def search_by_counting(builder: Builder, equation: Equation) -> list[Tensor] | None:
+    """Translates a call of `jnp.searchsorted` with the method "sort" or "compare_all". Returns None for any other.
+
+    Both count the entries before each query, even in a table that is not sorted. A binary search in the sorted
+    table gives the same, and sends each query once. Sorting a table that is in order already sends nothing.
+    """
+    inputs = equation.inputs
+    if equation.params.get("name") != "searchsorted" or len(inputs) != 2 or inputs[0].ndim != 1:
+        return None
+    if builder.settings.mesh.size == 1 or any(builder.scale.is_small(tensor.size) for tensor in inputs):
+        return None
+    # The name proves nothing, and `vmap` keeps it. So the body is compared with those that JAX would trace.
+    body = str(compat.opened(compat.expanded(equation.params["jaxpr"]))[0])
+    types = [jax.ShapeDtypeStruct(*tensor.type) for tensor in inputs]
+    for method, side in itertools.product(("sort", "compare_all"), ("left", "right")):
+        if f"searchsorted_{method}" in body:
+            with compat.keeping(tensor.dtype for tensor in inputs):
+                (call,) = compat.trace(functools.partial(jnp.searchsorted, side=side, method=method), *types).eqns
+            if str(compat.opened(call.params["jaxpr"])[0]) == body:
+                return expand(builder, _search_after_sorting, *inputs, side=side)
+    return None
+
+
+def _search_after_sorting(table: Array, queries: Array, side: str) -> list[Array]:
+    return [jnp.searchsorted(jnp.sort(table), queries, side=side)]
 
 
 def _by_lines(builder: Builder, equation: Equation, dim: int) -> Sequence[Tensor] | None:

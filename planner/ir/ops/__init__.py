@@ -21,16 +21,15 @@ from planner.ir.ops.primitives import (
     BlockTopK,
     Convolution,
     CustomReduce,
-    DistributedSort,
     Linalg,
     Pool,
     ReduceWindow,
     Sliding,
-    Sort,
     TopK,
     Unpool,
 )
 from planner.ir.ops.shapes import Annotation, Barrier, Broadcast, Copy, Move, Offload, Reshape, Transpose
+from planner.ir.ops.sorting import DistributedSet, DistributedSort, Search, Sort, Sorting
 from planner.ir.ops.values import (
     Constant,
     Empty,
@@ -62,6 +61,7 @@ __all__ = [
     "Cumulative",
     "CustomReduce",
     "DelegatedFft",
+    "DistributedSet",
     "DistributedSort",
     "Dot",
     "DynamicSlice",
@@ -98,9 +98,11 @@ __all__ = [
     "Reshape",
     "Reshard",
     "Scan",
+    "Search",
     "ShardedOperator",
     "Sliding",
     "Sort",
+    "Sorting",
     "Take",
     "TopK",
     "Transpose",

@@ -1,4 +1,4 @@
-"""Ops that bind a JAX primitive again on each device's blocks: sorts, linear algebra, windows, and any other."""
+"""Ops that bind a JAX primitive again on each device's blocks: top-k, linear algebra, windows, and any other."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import ClassVar
 
-from planner.comm.exchanges import Finalists, Shear
+from planner.comm.exchanges import Finalists
 from planner.comm.halo import HaloSchedule
 from planner.comm.windows import Windows
 from planner.ir.dims import Einsum
@@ -49,46 +49,6 @@ class Linalg(Bind):
 
     kind = "linalg"
     is_resizable = False
-
-
-@dataclass(frozen=True, eq=False, repr=False)
-class Sort(Op):
-    """Sorts all its operands together, as in `lax.sort`.
-
-    Attributes:
-        axis: The dimension that is sorted.
-        keys: How many of the first operands are the keys.
-        is_stable: Whether elements with equal keys must keep their order.
-    """
-
-    axis: int
-    keys: int
-    is_stable: bool
-    kind = "sort"
-    is_resizable = True
-
-    def dims(self) -> Einsum:
-        labels = (tuple(range(self.inputs[0].ndim)),) * len(self.inputs)
-        return Einsum(labels, labels, "", (self.axis,), self.shear)
-
-    @property
-    def shear(self) -> Shear:
-        return Shear(self.axis, tuple(tensor.dtype.itemsize for tensor in self.inputs))
-
-    def batched(self) -> Op:
-        return self.but(axis=self.axis + 1)
-
-
-@dataclass(frozen=True, eq=False, repr=False)
-class DistributedSort(Sort):
-    """A `Sort` along a split dimension. It is always stable."""
-
-    is_collective = True
-
-    def scratch_bytes(self) -> int:
-        """It holds two copies of everything that it sends, however many phases there are."""
-        layout = self.inputs[0].layout
-        return 2 * layout.local_size * sum(self.shear.sent_itemsizes(layout))
 
 
 @dataclass(frozen=True, eq=False, repr=False)

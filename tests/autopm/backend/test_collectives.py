@@ -57,7 +57,6 @@ PROGRAMS = {
     "one cumulative sum": (jnp.cumsum, LINE),
     "reductions": (lambda x: (x.max(0), x.prod(), x.argmin(1), (x > 0).any(), x.astype(complex).sum(0)), GRID),
     "large product": (lambda x: jnp.tile(x, 256).prod((0, 1)), GRID),
-    "sort": (lambda x: lax.sort((x, x.astype(np.int8))), LINE),
     "top_k": (lambda x: lax.top_k(x, 5), LINE),
     "keyless draw": (lambda x: x + lax.rng_uniform(np.float32(0), np.float32(1), (8,)), GRID),
     "operator": (shifted, GRID),

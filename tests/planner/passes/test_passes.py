@@ -385,46 +385,44 @@ def test_a_slice_reads_from_the_pieces():
     )
 
 
-def test_a_long_set_finds_its_last_writes():
+def test_a_long_set_into_a_small_table_finds_its_last_writes():
     assert_rewrites(
-        around("last_write_wins", set_at, f32(64), i32(64, 1), f32(64)),
+        around("last_write_wins", set_at, f32(8), i32(64, 1), f32(64)),
         """
-        (%0: f32[64], %1: i32[64,1], %2: f32[64])
+        (%0: f32[8], %1: i32[64,1], %2: f32[64])
         %3: i32[64] = reshape %1
         %4: bool[1] = constant[[True]]
         %5: i32[] = constant[0]
-        %6: i32[] = constant[63]
+        %6: i32[] = constant[7]
         %7: i32[64] = clamp %5 %3 %6
-        %8: f32[64] = put[*; set] %0 %7 %4 %2
+        %8: f32[8] = put[*; set] %0 %7 %4 %2
         return %8
         """,
         """
-        (%0: f32[64], %1: i32[64,1], %2: f32[64])
+        (%0: f32[8], %1: i32[64,1], %2: f32[64])
         %3: i32[64] = reshape %1
         %4: bool[1] = constant[[True]]
         %5: i32[] = constant[0]
-        %6: i32[] = constant[63]
+        %6: i32[] = constant[7]
         %7: i32[64] = clamp %5 %3 %6
         %8: i32[64] = broadcast[axes=()] %5
         %9: i32[] = constant[64]
         %10: i32[64] = mul %8 %9
         %11: i32[64] = iota
         %12: i32[64] = add %10 %11
-        %13: i32[] = constant[-1]
-        %14: i32[64] = broadcast[axes=()] %13
-        %15: i32[64] = put[*; max] %14 %7 %4 %12
-        %16: i32[64] = take[*] %15 %7
-        %17: bool[64] = eq %16 %12
-        %18: bool[64] = and %4 %17
-        %19: bool[64] = ge %15 %5
-        %20: u32[64] = bitcast_convert_type %0
-        %21: u32[64] = bitcast_convert_type %2
-        %22: u32[] = constant[0]
-        %23: u32[64] = broadcast[axes=()] %22
-        %24: u32[64] = select_n %19 %20 %23
-        %25: u32[64] = put[*; sum] %24 %7 %18 %21
-        %26: f32[64] = bitcast_convert_type %25
-        return %26
+        %13: i32[8] = constant[[-1, -1, -1, -1, -1, -1, -1, -1]]
+        %14: i32[8] = put[*; max] %13 %7 %4 %12
+        %15: i32[64] = take[*] %14 %7
+        %16: bool[64] = eq %15 %12
+        %17: bool[64] = and %4 %16
+        %18: bool[8] = ge %14 %5
+        %19: u32[8] = bitcast_convert_type %0
+        %20: u32[64] = bitcast_convert_type %2
+        %21: u32[8] = constant[[0, 0, 0, 0, 0, 0, 0, 0]]
+        %22: u32[8] = select_n %18 %19 %21
+        %23: u32[8] = put[*; sum] %22 %7 %17 %20
+        %24: f32[8] = bitcast_convert_type %23
+        return %24
         """,
     )
 
