@@ -20,6 +20,7 @@ from autopm.backend.lowerings.arithmetic import applied
 from autopm.backend.targets import loops
 from autopm.runtime.combine import BINARY, gather, scatter
 from planner.ir.ordering import operands_first
+from planner.ir.tensor import category
 from planner.kernel.program import (
     Apply,
     Carry,
@@ -46,6 +47,8 @@ from planner.kernel.program import (
     operands_of,
 )
 from planner.sharding.layout import ceil_div
+
+_PRODUCTS = ("mul", "div", "integer_pow", "square", "pow", "one_minus_square")
 
 
 @dataclass(frozen=True)
@@ -134,7 +137,12 @@ class _Tile:
                 operands = [self.values[number] for number in numbers]
                 if len(operands) > 2 and any(map(np.ndim, operands)):
                     operands = list(map(self.spread, operands))
-                return applied(function, primitive, dtype, operands)
+                result = applied(function, primitive, dtype, operands)
+                if self.program.statements and function in _PRODUCTS and category(dtype) == "float":
+                    # Kernels that recompute a value may compare their results, as in `x == x.min()`. So each must
+                    # round alike, and this keeps XLA from fusing the product with a sum in only some of them.
+                    return jnp.where(result == result, result, np.array(np.nan, dtype))
+                return result
             case Variable() | Read():
                 raise ValueError(f"%{step.number} is used outside the statement that defines it:\n{self.program}")
         assert_never(step)

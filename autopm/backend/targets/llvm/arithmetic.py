@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from autopm.backend.targets.llvm import numbers, transcendental
-from autopm.backend.targets.llvm.code import Code, Vec
+from autopm.backend.targets.llvm.code import Code, Slot, Vec
 from autopm.backend.targets.llvm.numbers import Number
 from planner.ir.tensor import category
 from planner.kernel.program import Apply, Instruction, Literal
@@ -61,10 +61,19 @@ def _negated(code: Code, x: Vec) -> Vec:
 
 
 def _float_remainder(code: Code, x: Vec, y: Vec) -> Vec:
+    """C's `fmod`. A position that is at most one box outside the grid needs one subtraction, which is exact."""
+    rest, by = code.intrinsic("fabs", x), code.intrinsic("fabs", y)
+    less = code.intrinsic("copysign", code.op("fsub", rest, by), x)
+    result = Slot(code, (code.select(code.op("fcmp oge", rest, by), less, x),))
+    with code.when(code.reduced("or", code.op("fcmp uge", rest, code.op("fadd", by, by))), is_rare=True):
+        result.store((_long_remainder(code, x, y),))
+    return result.load()[0]
+
+
+def _long_remainder(code: Code, x: Vec, y: Vec) -> Vec:
     """C's `fmod`, by binary long division, in which each subtraction is exact.
 
-    The first loop doubles the divisor for as long as it fits, and the second subtracts and halves it. A position
-    that is at most one box outside the grid needs one iteration.
+    The first loop doubles the divisor for as long as it fits, and the second subtracts and halves it.
     """
     rest, by = code.intrinsic("fabs", x), code.intrinsic("fabs", y)
     defined = code.op("and", code.op("fcmp olt", rest, float("inf")), code.op("fcmp ogt", by, 0))

@@ -17,6 +17,7 @@ from typing import NamedTuple
 import numpy as np
 
 from autopm.backend.targets.llvm.code import Code, Slot, Vec
+from autopm.backend.targets.llvm.handlers import features
 
 _DIGITS = Context(prec=50)
 LN2 = Fraction(_DIGITS.ln(2))
@@ -101,7 +102,10 @@ class _Real:
         return self._op("fcmp oeq", 0)
 
     def times_plus(self, factor: _Real | float, term: _Real | float) -> _Real:
-        return self._new(self.code.intrinsic("fmuladd", self.vec, self.like(factor).vec, self.like(term).vec))
+        """Whether this rounds once depends on the CPU alone, so that all kernels get the same bits."""
+        if not features().get("fma", features().get("neon")):
+            return self * factor + term
+        return self._new(self.code.intrinsic("fma", self.vec, self.like(factor).vec, self.like(term).vec))
 
     def unless(self, mask: Vec, other: _Real | float) -> _Real:
         return self._new(self.code.select(mask, self.like(other).vec, self.vec))
