@@ -330,6 +330,56 @@ def numpy_callback_primitive(name: str) -> core.Primitive:
     return primitive
 
 
+def ordered_effect(name: str) -> Any:
+    """Returns a new effect that keeps program order, as that of `io_callback` does, but is allowed in `remat`."""
+    kind = type(name, (_effects.Effect,), {"__str__": lambda _: name})
+    for group in (
+        _effects.lowerable_effects,
+        _effects.ordered_effects,
+        _effects.shardable_ordered_effects,
+        _effects.control_flow_allowed_effects,
+        _effects.custom_derivatives_allowed_effects,
+        _effects.remat_allowed_effects,
+        _effects.partial_eval_kept_effects,
+    ):
+        group.add_type(kind)
+    return kind()
+
+
+def ordered_callback(
+    context: Any,
+    effect: Any,
+    fn: Callable[..., Any],
+    operands: Sequence[Any],
+    in_types: Sequence[Any],
+    out_types: Sequence[Any],
+    follows: bool = False,
+) -> list[Any]:
+    """Lowers a call of `fn` on NumPy views, which runs after the earlier uses of the effect.
+
+    `follows` says that the same lowering rule has emitted such a call already.
+    """
+    token = (context.tokens_out if follows else context.tokens_in).get(effect)
+    sharding = _callback._callback_op_sharding(context.module_context.axis_context, None, out_types)
+    options: dict[str, Any] = {"has_side_effect": True, "returns_token": True, "sharding": sharding}
+    own = context.replace(avals_in=list(in_types), avals_out=list(out_types))
+    results, token, _ = _callback.emit_python_callback(
+        own, fn, token, list(operands), own.avals_in, own.avals_out, **options
+    )
+    context.tokens_out = context.tokens_in.update_tokens(mlir.TokenSet({effect: token}))
+    return list(results)
+
+
+def without_effects(context: Any, in_types: Sequence[Any], out_types: Sequence[Any]) -> Any:
+    """Returns a context in which a lowering rule can lower code of these types, without ordered effects."""
+    return context.replace(avals_in=in_types, avals_out=out_types, tokens_in=mlir.TokenSet(), tokens_out=None)
+
+
+def devices_of(context: Any) -> Sequence[Any]:
+    """Returns the devices that a program is being lowered for. See `lowers_with_devices`."""
+    return getattr(context.module_context.axis_context, "device_assignment", None) or ()
+
+
 @functools.cache
 def spare_cpu() -> jax.Device:
     """Returns a CPU device that shares no threads or queues with JAX's own devices."""

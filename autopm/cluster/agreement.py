@@ -73,25 +73,28 @@ def compare(name: str, group: tuple[int, ...], parts: Callable[[], list[Part]]) 
         raise RuntimeError(f"{name} cannot run: {problem}")
 
 
-def on_all(group: tuple[int, ...], action: Callable[[], object], in_turn: bool = False) -> None:
-    """Runs `action` on each process, at once or one after another, and returns when all have finished.
+def on_all(group: tuple[int, ...], action: Callable[[], Any], after: Sequence[int] | None = None) -> Any:
+    """Runs `action` on each process, and returns its result when all have finished.
 
-    If it fails on one process, all of them raise.
+    If it fails on one process, all of them raise. To make them take turns, each passes as `after` the positions in
+    `group` of those that have to finish before it starts.
     """
     if len(group) < 2:
-        action()
-        return
+        return action()
     meeting, rank, failure = _Meeting(group, LONGEST_WAIT), group.index(jax.process_index()), None
-    problem = meeting.after(rank - 1) if in_turn else ""
+    result, problem = None, next(filter(None, [meeting.after(other, "ran") for other in after or ()]), "")
     if not problem:
         try:
-            action()
+            result = action()
         except Exception as error:
             failure, problem = error, f"Process {group[rank]} failed: {error}"
+    if after is not None:
+        meeting.done(rank, problem, "ran")
     meeting.done(rank, meeting.after(rank - 1) or problem)
     problem = meeting.after(len(group) - 1)
     if failure or problem:
         raise failure or OSError(problem)
+    return result
 
 
 def from_leader(group: tuple[int, ...], value: str) -> str:
@@ -127,15 +130,15 @@ class _Meeting:
         self._store, self._prefix = compat.job_store(), f"autopm/{digest(group)}/{next(_meeting_numbers[group])}"
         self._me, self._seconds = jax.process_index(), seconds
 
-    def done(self, rank: int, problem: str) -> None:
-        self._put(f"done/{rank}", problem)
+    def done(self, rank: int, problem: str, event: str = "done") -> None:
+        self._put(f"{event}/{rank}", problem)
 
-    def after(self, rank: int) -> str:
-        """Waits for the processes up to this rank, and returns their first problem.
+    def after(self, rank: int, event: str = "done") -> str:
+        """Waits until the process of this rank reports the event, and returns the problem that it has passed on.
 
         If one dies, JAX ends the job.
         """
-        problem = "" if rank < 0 else self._get(f"done/{rank}", self._seconds)
+        problem = "" if rank < 0 else self._get(f"{event}/{rank}", self._seconds)
         return "A process never finished." if problem is None else problem
 
     def lead(self, parts: list[Part], others: Sequence[int]) -> str:

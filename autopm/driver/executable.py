@@ -23,6 +23,7 @@ from autopm.meshes import padded_shape, partition_spec
 from autopm.settings import Settings
 from planner.ir import ops
 from planner.ir.graph import Graph
+from planner.ir.ops.host import Store
 from planner.ir.tensor import Tensor
 from planner.sharding.layout import Shape
 
@@ -33,6 +34,7 @@ MakeEmitter = Callable[[Settings], Emitter]
 def build_executable(traced: Traced, settings: Settings, graph: Graph) -> Executable:
     """Works out, once, everything about `graph` that each call needs."""
     global_ops = {type(op) for op, _ in graph.walk() if op.is_global}
+    stores = any(isinstance(op, Store) for op, _ in graph.walk())
     return Executable(
         traced,
         settings,
@@ -40,7 +42,7 @@ def build_executable(traced: Traced, settings: Settings, graph: Graph) -> Execut
         in_shardings=_shardings(graph.inputs, settings),
         in_shapes=tuple(padded_shape(tensor.layout) for tensor in graph.inputs),
         out_shardings=_shardings(graph.outputs, settings),
-        returns_status=bool(review.checks(graph)) and not calls_host(graph),
+        returns_status=stores or (bool(review.checks(graph)) and not calls_host(graph)),
         only_jaxdecomp_partitions=global_ops == {ops.DelegatedFft},
     )
 
@@ -61,7 +63,8 @@ class Executable:
         in_shapes: The shape of each input, padded so that its blocks are equal.
         out_shardings: The sharding of each result.
         returns_status: Whether the jitted function has one more result, which says if a run-time check failed.
-            Unlike a callback that raises, such a result compiles for any mesh.
+            Unlike a callback that raises, such a result compiles for any mesh. A program that stores has it too,
+            so that its call returns only when the files are complete, even if it has no other result.
         only_jaxdecomp_partitions: Whether every use of `custom_partitioning` is jaxDecomp's. Its partitioning
             depends only on what the program shows, so the program can go in JAX's compilation cache.
     """

@@ -139,6 +139,7 @@ def _planner(imported: Imported) -> Callable[[MemoryPolicy], Attempt]:
         max_tile=CPU_TILE if settings.platform == "cpu" else ACCELERATOR_TILE,
         platform=settings.platform,
         merges_constants=compat.MERGES_CONSTANTS,
+        tiny_buffers=settings.tiny_buffers,
     )
     attempts: dict[MemoryPolicy, Attempt] = {}
 

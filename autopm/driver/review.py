@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
+import jax
 import numpy as np
 from jax import Array
 from jax.sharding import AbstractMesh, Mesh
@@ -127,9 +128,10 @@ def checks(graph: Graph) -> list[ops.Check]:
 
 
 def enforce_checks(status: Array, graph: Graph, settings: Settings) -> None:
-    """Waits for the status of a run, and raises the finding of the check that failed, if any did."""
+    """Waits for the status of a run, and raises the error of the check or the call to the host that failed."""
     if text := host.text_of(np.asarray(status)):
-        enforce([next(each.finding for each in checks(graph) if str(each.finding).startswith(text))], settings)
+        enforce([each.finding for each in checks(graph) if str(each.finding).startswith(text)][:1], settings)
+        raise jax.errors.JaxRuntimeError(text)
 
 
 def review(

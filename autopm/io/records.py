@@ -1,4 +1,4 @@
-"""Presents a structured array or a compound dataset as a dict of its fields, each of which is read on its own."""
+"""Presents a structured array or a compound dataset as a dict of its fields, each of which is used on its own."""
 
 from __future__ import annotations
 
@@ -36,6 +36,13 @@ class Field:
         else:
             values = self.records[outer][self.name]
         return values[(slice(None),) * rank + inner] if inner else values
+
+    def __setitem__(self, index: tuple[Any, ...], values: np.ndarray) -> None:
+        """Reads the records, changes this field and writes them back, which works with any library."""
+        outer, inner = index[: len(self.records.shape)], index[len(self.records.shape) :]
+        changed = np.array(self.records[outer])
+        changed[self.name][(..., *inner)] = values
+        self.records[outer] = changed
 
 
 def as_dicts(tree: Any) -> Any:

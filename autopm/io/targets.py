@@ -3,17 +3,22 @@
 from __future__ import annotations
 
 import mmap
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from jax import Array
+
+from autopm.io import records, regions
+from autopm.io.npy import NpyData
 
 # These libraries cache the state of a file in each process, and writes by another process invalidate that cache.
 ONE_WRITER = ("h5py", "h5netcdf", "netCDF4", "tables")
 # An array that supports computation, in memory or lazily, has one of these attributes. An array in a file has
 # none.
 COMPUTING = ("__array_ufunc__", "__array_function__", "__array_namespace__", "__dlpack__", "__dask_graph__")
+# Writers of datasets that nothing is known about all take turns, since the datasets may be in one file.
+ANY_DATASET = "any dataset"
 
 
 def library_of(target: Any) -> str:
@@ -31,21 +36,23 @@ def is_memory_map(target: Any) -> bool:
     return isinstance(target, mmap.mmap)
 
 
-def check_target(name: str, array: Array | np.ndarray, target: Any) -> None:
-    """Raises unless `target` can store an array of this shape and dtype."""
+def check_target(name: str, given: np.dtype, target: Any) -> None:
+    """Raises unless `target` is a dataset that can store an array of the type `given`."""
     kind = type(target).__name__
-    if isinstance(target, Array | Mapping | Sequence) or not hasattr(target, "__setitem__"):
+    if hasattr(target, "keys") and not hasattr(target, "shape"):
+        raise TypeError(
+            f"The target of {name} is a {kind}, which takes no slice assignment. Pass one of its datasets, or "
+            "give the array a name, as in {'density': x}."
+        )
+    if isinstance(target, Array | Mapping | Sequence) or not hasattr(_whole(target), "__setitem__"):
         raise TypeError(
             f"The target of {name} is a {kind}, which takes no slice assignment. Pass a path or a dataset."
         )
-    if (shape := tuple(getattr(target, "shape", array.shape))) != array.shape:
-        raise ValueError(f"{name} has the shape {array.shape}, but its target has {shape}.")
     dtype = dtype_of(target)
-    are_integers = (
-        dtype is not None and dtype.kind in "iu" and array.dtype.kind in "iu"
-    )  # Their values are checked.
-    if dtype is not None and not are_integers and not np.can_cast(array.dtype, dtype, "same_kind"):
-        raise TypeError(f"{name} is {array.dtype}, which its target of {dtype} cannot hold. Convert it first.")
+    are_integers = dtype is not None and dtype.kind in "iu" and given.kind in "iu"  # Their values are checked.
+    can_hold = dtype is None or (records.holds_numbers(dtype) and np.can_cast(given, dtype, "same_kind"))
+    if not are_integers and not can_hold:
+        raise TypeError(f"{name} is {given}, which its target of {dtype} cannot hold. Convert it first.")
     if (
         dtype is not None
         and dtype.kind in "iu"
@@ -57,8 +64,8 @@ def check_target(name: str, array: Array | np.ndarray, target: Any) -> None:
     if any(hasattr(type(target), each) for each in COMPUTING) and not is_memory_map(target):
         raise TypeError(
             f"The target of {name} is a {kind}, which lives in memory, so nothing would reach storage. A slice "
-            "such as dataset[1] is a copy. Pass a path, a whole dataset or a memory map. To fill an array in "
-            "memory, or part of a dataset, assign to it: dataset[1] = np.asarray(x)."
+            "such as dataset[1] is a copy. Pass a path, a whole dataset or a memory map. For part of a "
+            "dataset, pass regions=(1,). To fill an array in memory, assign to it: array[...] = np.asarray(x)."
         )
 
 
@@ -68,13 +75,59 @@ def dtype_of(target: Any) -> np.dtype | None:
     return dtype if isinstance(dtype, np.dtype) else None
 
 
-def shares_no_chunk(target: Any, array: Array | np.ndarray) -> bool:
-    """Returns whether the target is a Zarr array in which no chunk is shared between two blocks of `array`."""
-    if library_of(target) != "zarr" or not isinstance(array, Array):
-        return False
+def member(name: str, target: Any, key: Sequence[str]) -> Any:
+    """Returns the dataset in a group, or the field of a compound dataset, that `key` names."""
+    for part in key:
+        if records.has_fields(target) and part in target.dtype.names:
+            target = target[part] if isinstance(target, np.ndarray) else records.Field(target, part)
+        elif hasattr(target, "keys") and not hasattr(target, "shape") and part in target:
+            target = target[part]
+        else:
+            raise ValueError(
+                f"The target of {name} has no dataset or field {'/'.join(key)!r}. Create that first, or pass a "
+                "target for each array."
+            )
+    return target
+
+
+def check_sharing(name: str, target: Any, processes: int, is_on_first_host: bool) -> None:
+    """Raises if the processes would harm an open target by writing to it one after another."""
+    if processes > 1 and library_of(target) in ONE_WRITER and not is_parallel_hdf5(target):
+        raise ValueError(
+            f"Several processes would corrupt the HDF5 file that is open for {name}. Close it, and pass its path, "
+            "or a context manager's function that opens it and gives the dataset: they will take turns."
+        )
+    if is_memory_map(target) and not is_on_first_host:
+        raise ValueError(
+            f"Hosts would write over each other's part of a page in the memory map for {name}. Pass the path of a "
+            ".npy file instead."
+        )
+
+
+def shared_parts(target: Any, index: regions.Index) -> list[Hashable]:
+    """Returns names for what no other writer may touch while this part of an existing dataset is written."""
+    if isinstance(target, NpyData) or is_parallel_hdf5(target):
+        return []
+    if library_of(target) == "zarr" and (chunks := _regular_chunks(target)) is not None:
+        # Two objects may be the same array, so the names do not say which array they belong to.
+        return [("zarr", each) for each in regions.cut_chunks(index, chunks, target.shape)]
+    return [ANY_DATASET]
+
+
+def _regular_chunks(array: Any) -> tuple[int, ...] | None:
     try:
-        chunks = getattr(target, "shards", None) or target.chunks
-    except (NotImplementedError, AttributeError):  # Its chunks are irregular.
-        return False
-    block = array.sharding.shard_shape(array.shape)
-    return all(own % chunk == 0 or own == size for own, chunk, size in zip(block, chunks, array.shape))
+        return getattr(array, "shards", None) or array.chunks
+    except (NotImplementedError, AttributeError):
+        return None
+
+
+def flush(target: Any) -> None:
+    target = _whole(target)
+    # Parallel HDF5 refuses to flush a single dataset. Closing the file flushes it.
+    if not is_parallel_hdf5(target):
+        getattr(target, "flush", lambda: None)()
+
+
+def _whole(target: Any) -> Any:
+    """Returns the compound dataset if the target is one of its fields, and otherwise the target."""
+    return _whole(target.records) if isinstance(target, records.Field) else target

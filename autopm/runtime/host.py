@@ -167,12 +167,27 @@ def call_for_each_block(
     """
     copies = tuple(axis for axis in mesh.live_axes if axis not in axes)
     active, device = (position(mesh, copies) == 0) & is_ok(status), position(mesh, mesh.live_axes)
-    failure, *results = _call_and_poll(
-        active, _catching(fn, label, types), [STATUS, *types], mesh, device, *map(_data, blocks)
-    )
+    status, results = call_on_devices(fn, label, status, active, [device, *map(_data, blocks)], types, mesh)
+    return status, [from_device(result, 0, mesh, copies) if copies else result for result in results]
+
+
+def call_on_devices(
+    fn: Callable[..., Sequence[Any]],
+    label: str,
+    status: Array,
+    active: Array,
+    operands: Sequence[Array],
+    types: Sequence[ShapeDtypeStruct],
+    mesh: ProcessMesh,
+) -> tuple[Array, list[Array]]:
+    """Run `fn(*operands)` on the host of each device on which `active` is true. The others get zeros.
+
+    Returns the new status, which no device has until all the calls have ended, and this device's results.
+    """
+    failure, *results = _call_and_poll(active, _catching(fn, label, types), [STATUS, *types], mesh, *operands)
+    device = position(mesh, mesh.live_axes)
     first = lax.pmin(jnp.where(is_ok(failure), mesh.size, device), mesh.names(mesh.live_axes))
-    shared = [from_device(result, 0, mesh, copies) if copies else result for result in results]
-    return status | from_device(failure, first, mesh, mesh.live_axes), shared
+    return jnp.where(is_ok(status), from_device(failure, first, mesh, mesh.live_axes), status), results
 
 
 def checked(results: Sequence[Any], types: Sequence[ShapeDtypeStruct]) -> list[np.ndarray]:

@@ -106,6 +106,8 @@ def _effect_id(name: str, params: dict[str, Any], source: Source) -> Hashable:
 
 def _signature(name: str, params: dict[str, Any]) -> Hashable:
     """What stays the same when a custom rule traces a function again: the format, or the callback's code."""
+    if "identity" in params:
+        return name, params["identity"]
     fn: Any = params.get("callback")
     if inspect.isfunction(fn):
         fn = inspect.getclosurevars(fn).nonlocals.get("callback", fn)
@@ -129,7 +131,7 @@ def _effect_ids_in(
                 _signature(name, each.params) if is_custom else _effect_id(name, each.params, source),
                 is_backward,
             )
-            nested = [each.params["variant"].root.jaxpr] if "variant" in each.params else []
+            nested = [each.params["variant"].root.traced.jaxpr] if "variant" in each.params else []
             for body in (*core.jaxprs_in_params(each.params), *nested):
                 has_rule = is_custom or name in ("custom_jvp_call", "custom_vjp_call")
                 yield from _effect_ids_in(body, source, has_rule, is_backward)

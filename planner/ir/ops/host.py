@@ -1,4 +1,4 @@
-"""Ops that run the user's own code: callbacks to the host, and distributed operators."""
+"""Ops that run the user's own code: callbacks to the host, distributed operators, and `store`."""
 
 from __future__ import annotations
 
@@ -75,6 +75,28 @@ class FromHost(Op):
 
     def scratch_bytes(self) -> int:
         return 2 * self.output.local_bytes
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Store(Op):
+    """`*operands, *others -> ticket`: writes arrays to files. Each device's host writes that device's blocks.
+
+    Attributes:
+        call: The front end's record of what goes where.
+        operands: How many of the inputs are arrays to write, or scalars that say where. The others only make it
+            wait for earlier effects.
+        description: The arrays and their targets as text, by which processes compare their programs.
+    """
+
+    call: Any
+    operands: int
+    description: str
+    kind = "store"
+    calls_host = True
+    can_split = True
+
+    def __str__(self) -> str:
+        return self.kind
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -16,7 +16,7 @@ from jax import P
 
 import autopm
 from autopm.driver import placement
-from autopm.io import npy, storing
+from autopm.io import drafts
 from tests.helpers import assert_close, mesh_of, noise
 from tests.planner.passes.printed import f32
 
@@ -138,7 +138,7 @@ def test_it_is_stored_in_any_file(kind, tmp_path):
         (GRID, np.zeros((8, 6)), r"shape \(8, 6, 4\), but its target has \(8, 6\)"),
         (GRID, np.zeros(GRID.shape, int), "int64 cannot hold"),
         (GRID, jnp.zeros(GRID.shape), "takes no slice assignment"),
-        (GRID, "grid.h5", "ends in .npy"),
+        (GRID, "grid.txt", "ends in .npy"),
         (GRID, "missing/grid.npy", "Cannot store missing/grid.npy: No such file"),
         (GRID, "old.npy", "same path"),
         (GRID.astype(jnp.bfloat16), "half.npy", "cannot hold bfloat16"),
@@ -152,10 +152,6 @@ def test_a_bad_target_harms_no_file(array, target, message, tmp_path, monkeypatc
     with pytest.raises((ValueError, TypeError, OSError), match=message):
         autopm.store([GRID, array], ["old.npy", target])
     assert np.load("old.npy") == 7 and os.listdir() == ["old.npy"]
-
-
-def test_processes_open_a_file_in_turn_even_for_an_array_that_only_one_writes():
-    assert storing._Job("array", GRID, contextlib.nullcontext, (0, 1), npy.new_writer()).takes_turns
 
 
 def test_a_full_disk_harms_no_file_and_no_part_looks_whole(tmp_path, monkeypatch):
@@ -204,19 +200,19 @@ def test_of_two_writers_one_wins_whole(tmp_path):
 
 def test_only_the_drafts_of_dead_writers_are_removed(tmp_path):
     dead = subprocess.check_output([sys.executable, "-c", "import os; print(os.getpid())"], text=True).strip()
-    host, _, token = npy.new_writer().split("-")
+    host, _, token = drafts.new_call_id().split("-")
     writers = {
         "dead": f"{host}-{dead}",
         "alive": f"{host}-{os.getpid()}",
         "far": "00000000-1",
         "old": "00000000-2",
     }
-    drafts = {name: tmp_path / f".out[1].npy.{writer}-{token}.partial" for name, writer in writers.items()}
-    for draft in drafts.values():
+    left = {name: tmp_path / f".out[1].npy.{writer}-{token}.partial" for name, writer in writers.items()}
+    for draft in left.values():
         draft.touch()
-    os.utime(drafts["old"], (0, 0))
+    os.utime(left["old"], (0, 0))
     autopm.store(GRID, tmp_path / "out[1].npy")
-    assert [name for name, draft in drafts.items() if draft.exists()] == ["alive", "far"]
+    assert [name for name, draft in left.items() if draft.exists()] == ["alive", "far"]
 
 
 def test_no_descriptor_can_read_and_blocks_are_written_under_a_lock(tmp_path, monkeypatch):
