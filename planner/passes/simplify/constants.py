@@ -37,7 +37,7 @@ def fold_constants(builder: Builder, op: Op) -> Tensor | Sequence[Tensor] | None
     if isinstance(op, ops.Cond) and op.inputs[0] in builder.values:
         index = min(max(int(builder.values[op.inputs[0]]), 0), len(op.bodies) - 1)
         return builder.inline(op.bodies[index], ())
-    if not isinstance(op, RowOp):
+    if not isinstance(op, RowOp | ops.Bind):
         return None
     if isinstance(op, ops.Reduce) and op.how == "sum" and op.output.size and not op.inputs[0].size:
         # The gradient of a pad of width zero is such a sum. An empty operand is never split, so the result would
@@ -70,6 +70,10 @@ def _evaluated(op: Op, values: Sequence[np.ndarray]) -> np.ndarray | None:
             return values[0].transpose(op.permutation)
         case ops.Move():
             return moved_values(values, op.axis, op.output.shape, op.segments)
+        case ops.Bind() if op.primitive.name == "dynamic_slice":
+            table, sizes = values[0], op.output.shape
+            starts = (min(max(int(at), 0), n - size) for at, n, size in zip(values[1:], table.shape, sizes))
+            return table[tuple(slice(start, start + size) for start, size in zip(starts, sizes))]
         case ops.Elementwise(primitive=None) if op.function in EXACT:
             are_integers = all(value.dtype.kind in "biu" for value in values)
             floats = all(each.dtype in (np.float32, np.float64) for each in values)

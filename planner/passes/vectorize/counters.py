@@ -38,10 +38,11 @@ def counters_of(builder: Builder, op: ops.Scan) -> dict[Tensor, tuple[int, int]]
     """The initial value and the increment of each carry that counts the iterations."""
     (body,), found = op.bodies, dict[Tensor, tuple[int, int]]()
     for port, end, start in zip(body.inputs[: op.carries], body.outputs, op.inputs):
-        step = builder.applied(end, "add")
+        step = builder.applied(end, "add", "sub")
         if step and step.inputs[0] is port and not port.ndim and category(port.dtype) == "int":
             first, by = builder.values.get(start), builder.values.get(step.inputs[1])
-            found |= {} if first is None or by is None else {port: (int(first), int(by))}
+            if first is not None and by is not None:
+                found[port] = int(first), int(by) if step.function == "add" else -int(by)
     return found
 
 
