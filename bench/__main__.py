@@ -1,17 +1,20 @@
 """Measures autopm beside C, JaxPM's own sharding, a version sharded by hand, sharded jit and one-device jit.
 
     python -m bench                  measure everything
-    python -m bench native fluid     measure these subsets, and keep the other figures
+    python -m bench force fluid      measure these subsets, and keep the other figures
+    python -m bench particles        measure the subsets with pair forces, sorts and particles in no order
     python -m bench --redraw         only rewrite the tables and pictures
 
-Everything is in float32, with a halo of 8 unless a row says "default halo". The figures are kept in
-DOCS/performance.json. From that file come DOCS/img/*.png and the tables in DOCS/performance.md. Each table stands
-between <!-- bench:NAME --> and <!-- /bench -->, where NAME is a subset or "targets".
+Everything is in float32, with a halo of 8 where a row says just "autopm". The figures are kept in
+DOCS/performance.json. From that file come DOCS/img/*.png, the tables in DOCS/performance.md, and the table of
+targets in bench/README.md. Each table stands between <!-- bench:NAME --> and <!-- /bench -->, where NAME is a
+subset or "targets".
 """
 
 from __future__ import annotations
 
 import argparse
+import importlib.util
 import json
 import os
 import subprocess
@@ -20,7 +23,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from bench import cases, h100, native, plots, tables
+from bench import cases, h100, native, plots, tables, traffic
 from bench.targets import Results, Row
 
 ROOT = Path(__file__).parent.parent
@@ -50,7 +53,11 @@ def obstacle(name: str, accelerators: int) -> str:
     """The reason why a subset cannot be measured on this machine, or "" if it can."""
     if name == "h100" and not h100.is_installed():
         return "it needs the h100 extra"
-    if name == "native" and not native.is_available():
+    if name in ("published", "planned") and not all(map(importlib.util.find_spec, ("jax_md", "jax_sph", "jraph"))):
+        return "it needs jax-md, jax-sph and jraph; bench/README.md says how to install them"
+    if name == "traffic" and not traffic.COUNTERS.exists():
+        return "it needs Linux"
+    if name in ("multigrid", "pairs") and not native.is_available():
         return "it needs gcc and single-precision FFTW (libfftw3-dev)"
     if name == "gpu" and not accelerators:
         return "it needs a GPU"
@@ -59,11 +66,11 @@ def obstacle(name: str, accelerators: int) -> str:
 
 def publish(results: Results, docs: Path) -> None:
     """Merges `results` into the stored figures, rewrites all tables, and redraws the pictures of `results`."""
-    record, page, pictures = docs / "performance.json", docs / "performance.md", docs / "img"
+    record, pictures = docs / "performance.json", docs / "img"
     pictures.mkdir(parents=True, exist_ok=True)
     kept = stored(docs) | results
     record.write_text(json.dumps(kept, indent=1) + "\n", encoding="utf-8")
-    if page.exists():
+    for page in filter(Path.exists, (docs / "performance.md", docs.parent / "bench" / "README.md")):
         page.write_text(tables.refreshed(page.read_text(encoding="utf-8"), tables.blocks(kept)), encoding="utf-8")
     if "force" in results:
         plots.speed(results["force"], pictures / "speed.png")
@@ -85,11 +92,14 @@ def main(arguments: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(
         "python -m bench", description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
-    parser.add_argument("subsets", nargs="*", metavar="SUBSET", help=f"of {', '.join(names)} (all)")
+    parser.add_argument(
+        "subsets", nargs="*", metavar="SUBSET", help=f"of {', '.join([*names, *cases.GROUPS])} (all)"
+    )
     parser.add_argument("--quick", action="store_true", help="tiny sizes, which only show that it works")
     parser.add_argument("--docs", type=Path, help="where to write (docs/, but nowhere with --quick)")
     parser.add_argument("--redraw", action="store_true", help="measure nothing; rewrite tables and pictures")
     options = parser.parse_args(arguments)
+    options.subsets = [name for given in options.subsets for name in cases.GROUPS.get(given, [given])]
     if options.redraw and (options.subsets or options.quick):
         parser.error("--redraw measures nothing, so it takes no subsets and no --quick")
     if unknown := [name for name in options.subsets if name not in names]:

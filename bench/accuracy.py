@@ -118,11 +118,12 @@ def accuracy(run: Any, *args: Any) -> Accuracy:
 
 
 def programs() -> list[str]:
+    """All programs but those of jax-md, jax-sph and jraph, which the `peers` extra does not install."""
     return [
         f"{folder}.{module.name}"
         for folder in ("corpus", "peers")
         for module in pkgutil.iter_modules([str(Path(__file__).parent / folder)])
-        if not module.name.startswith("_")
+        if not module.name.startswith(("_", "jaxmd", "jaxsph", "jraph"))
     ]
 
 

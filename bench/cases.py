@@ -6,7 +6,11 @@ import math
 from typing import Any, NamedTuple
 
 # The ways to run a program are defined in contenders.py.
-ALL_WAYS = ("autopm", "by hand", "one device", "sharded jit")
+DEFAULT, PLAIN = "autopm, default halo", "autopm, no options"
+RIVALS = ("by hand", "one device", "sharded jit")
+WITH_NEIGHBOURS = ("pairs", "ranges", "verlet", "haloes")
+# A name for several subsets at once.
+GROUPS = {"particles": ("pairs", "published", "sort", "plasma", "traffic", "neighbours-at-scale", "planned")}
 
 
 class Sizes(NamedTuple):
@@ -59,9 +63,13 @@ class Case(NamedTuple):
 
 
 def subsets(sizes: Sizes) -> dict[str, list[Case]]:
-    """The cases of each subset. An entry is `(program, grid size, way to run it)`, and may add its own mesh."""
+    """The cases of each subset. An entry is `(program, grid size, way to run it)`, and may add its own mesh.
+
+    No entry is in two subsets, so that each figure has one value.
+    """
     small, medium, large, huge, vast, wide, widest, sides, equations, rounds = sizes
-    slab, pencil, many = (2, 1), (2, 2), 2 * rounds + 1
+    single, slab, pencil, eight, many = (1, 1), (2, 1), (2, 2), (4, 2), 2 * rounds + 1
+    jaxdecomp, on_a_gpu = "autopm, jaxDecomp's FFT", ("autopm", "plain kernels", "one device")
 
     def race(mesh: tuple[int, int], rounds: int, *entries: tuple[Any, ...]) -> Case:
         return Case("race", math.prod(mesh), {"mesh": mesh, "entries": entries, "rounds": rounds})
@@ -69,39 +77,67 @@ def subsets(sizes: Sizes) -> dict[str, list[Case]]:
     def compiled(*entries: tuple[str, int, str, tuple[int, int]]) -> Case:
         return Case("compile_only", max(math.prod(entry[-1]) for entry in entries), {"entries": entries}, False)
 
-    def forces(n: int) -> list[tuple[str, int, str]]:
-        return [*(("force", n, way) for way in ALL_WAYS), ("pm_forces", n, "autopm"), ("pm_forces", n, "JaxPM")]
+    def forces(n: int, ours: str = "autopm") -> list[tuple[str, int, str]]:
+        ways = (ours, *RIVALS)
+        return [*(("force", n, way) for way in ways), ("pm_forces", n, "autopm"), ("pm_forces", n, "JaxPM")]
 
-    rivals = [("force", "autopm"), ("force", "sharded jit"), ("pm_forces", "JaxPM")]
-    default = "autopm, default halo"
-    on_a_gpu = ("autopm", "plain kernels", "one device")
-    back_ends = ("autopm", "autopm, jaxDecomp's FFT")
+    def published(name: str, n: int, *meshes: tuple[int, int]) -> Case:
+        ours = ((f"peers.{name}", n, PLAIN, mesh) for mesh in meshes)
+        return race(meshes[-1], many, *ours, (f"peers.{name}", n, "one device", single))
+
+    def neighbours(name: str) -> Case:
+        in_c = [(name, medium // 2, "C", single)] if name in ("pairs", "ranges") else []
+        return race(eight, many, *((name, medium // 2, PLAIN, mesh) for mesh in (single, eight)), *in_c)
+
+    scaling = [("force", "autopm"), ("force", "sharded jit"), ("pm_forces", "JaxPM")]
+    # jax-md and jax-sph use a cell list only in a box of more than three cutoffs.
+    atoms, fluid, nodes = max(small, 10), max(3 * small // 4, 10), 3 * small // 8
     return {
-        "native": [
-            race(slab, many + 1, (name, large, default, (1, 1)), (name, large, default), (name, large, "C"))
-            for name in ("force", "multigrid")
-        ],
         "force": [
+            race(
+                slab,
+                many + 1,
+                *(("force", large, way, single) for way in (DEFAULT, "autopm, no kernels", "plain kernels")),
+                ("force", large, "C"),
+                *forces(large, DEFAULT),
+            )
+        ],
+        "small-force": [
             race(slab, many, *forces(medium), ("runaway", medium, "autopm")),
-            race(pencil, many, *forces(medium)),
-            race(slab, rounds, ("force", large, "C"), *forces(large)),
+            race(pencil, many, *forces(medium), *((name, medium, jaxdecomp) for name in ("force", "pm_forces"))),
+        ],
+        "multigrid": [
+            race(
+                slab,
+                many + 1,
+                ("multigrid", large, DEFAULT, single),
+                *(("multigrid", large, way) for way in (DEFAULT, "C")),
+            )
         ],
         "late": [
-            race((4, 2), many + 2, *((name, medium, default) for name in ("force", "evolved", "shuffled"))),
-            race(slab, rounds, *(("present", medium, way) for way in (default, "one device"))),
-        ],
-        "kernels": [
-            race(mesh, many, *(("force", large, way) for way in ("autopm", "autopm, no kernels", "plain kernels")))
-            for mesh in ((1, 1), slab)
+            race(eight, many + 2, *((name, medium, DEFAULT) for name in ("force", "evolved", "shuffled"))),
+            race(slab, rounds, *(("present", medium, way) for way in (DEFAULT, "one device"))),
         ],
         "programs": [
-            race(slab, many + 1, (name, medium, default), (name, medium, "one device"))
+            race(slab, many + 1, (name, medium, DEFAULT), (name, medium, "one device"))
             for name in ("nbody", "inference")
         ],
-        "fluid": [race(slab, many + 1, ("fluid", medium, default), ("fluid", medium, "one device"))],
+        "fluid": [race(slab, many + 1, ("fluid", medium, DEFAULT), ("fluid", medium, "one device"))],
         "catalogue": [race(slab, rounds, ("catalogue", medium // 2, "autopm"), ("catalogue", medium, "autopm"))],
-        "fft": [
-            race(pencil, many, *((name, medium, way) for name in ("force", "pm_forces") for way in back_ends))
+        "pairs": [neighbours(name) for name in WITH_NEIGHBOURS],
+        "published": [
+            published("jaxmd_dense", atoms, single, slab),
+            published("jaxmd_sparse", atoms, single),
+            published("jaxmd_ordered", atoms, single),
+            published("jaxsph_vortex", fluid, single, slab),
+            published("jraph_gradient", nodes, single),
+        ],
+        "sort": [Case("sort", 8, {"n": large, "meshes": (single, eight), "rounds": many})],
+        "plasma": [Case("plasma", 8, {"n": 3 * medium // 4, "mesh": eight, "rounds": rounds + 1})],
+        "traffic": [Case("sent", 1, {"names": ("plasma", *WITH_NEIGHBOURS[:3]), "n": medium // 2}, False)],
+        "neighbours-at-scale": [compiled(*((name, huge // 2, PLAIN, wide) for name in WITH_NEIGHBOURS))],
+        "planned": [
+            Case("plan_only", 1, {"entries": (("argsort", huge, wide), ("peers.jaxmd_dense", large, wide))}, False)
         ],
         "halo": [Case("default_halo", 4, {"n": medium, "mesh": pencil})],
         "first-call": [
@@ -111,12 +147,16 @@ def subsets(sizes: Sizes) -> dict[str, list[Case]]:
         ],
         "unrolled": [Case("unrolled", 4, {"n": small, "mesh": pencil, "lengths": (1, 2, 10)})],
         "planning": [Case("planning", 1, {"n": vast // 2, "mesh": widest, "lengths": equations}, False)],
-        "memory": [
-            compiled(*((*entry, wide) for entry in forces(huge)), ("force", vast, "autopm", widest)),
+        "scaling": [
+            compiled(
+                *((name, huge, way, (side, side)) for name, way in scaling for side in sides),
+                *(("force", huge, way, wide) for way in ("by hand", "one device")),
+                ("pm_forces", huge, "autopm", wide),
+                ("force", vast, "autopm", widest),
+            )
         ],
-        "scaling": [compiled(*((name, huge, way, (side, side)) for name, way in rivals for side in sides))],
         "step": [compiled(("step", vast, "autopm", widest))],
         "cuda": [Case("cuda", 1, {"n": vast, "mesh": widest}, False)],
         "h100": [Case("for_h100", 1, {"n": 2 * large, "mesh": (1, 1)}, False)],
-        "gpu": [race((1, 1), many, *(("force", 2 * large, way) for way in on_a_gpu))],
+        "gpu": [race(single, many, *(("force", 2 * large, way) for way in on_a_gpu))],
     }

@@ -22,8 +22,10 @@ OPTIONS: dict[str, dict[str, Any]] = {
     "autopm": {},
     "autopm, default halo": {"halo": "auto"},
     "autopm, jaxDecomp's FFT": {"fft": "jaxdecomp"},
-    "autopm, no kernels": {"kernels": "xla"},
+    "autopm, no kernels": {"halo": "auto", "kernels": "xla"},
 }
+# This way passes `parallelize` nothing but the mesh, and leaves the sharding of the arguments to the plan.
+PLAIN = "autopm, no options"
 Program = tuple[Callable[..., Any], tuple[Any, ...]]
 
 
@@ -61,6 +63,8 @@ def program(name: str, n: int) -> Program:
 
 def shapes_only(name: str, n: int) -> Program:
     """Like `program`, but gives only the shapes of the arguments, which may be far too large to make."""
+    if "." in name and hasattr(module := importlib.import_module(f"bench.{name}"), "shapes_only"):
+        return module.shapes_only(n)
     functions = []
 
     def arguments() -> tuple[Any, ...]:
@@ -78,6 +82,8 @@ def contender(way: str, name: str, n: int, mesh: Mesh, built: Program) -> Conten
         return Contender(jax.jit(fn), args, 1)
     if way == "plain kernels":
         return Contender(jax.jit(plain_kernels.force(n, jax.default_backend() == "gpu")), args, 1)
+    if way == PLAIN:
+        return Contender(autopm.parallelize(fn, mesh), args, mesh.size)
     if way == "by hand":
         run = by_hand.force(n, mesh, HALO)
     elif way == "JaxPM":

@@ -20,11 +20,15 @@ import llvmlite.binding
 import numpy as np
 
 import autopm
-from bench import h100, hlo, native
-from bench.contenders import HALO, Contender, contender, mesh_of, program, shapes_only
+from bench import h100, hlo, native, traffic
+from bench.contenders import HALO, PLAIN, Contender, contender, mesh_of, program, shapes_only
 from bench.corpus import _pm
 
 Figures = dict[str, Any]
+# A contender is not timed again once its runs have taken this many seconds.
+PATIENCE = 5.0
+# The codes of the findings which say that every device holds a large array.
+REPLICATION = ("replicated-op", "replicated-tensor", "indivisible-boundary")
 
 
 @contextlib.contextmanager
@@ -41,12 +45,17 @@ def _planned(run: Any, args: tuple[Any, ...], figures: Figures) -> Any:
         return run.plan(*args)
 
 
+def _replicated(plan: autopm.Plan) -> int:
+    return sum(finding.code in REPLICATION for finding in plan.findings)
+
+
 def _compiled(entry: Contender, particles: int) -> tuple[Any, Figures]:
     """Compiles a contender, and returns the executable with its compile time, memory and traffic."""
     figures: Figures = {}
     with _timed(figures, "compiling"):
         if hasattr(entry.run, "plan"):
-            figures["planned_peak"] = _planned(entry.run, entry.args, figures).peak_bytes
+            plan = _planned(entry.run, entry.args, figures)
+            figures |= {"planned_peak": plan.peak_bytes, "replicated": _replicated(plan)}
         compiled = entry.run.lower(*entry.args).compile()
     peak = hlo.peak_bytes(compiled)
     return compiled, figures | {
@@ -67,15 +76,15 @@ def race(mesh: list[int], entries: list[list[Any]], rounds: int) -> list[Figures
 
     An entry is `[program, size, way]`, optionally followed by a mesh of its own. Each runs once to find its error.
     Then all take turns for `rounds` rounds, so that a drift in the machine's speed affects them alike, and each
-    keeps its best time. The C programs are left out where they cannot be built.
+    keeps its best time. Slow ones drop out early. The C programs are left out where they cannot be built.
     """
     built, runners, rows = functools.cache(program), [], []
     for name, n, way, *own_mesh in entries:
         shape = own_mesh[0] if own_mesh else mesh
         if way != "C":
-            run, figures = _runner(contender(way, name, n, mesh_of(shape), built(name, n)), name, n)
+            run, figures = _runner(contender(way, name, n, mesh_of(shape), built(name, n)), name, n, way)
         elif native.is_available():
-            run, figures = functools.partial(getattr(native, name)(n), *map(np.asarray, built(name, n)[1])), {}
+            run, figures = native.runner(name, n, np.asarray(built(name, n)[1][0])), {}
         else:
             continue
         runners.append(run)
@@ -92,18 +101,26 @@ def race(mesh: list[int], entries: list[list[Any]], rounds: int) -> list[Figures
     for row, run in zip(rows, runners):
         reference, want = expected(row["program"], row["n"])
         row["error"] = 0.0 if row["way"] == reference else _error(jax.device_get(run()), want)
-    for _ in range(rounds):
+    return _timed_in_turn(rows, runners, rounds)
+
+
+def _timed_in_turn(rows: list[Figures], runners: list[Callable[[], Any]], rounds: int) -> list[Figures]:
+    for done in range(rounds):
         for row, run in zip(rows, runners):
-            with _timed(row, "seconds"), _timed(row, "cpu", time.process_time):
-                jax.block_until_ready(run())
+            if done * row.get("seconds", 0) < PATIENCE:
+                with _timed(row, "seconds"), _timed(row, "cpu", time.process_time):
+                    jax.block_until_ready(run())
     return rows
 
 
-def _runner(entry: Contender, name: str, n: int) -> tuple[Callable[[], Any], Figures]:
+def _runner(entry: Contender, name: str, n: int, way: str = PLAIN) -> tuple[Callable[[], Any], Figures]:
     """Compiles a contender. Returns a function that runs it, and the figures that compiling gave."""
-    compiled, figures = _compiled(entry, n**3 // 2 if name == "catalogue" else n**3)
+    compiled, figures = _compiled(entry, int(n**3 * {"catalogue": 0.5, "plasma": 4}.get(name, 1)))
     args = entry.args
-    if hasattr(entry.run, "plan"):  # the arguments are sharded beforehand, so that moving them is not timed
+    # The arguments are sharded beforehand, so that moving them is not timed.
+    if way == PLAIN:
+        return functools.partial(entry.run, *jax.device_put(args, entry.run.plan(*args).in_shardings)), figures
+    if hasattr(entry.run, "plan"):
         leaves, tree = jax.tree.flatten(args)
         args = tree.unflatten(map(_placed, leaves, jax.tree.leaves(compiled.input_shardings)))
     return functools.partial(compiled, *args), figures
@@ -111,6 +128,56 @@ def _runner(entry: Contender, name: str, n: int) -> tuple[Callable[[], Any], Fig
 
 def _placed(value: Any, sharding: Any) -> Any:
     return jax.device_put(value, sharding) if np.ndim(value) and sharding else value
+
+
+def sort(n: int, meshes: list[list[int]], rounds: int) -> list[Figures]:
+    """Times the argsort of n³ random keys on each mesh, and NumPy's stable one."""
+    keys = np.random.default_rng(0).integers(0, n**3, n**3, np.int32)
+    by_numpy = functools.partial(np.argsort, keys, kind="stable")
+    want, rows, runners = by_numpy(), [], []
+    for mesh in meshes:
+        run, figures = _runner(contender(PLAIN, "argsort", n, mesh_of(mesh), (jnp.argsort, (keys,))), "argsort", n)
+        runners.append(run)
+        rows.append({"mesh": mesh, "way": PLAIN, "error": float(np.mean(np.asarray(run()) != want)), **figures})
+    rows.append({"mesh": [1, 1], "way": "NumPy", "error": 0.0})
+    return [{"program": "argsort", "n": n, **row} for row in _timed_in_turn(rows, [*runners, by_numpy], rounds)]
+
+
+def plasma(n: int, mesh: list[int], rounds: int) -> list[Figures]:
+    """Times a plasma that streams in random order on a mesh, and one that rests in order on one device.
+
+    The error is that of the heat, relative to autopm on one device: single particles' rounding errors grow.
+    """
+    fn, (pos, vel) = program("plasma", n)
+    resting = jnp.repeat(_pm.lattice((n, n, n)).reshape(-1, 3) + 0.5, 4, axis=0), 0 * vel
+    alone = contender(PLAIN, "plasma", n, mesh_of([1, 1]), (fn, resting))
+    spread = contender(PLAIN, "plasma", n, mesh_of(mesh), (fn, (pos, vel)))
+    (streams, ours), (rests, theirs) = (_runner(entry, "plasma", n) for entry in (spread, alone))
+    error = _error(streams()[1], alone.run(pos, vel)[1])
+    rows = [
+        {"program": "plasma", "n": n, "mesh": mesh, "way": PLAIN, "error": error, **ours},
+        {"program": "plasma", "n": n, "mesh": [1, 1], "way": f"{PLAIN}; particles at rest, in order", **theirs},
+    ]
+    return _timed_in_turn(rows, [streams, rests], rounds)
+
+
+def sent(names: list[str], n: int) -> list[Figures]:
+    """Counts the bytes that real processes send each other in one call of each program."""
+    found = traffic.bytes_per_particle(names, n)
+    return [{"program": name, "n": n, "mesh": traffic.MESH, "sent": found[name]} for name in names]
+
+
+def plan_only(entries: list[tuple[str, int, list[int]]]) -> list[Figures]:
+    """Plans each `(program, size, mesh)`, and gives the plan's own count of its memory and traffic."""
+    rows = []
+    for name, n, mesh in entries:
+        keys = jax.ShapeDtypeStruct((n**3,), np.int32)
+        fn, args = (jnp.argsort, (keys,)) if name == "argsort" else shapes_only(name, n)
+        figures: Figures = {"program": name, "n": n, "mesh": mesh}
+        plan = _planned(autopm.parallelize(fn, autopm.ProcessMesh(mesh)), args, figures)
+        figures |= {"peak": plan.peak_bytes, "moved": plan.moved_bytes, "replicated": _replicated(plan)}
+        rows.append(figures | {"bytes": plan.peak_bytes * math.prod(mesh) / n**3})
+    return rows
 
 
 def compile_only(entries: list[tuple[str, int, str, list[int]]]) -> list[Figures]:

@@ -29,8 +29,10 @@ NAMES = {
 
 
 def speed(rows: list[Row], path: Path) -> None:
-    """Bars for the time and memory of each contender, at the largest size that was run."""
-    rows = having(rows, n=max(row["n"] for row in rows))
+    """Bars for the time and memory of each contender on the mesh of several devices."""
+    rows = [
+        row | {"way": row["way"].removesuffix(", default halo")} for row in having(rows, mesh=rows[-1]["mesh"])
+    ]
     figure = Figure(figsize=(10, 3.2), layout="constrained")
     names, colours = [NAMES[row["program"], row["way"]] for row in rows], [COLOURS[row["way"]] for row in rows]
     panels = [("seconds", "seconds", "%.2f"), ("bytes", "bytes per particle, over all devices", "%.0f")]
@@ -50,7 +52,7 @@ def scaling(rows: list[Row], path: Path) -> None:
     figure = Figure(figsize=(10, 4), layout="constrained")
     for axes, (key, title) in zip(figure.subplots(1, 2), [("peak", "GiB held"), ("moved", "GiB moved")]):
         for (name, way), words in NAMES.items():
-            if own := having(rows, program=name, way=way):
+            if len(own := having(rows, program=name, way=way, n=rows[0]["n"])) > 1:
                 devices = [math.prod(row["mesh"]) for row in own]
                 axes.loglog(devices, [row[key] / 2**30 for row in own], "o-", color=COLOURS[way], label=words)
         axes.set_xticks(devices, [f"{count:,}" for count in devices])

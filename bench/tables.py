@@ -28,6 +28,7 @@ COLUMNS: dict[str, tuple[str, Callable[[Any], str]]] = {
     "bytes": ("Bytes per particle", _number),
     "peak": ("MiB per device", _mebibytes),
     "moved": ("MiB moved per device", _mebibytes),
+    "sent": ("Bytes sent per particle", _number),
     "error": ("Error", lambda value: f"{value:.0e}" if value else "0"),
     "strays": ("Strays", _number),
     "planning": ("Planning, s", _number),
@@ -56,7 +57,7 @@ def _figures(rows: list[Row]) -> str:
     keys = [key for key in COLUMNS if any(key in row for row in rows) and not (ran and key == "peak")]
     cells = [[label(row), *(COLUMNS[key][1](row[key]) if key in row else "" for key in keys)] for row in rows]
     machines = "; ".join(dict.fromkeys(row["machine"] for row in rows))
-    note = "Compiled, not run" if "peak" in keys else "Measured"
+    note = "Measured" if "peak" not in keys else "Compiled, not run" if "compiling" in keys else "Planned, not run"
     return f"{_table(['Work', *(COLUMNS[key][0] for key in keys)], cells)}\n\n{note}: {machines}."
 
 

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Iterator
 from typing import Any, NamedTuple
+
+from bench.cases import DEFAULT
 
 Row = dict[str, Any]
 Results = dict[str, list[Row]]
@@ -53,11 +56,15 @@ def speedup(ours: Row, rival: Row) -> float:
     return rival["seconds"] / ours["seconds"] if ours["error"] <= MOST_ERROR else 0.0
 
 
-def _native(rows: list[Row]) -> Iterator[Target]:
-    for name, bounds in (("force", (1, 0.9)), ("multigrid", (0.8, 0.8))):
-        *runs, c = having(rows, program=name)
-        for ours, bound in zip(runs, bounds, strict=True):
-            yield Target(label(ours), "speed over C", "≥", bound, speedup(ours, c))
+def slowdown(ours: Row, rival: Row) -> float:
+    """How many times its rival's CPU time a run takes, or infinity if its answer is wrong."""
+    return ours["cpu"] / rival["cpu"] if ours["error"] <= MOST_ERROR else math.inf
+
+
+def _multigrid(rows: list[Row]) -> Iterator[Target]:
+    *runs, c = rows
+    for ours in runs:
+        yield Target(label(ours), "speed over C", "≥", 0.8, speedup(ours, c))
 
 
 def _programs(rows: list[Row]) -> Iterator[Target]:
@@ -74,20 +81,87 @@ def _fluid(rows: list[Row]) -> Iterator[Target]:
     yield Target(label(ours), "% by which `peak_bytes` differs from the compiled memory", "≤", 25, difference)
 
 
+def _over_jax(ours: Row, beside: list[Row]) -> Iterator[Target]:
+    for way, words in (("by hand", "`by_hand.py`"), ("one device", "one-device jit")):
+        (theirs,) = having(beside, way=way)
+        yield Target(label(ours), f"speed over {words}", "≥", 1.3, speedup(ours, theirs))
+
+
 def _force(rows: list[Row]) -> Iterator[Target]:
-    largest = max(row["n"] for row in rows)
+    alone, ours = having(rows, program="force", way=DEFAULT)
+    for c in having(rows, way="C"):  # there is none on a machine without gcc
+        for row, bound in ((alone, 1), (ours, 0.9)):
+            yield Target(label(row), "speed over C", "≥", bound, speedup(row, c))
+    yield from _over_jax(ours, rows)
+    row, jaxpm = having(rows, program="pm_forces")
+    yield Target(label(ours), "speed over distributed JaxPM", "≥", 1.8, speedup(ours, jaxpm))
+    yield Target(label(row), "speed over distributed JaxPM", "≥", 2, speedup(row, jaxpm))
+    yield Target(label(row), "memory over distributed JaxPM", "≤", 0.25, row["bytes"] / jaxpm["bytes"])
+
+
+def _small_force(rows: list[Row]) -> Iterator[Target]:
     for ours in having(rows, program="force", way="autopm"):
-        beside, work = having(rows, n=ours["n"], mesh=ours["mesh"]), label(ours)
-        for way, words in (("by hand", "`by_hand.py`"), ("one device", "one-device jit")):
-            (theirs,) = having(beside, way=way)
-            yield Target(work, f"speed over {words}", "≥", 1.3, speedup(ours, theirs))
+        beside = having(rows, mesh=ours["mesh"])
+        yield from _over_jax(ours, beside)
         for row in having(beside, program="runaway"):
             yield Target(label(row), "time over `force`", "≤", 2, row["seconds"] / ours["seconds"])
-        if ours["n"] == largest:
-            (jaxpm,), (row,) = having(beside, way="JaxPM"), having(beside, program="pm_forces", way="autopm")
-            yield Target(work, "speed over distributed JaxPM", "≥", 1.8, speedup(ours, jaxpm))
-            yield Target(label(row), "speed over distributed JaxPM", "≥", 2, speedup(row, jaxpm))
-            yield Target(label(row), "memory over distributed JaxPM", "≤", 0.25, row["bytes"] / jaxpm["bytes"])
+    for other in having(rows, way="autopm, jaxDecomp's FFT"):
+        (ours,) = having(rows, program=other["program"], mesh=other["mesh"], way="autopm")
+        yield Target(label(ours), "speed of the default FFT over jaxDecomp's", "≥", 1, speedup(ours, other))
+
+
+def _pairs(rows: list[Row]) -> Iterator[Target]:
+    for name, most_bytes in (("pairs", 150), ("ranges", None), ("verlet", 600), ("haloes", 600)):
+        alone, spread, *in_c = having(rows, program=name)
+        for c in in_c:
+            yield Target(label(alone), "speed over C", "≥", 0.5, speedup(alone, c))
+        if most_bytes:
+            yield Target(label(alone), "bytes per particle", "≤", most_bytes, alone["bytes"])
+        yield Target(label(spread), "CPU time over one device", "≤", 2, slowdown(spread, alone))
+
+
+def _published(rows: list[Row]) -> Iterator[Target]:
+    # The least speed over jit on one device, and on 2×1.
+    bounds = {"jaxmd_dense": (5, 5), "jaxmd_sparse": (2,), "jaxmd_ordered": (2,), "jaxsph_vortex": (2, 1)}
+    for name, own in (bounds | {"jraph_gradient": (1,)}).items():
+        *runs, single = having(rows, program=f"peers.{name}")
+        for ours, bound in zip(runs, own, strict=True):
+            yield Target(label(ours), "speed over one-device jit", "≥", bound, speedup(ours, single))
+            if name == "jaxmd_dense":
+                yield Target(label(ours), "memory over one-device jit", "≤", 0.25, ours["bytes"] / single["bytes"])
+
+
+def _sort(rows: list[Row]) -> Iterator[Target]:
+    *runs, numpy = rows
+    for ours, bound in zip(runs, (2, 1), strict=True):
+        yield Target(
+            label(ours), "speed over NumPy's stable sort, in CPU time", "≥", bound, 1 / slowdown(ours, numpy)
+        )
+
+
+def _plasma(rows: list[Row]) -> Iterator[Target]:
+    ours, ordered = rows
+    yield Target(label(ours), "CPU time over ordered particles on one device", "≤", 1.6, slowdown(ours, ordered))
+
+
+def _traffic(rows: list[Row]) -> Iterator[Target]:
+    bounds = {"plasma": 400, "pairs": 100, "ranges": 150, "verlet": 400}
+    for row in rows:
+        yield Target(label(row), "bytes sent per particle", "≤", bounds[row["program"]], row["sent"])
+
+
+def _neighbours_at_scale(rows: list[Row]) -> Iterator[Target]:
+    for row, bound in zip(rows, (200, 200, 700, 700), strict=True):
+        yield Target(f"{label(row)}, compiled", "bytes per particle", "≤", bound, row["bytes"])
+        yield Target(f"{label(row)}, compiled", "replicated arrays", "≤", 0, row["replicated"])
+
+
+def _planned(rows: list[Row]) -> Iterator[Target]:
+    sort, liquid = rows
+    keys = 4 * sort["n"] ** 3 / math.prod(sort["mesh"])
+    yield Target(f"{label(sort)}, planned", "bytes moved over the size of the keys", "≤", 6, sort["moved"] / keys)
+    yield Target(f"{label(sort)}, planned", "bytes held over the size of the keys", "≤", 12, sort["peak"] / keys)
+    yield Target(f"{label(liquid)}, planned", "replicated arrays", "≤", 0, liquid["replicated"])
 
 
 def _late(rows: list[Row]) -> Iterator[Target]:
@@ -119,17 +193,6 @@ def _catalogue(rows: list[Row]) -> Iterator[Target]:
     yield Target(label(large), f"time over {small['n']}³", "≤", 12, large["seconds"] / small["seconds"])
 
 
-def _fft(rows: list[Row]) -> Iterator[Target]:
-    for native, other in zip(rows[::2], rows[1::2]):
-        yield Target(
-            label(native),
-            "speed of the default FFT over jaxDecomp's",
-            "≥",
-            1,
-            other["seconds"] / native["seconds"],
-        )
-
-
 def _halo(rows: list[Row]) -> Iterator[Target]:
     (row,) = rows
     yield Target(label(row), "strays at the default halo", "≤", 0, row["strays"])
@@ -151,8 +214,9 @@ def _planning(rows: list[Row]) -> Iterator[Target]:
     yield Target(label(long), figure, "≤", 1.5, growth)
 
 
-def _memory(rows: list[Row]) -> Iterator[Target]:
-    huge, vast = having(rows, program="force", way="autopm")
+def _scaling(rows: list[Row]) -> Iterator[Target]:
+    vast, wide = rows[-1], having(rows, way="by hand")[0]["mesh"]
+    huge = having(rows, program="force", way="autopm", mesh=wide)[0]
     yield Target(f"{label(huge)}, compiled", "bytes per particle", "≤", 50, huge["bytes"])
     yield Target(f"{label(huge)}, compiled", "MiB moved per device", "≤", 530, huge["moved"] / 2**20)
     change = 100 * abs(vast["bytes"] / huge["bytes"] - 1)
@@ -172,18 +236,25 @@ def _cuda(rows: list[Row]) -> Iterator[Target]:
 
 # For each subset that has targets, the function that derives them from its rows.
 JUDGES = {
-    "native": _native,
     "force": _force,
+    "small-force": _small_force,
+    "multigrid": _multigrid,
     "late": _late,
     "programs": _programs,
     "fluid": _fluid,
     "catalogue": _catalogue,
-    "fft": _fft,
+    "pairs": _pairs,
+    "published": _published,
+    "sort": _sort,
+    "plasma": _plasma,
+    "traffic": _traffic,
+    "neighbours-at-scale": _neighbours_at_scale,
+    "planned": _planned,
     "halo": _halo,
     "first-call": _first_call,
     "unrolled": _unrolled,
     "planning": _planning,
-    "memory": _memory,
+    "scaling": _scaling,
     "step": _step,
     "cuda": _cuda,
     "h100": _h100,

@@ -2,6 +2,7 @@ import json
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 from jax import lax
 
@@ -28,19 +29,19 @@ def test_a_subset_refreshes_its_own_figures_and_keeps_the_rest(tmp_path, capsys,
     entries = [("force", n, "autopm") for n in (8, 16)]  # a catalogue takes several times as long to compile
     race = cases.Case("race", 2, {"mesh": (2, 1), "entries": entries, "rounds": 1})
     monkeypatch.setattr(cases, "subsets", lambda _: {"catalogue": [race]})
-    page = tmp_path / "performance.md"
-    marked = (
-        f"<!-- bench:{name} -->\nold {name}\n<!-- /bench -->" for name in ("catalogue", "fft", "step", "targets")
-    )
-    page.write_text("\nprose\n".join(marked))
+    docs, page, aims = tmp_path / "docs", tmp_path / "docs/performance.md", tmp_path / "bench/README.md"
+    for path, names in ((page, ("catalogue", "sort", "step")), (aims, ("targets",))):
+        path.parent.mkdir()
+        path.write_text("\nprose\n".join(f"<!-- bench:{name} -->\nold {name}\n<!-- /bench -->" for name in names))
     step = {"program": "step", "n": 4096, "mesh": [32, 32], "compiling": 61, "peak": 2**30, "machine": "abacus"}
-    publish({"step": [step]}, tmp_path)
-    assert main(["--quick", "--docs", str(tmp_path), "catalogue"]) == 0
+    publish({"step": [step]}, docs)
+    assert main(["--quick", "--docs", str(docs), "catalogue"]) == 0
     text = page.read_text()
-    assert text.count("prose") == 3 and "old fft" in text and "old catalogue" not in text and "abacus" in text
+    assert text.count("prose") == 2 and "old sort" in text and "old catalogue" not in text and "abacus" in text
+    text = aims.read_text()
     assert "| < 60 | 61 | **no** |" in text and "| < 8 | 1 | yes |" in text and "time over 8³" in text
     assert "time over 8³" in capsys.readouterr().out
-    rows = json.loads((tmp_path / "performance.json").read_text())["catalogue"]
+    rows = json.loads((docs / "performance.json").read_text())["catalogue"]
     assert len(rows) == 2 and all(row["error"] < 1e-4 and row["moved"] and row["bytes"] for row in rows)
 
 
@@ -49,7 +50,7 @@ def test_every_race_and_compilation_has_targets_and_pictures(tmp_path):
         for name, n, way, *mesh in case.options["entries"]:
             figures = dict.fromkeys(
                 ("seconds", "cpu", "bytes", "peak", "moved", "planned_peak", "compiling"),
-                1 if way in ("autopm", "autopm, default halo") else 4,
+                1 if way in ("autopm", cases.DEFAULT, cases.PLAIN) else 5,
             )
             yield {
                 "program": name,
@@ -58,6 +59,7 @@ def test_every_race_and_compilation_has_targets_and_pictures(tmp_path):
                 "mesh": mesh[0] if mesh else case.options["mesh"],
                 "machine": "",
                 "error": 0,
+                "replicated": 0,
                 **figures,
             }
 
@@ -66,34 +68,36 @@ def test_every_race_and_compilation_has_targets_and_pictures(tmp_path):
     results = {
         name: [row for case in own for row in invented(case)]
         for name, own in subsets.items()
-        if "entries" in own[0].options
+        if own[0].function in ("race", "compile_only")
     }
+    measured = [(row["program"], row["n"], row["way"], row["mesh"]) for rows in results.values() for row in rows]
+    assert len(set(measured)) == len(measured)
     assert all(target.holds for target in targets.targets(results))
-    assert "`force`, 128³ on 2×2 | speed over `by_hand.py` | ≥ 1.3 | 4 |" in tables.blocks(results)["targets"]
-    assert "`multigrid`, 256³ on 1×1 | speed over C | ≥ 0.8 | 4 |" in tables.blocks(results)["targets"]
-    results["native"][0]["error"] = float("nan")
+    assert "`force`, 128³ on 2×2 | speed over `by_hand.py` | ≥ 1.3 | 5 |" in tables.blocks(results)["targets"]
+    assert "`multigrid`, 256³ on 1×1 | speed over C | ≥ 0.8 | 5 |" in tables.blocks(results)["targets"]
+    results["force"][0]["error"] = float("nan")
     assert [target.work for target in targets.targets(results) if not target.holds] == ["`force`, 256³ on 1×1"]
     (tmp_path / "performance.json").write_text(json.dumps(results))
-    (tmp_path / "performance.md").write_text("<!-- bench:native -->\n<!-- /bench -->")
+    (tmp_path / "performance.md").write_text("<!-- bench:force -->\n<!-- /bench -->")
     assert main(["--redraw", "--docs", str(tmp_path)]) == 0
-    assert "| `force`, 256³ on 2×1 | C | 4 |" in (tmp_path / "performance.md").read_text()
+    assert "| `force`, 256³ on 2×1 | C | 5 |" in (tmp_path / "performance.md").read_text()
     assert sorted(path.name for path in (tmp_path / "img").iterdir()) == ["scaling.png", "speed.png"]
 
 
-@pytest.mark.parametrize(("name", "n"), [("force", 64), ("multigrid", 8)])
+@pytest.mark.parametrize(("name", "n"), [("force", 64), ("multigrid", 8), ("pairs", 8), ("ranges", 8)])
 def test_a_c_program_gives_the_answer_of_its_jax_program(name, n):
     if not native.is_available():
         pytest.skip("needs gcc and FFTW")
     with jax.enable_x64(False):
         fn, (x,) = measure.program(name, n)
         with jax.disable_jit(name == "multigrid"):  # XLA recomputes its chain of stencils exponentially
-            assert measure._error(getattr(native, name)(n)(x), jax.jit(fn)(x)) < 1e-5
+            assert measure._error(native.runner(name, n, np.asarray(x))(), jax.jit(fn)(x)) < 1e-5
 
 
 def test_without_gcc_the_comparison_with_c_is_left_out(monkeypatch, tmp_path):
     monkeypatch.setenv("PATH", str(tmp_path))
     monkeypatch.setattr(native, "is_available", native.is_available.__wrapped__)
-    assert "needs gcc" in obstacle("native", 0)
+    assert "needs gcc" in obstacle("multigrid", 0)
     assert measure.race([1, 1], [["force", 8, "C"]], 1) == []
 
 

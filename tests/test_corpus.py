@@ -1,6 +1,6 @@
 """Whole programs: the one-device answer, in 1/P of the memory."""
 
-import importlib
+import importlib.util
 import math
 import re
 
@@ -26,12 +26,15 @@ PEERS = [
     "jaxpm_scan_abs",
     "jaxpm_scan_rel",
 ]
+# The package that a peer needs, by the first word of its name.
+PACKAGES = {"exponax": "exponax", "jaxpm": "jaxpm", "jaxmd": "jax_md", "jaxsph": "jax_sph", "jraph": "jraph"}
 
 
 def program(name):
-    if name in PEERS:
-        pytest.importorskip("exponax" if name.startswith("exponax") else "jaxpm")
-    return importlib.import_module(f"bench.{'peers' if name in PEERS else 'corpus'}.{name}").build
+    package = PACKAGES.get(name.partition("_")[0])
+    if package and not importlib.util.find_spec(package):
+        pytest.skip(f"needs {package}")
+    return importlib.import_module(f"bench.{'peers' if package else 'corpus'}.{name}").build
 
 
 def abstract(build, n):
@@ -67,6 +70,26 @@ def abstract(build, n):
 def test_same_answer(name, n, mesh, halo):
     fn, args = program(name)(n)
     assert_same(fn, *args, mesh=mesh, halo=halo, strict=True)
+
+
+@pytest.mark.parametrize(
+    ("name", "n", "mesh"),
+    [
+        *((name, 8, (1, 1)) for name in ("pairs", "ranges", "verlet", "haloes")),
+        ("pairs", 8, (2, 2)),
+        ("zoom", 8, (4,)),
+        *(pytest.param(name, 10, (3,), marks=slow) for name in ("pairs", "ranges", "verlet", "haloes", "plasma")),
+        *(pytest.param(name, 8, (4, 2), marks=slow) for name in ("ranges", "verlet", "haloes", "plasma")),
+        *(
+            pytest.param(name, 10, mesh, marks=slow)
+            for name in ("jaxmd_dense", "jaxmd_sparse", "jaxmd_ordered", "jaxsph_vortex", "jraph_gradient")
+            for mesh in ((1, 1), (2, 1))
+        ),
+    ],
+)
+def test_particles_with_neighbours_or_in_no_order_give_the_same_answer(name, n, mesh):
+    fn, args = program(name)(n)
+    assert_same(fn, *args, mesh=mesh)
 
 
 @pytest.mark.parametrize(

@@ -44,6 +44,18 @@ def multigrid(n: int) -> Function:
     return _bound(_library("multigrid").solve, np.zeros((n, n, n), np.float32), n, workspace.ctypes)
 
 
+def ranges(n: int) -> Function:
+    """`corpus.ranges` for n³ particles. It takes their positions inside the box, in any order."""
+    return _bound(_library("pairs").short_range, np.zeros((n**3, 3), np.float32), n**3, n)
+
+
+def runner(name: str, n: int, x: np.ndarray) -> Callable[[], np.ndarray]:
+    """A call of the C version of a program of the corpus, on that program's argument."""
+    if name == "pairs":  # it has the forces of `ranges`, but takes displacements from a lattice
+        name, x = "ranges", (np.indices((n, n, n), np.float32).transpose(1, 2, 3, 0) + x).reshape(-1, 3) % n
+    return functools.partial({"force": force, "multigrid": multigrid, "ranges": ranges}[name](n), x)
+
+
 def _library(name: str, *libraries: str) -> ctypes.CDLL:
     with tempfile.TemporaryDirectory() as folder:
         source, built = Path(__file__).with_name(f"{name}.c"), f"{folder}/{name}.so"

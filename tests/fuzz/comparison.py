@@ -31,6 +31,7 @@ class Settings(NamedTuple):
         gradient: "inside" or "outside" `parallelize` to compare gradients, or None to compare values.
         skipped: The names of the passes that are switched off.
         memory_policy: The way of saving memory that the planner is made to use, if any.
+        tiny_buffers: Whether the buffers for data from other devices are so small that they overflow.
     """
 
     mesh: tuple
@@ -40,6 +41,7 @@ class Settings(NamedTuple):
     gradient: str | None = None
     skipped: tuple = ()
     memory_policy: MemoryPolicy | None = None
+    tiny_buffers: bool = False
 
     @property
     def back_ends(self):
@@ -98,6 +100,7 @@ def _run(fn, transform, args, settings):
     with (
         warnings.catch_warnings(),
         mock.patch.dict(os.environ, AUTOPM_SKIP_PASSES=",".join(settings.skipped)),
+        mock.patch.dict(os.environ, AUTOPM_TINY_BUFFERS=str(int(settings.tiny_buffers))),
         # No choice of limits would reach every memory policy, so the policy is dictated.
         mock.patch.object(budget, "as_compiled", lambda _, plan, *__: plan(settings.memory_policy)),
     ):
