@@ -117,7 +117,7 @@ class Put(Indexing):
 
     @property
     def arithmetic(self) -> tuple[str, ...]:
-        return (COMBINERS[self.how],)
+        return () if self.how == "set" else (COMBINERS[self.how],)
 
     def on_row(self, row: Row, *inputs: RowValues) -> RowValues:
         raise TypeError("A put gives a grid, of which a row has no cells.")

@@ -17,6 +17,7 @@ import numpy as np
 from planner.ir import ops
 from planner.ir.graph import Op
 from planner.ir.ordering import operands_first
+from planner.ir.tensor import is_inexact
 from planner.kernel.builder import KernelBuilder
 from planner.kernel.program import Apply, Load, Value, Variable, operands_of
 from planner.sharding.reductions import identity
@@ -166,6 +167,9 @@ class Expressions(KernelBuilder):
                 new[value] = self.node(replace(step, stop=stop, recurrences=recurrences, effects=effects))
             elif all(new[each] == each for each in operands(value)):
                 new[value] = value
+            elif isinstance(step, Apply) and is_inexact(step.dtype) and step.function != "select_n":
+                # An identity such as `x / 3 = x * (1 / 3)` would make this nest round unlike another.
+                new[value] = self.add(replace(step, operands=tuple(new[each] for each in step.operands)))
             elif isinstance(step, Apply):
                 given = (new[each] for each in step.operands)
                 new[value] = self.apply(step.function, *given, dtype=step.dtype, primitive=step.primitive)

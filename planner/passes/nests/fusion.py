@@ -47,7 +47,7 @@ def fuse_loop_nests(graph: Graph, context: Context) -> Graph:
 
 
 def _unsupported(graph: Graph, context: Context) -> set[Op]:
-    """The ops that generated code lacks. If XLA ran one nest and generated code another, they would round apart."""
+    """The ops that generated code lacks. A nest that XLA had to run would not round as the others do."""
     support = context.kernel_support
     return {op for op, _ in graph.walk() if support and not op.bodies and support.unsupported_reason(op)}
 

@@ -168,7 +168,7 @@ def test_work_on_neighbours_stores_nothing_wide(number):
     options = [{"mesh": (1,)}, {"mesh": (2, 2)}, {"mesh": (3,), "kernels": "xla"}][number % 3]
     run = assert_same(WITH_LISTS[number], POS, LISTED, **options)
     assert nests_of(run, POS, LISTED)
-    computed = [op for op in planned_ops(autopm.parallelize(WITH_LISTS[number], mesh_of(1)), POS, LISTED)]
+    computed = planned_ops(autopm.parallelize(WITH_LISTS[number], mesh_of(1)), POS, LISTED)
     wide = [op for op in computed for x in op.outputs if x.size >= 11 * N and not op.is_fusible]
     assert not wide
 
