@@ -21,6 +21,8 @@ from planner.passes.indexing.overflow import check_overflow
 from planner.passes.indexing.searches import find_searches
 from planner.passes.indexing.static_indexing import static_indexing
 from planner.passes.indexing.stencils import shift_stencils
+from planner.passes.nests.fusion import fuse_loop_nests
+from planner.passes.nests.preparing import shrink_scatters
 from planner.passes.remat.checkpoints import recompute_iterations
 from planner.passes.remat.segments import recompute_segments, recompute_within_iterations
 from planner.passes.rewriting import Context, Pass
@@ -88,8 +90,13 @@ BEFORE_LAYOUTS = (
     # 6. Rewrite single ops, now that they have their final sizes: a sum over all rows may overflow where one over
     # a chunk did not. The check precedes `last_write_wins`, whose own integer arithmetic needs none.
     check_overflow,
-    last_write_wins,
+    # A binary search would otherwise become a nest, which fetches the table's entries once for each halving.
     find_searches,
+    # Nests take the writes within a row as they are, and the check above has to see their arithmetic.
+    shrink_scatters,
+    prune,
+    fuse_loop_nests,
+    last_write_wins,
     reduce_components_first,
     # jaxDecomp takes whole three-dimensional FFTs, before step 7 cuts them up.
     delegate_ffts,

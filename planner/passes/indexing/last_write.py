@@ -44,7 +44,7 @@ def last_write_wins(graph: Graph, context: Context) -> Graph:
             return None if batched is op else builder.add(batched, batched.inputs, [op.output.type])
         if _is_worth_sending(builder, op):
             return builder.add(ops.DistributedSet(op.passed, "set"), op.inputs, [op.output.type])
-        return [_by_max_and_add(builder, op)]
+        return [by_max_and_add(builder, op)]
 
     has_sets = any(isinstance(op, ops.Put) and op.how == "set" for op, _ in graph.walk())
     return rewritten(graph, context, rule, ops.Put) if has_sets and context.mesh.size > 1 else graph
@@ -103,8 +103,8 @@ def _is_worth_sending(builder: Builder, op: ops.Put) -> bool:
     return not any(is_inexact(tensor.dtype) and not scale.is_small(tensor.size) for tensor in sources)
 
 
-def _by_max_and_add(builder: Builder, op: ops.Put) -> Tensor:
-    """A maximum finds the number of the last row that writes to each place, and only that row is added there.
+def by_max_and_add(builder: Builder, op: ops.Put) -> Tensor:
+    """A set as a scatter-max, which finds the last row that writes to each place, and a scatter-add of that row.
 
     The one term is added to zero as an integer, so it keeps every bit.
     """
