@@ -18,6 +18,7 @@ from autopm import compat
 from autopm.backend import jaxdecomp, kernels, lowerings, nests, strays  # noqa: F401
 from autopm.backend.lowerings import by_platform, callbacks, control_flow  # noqa: F401
 from autopm.backend.registry import Env, Scope, lower
+from autopm.backend.slabs import SlabFfts
 from autopm.meshes import padded_shape
 from autopm.runtime import host
 from autopm.runtime.blocks import is_key, masked
@@ -63,9 +64,10 @@ class Emitter:
         """
         self.note_fetches(graph)
         env = {tensor: outer[tensor] for tensor in graph.captures} | dict(zip(graph.inputs, blocks))
+        ffts = SlabFfts(graph, lambda tensor: _on_device(env[tensor]), self.settings)
         for op in graph.ops:
             with compat.keeping(_types_used(op)):
-                results = self.lower(op, _operands(op, env), env)
+                results = ffts.lower(op) or self.lower(op, _operands(op, env), env)
                 for tensor, block in zip(op.outputs, results, strict=True):
                     env[tensor] = self.checked(op, tensor, block)
         with compat.keeping(tensor.dtype for tensor in graph.outputs):

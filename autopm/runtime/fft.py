@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -11,10 +10,6 @@ from jax import Array, lax
 
 # XLA's FFT libraries count elements in 32 bits.
 MAX_LOCAL = 2**31 - 1
-# A slab has fewer modes than this, if a plane does: from this size on, XLA shares an FFT between threads.
-SLAB_MODES = 2**15
-# A block that would give fewer slabs than this is transformed whole.
-MIN_SLABS = 4
 
 
 def local_fft(block: Array, kind: str, dims: tuple[int, ...], shape: tuple[int, ...]) -> Array:
@@ -42,36 +37,6 @@ def local_fft(block: Array, kind: str, dims: tuple[int, ...], shape: tuple[int, 
     if kind == "irfft":
         return local_fft(local_fft(block, "ifft", dims[:-1], shape), kind, dims[-1:], shape)
     return local_fft(local_fft(block, kind, dims[-1:], shape), kind.removeprefix("r"), dims[:-1], shape)
-
-
-def in_slabs(block: Array, kind: str, dims: tuple[int, ...], shape: tuple[int, ...]) -> Array:
-    """The same as `local_fft`, for one core of a CPU: an inverse real FFT of a stack of planes loops over slabs.
-
-    XLA allocates a copy of the input of such an FFT on every call, and goes over it once for each dimension. A
-    slab's copy needs no fresh memory, and stays in the cache. Other kinds of FFT gain nothing from slabs.
-    """
-    dim = next((dim for dim in range(min(dims)) if block.shape[dim] > 1), None)
-    if kind != "irfft" or len(dims) == 1 or dim is None or not block.size:
-        return local_fft(block, kind, dims, shape)
-    length = block.shape[dim]
-    thickness = max((SLAB_MODES - 1) * length // block.size, 1)
-    if length < MIN_SLABS * thickness:
-        return local_fft(block, kind, dims, shape)
-
-    def transform_slab(result: Array, start: Any) -> tuple[Array, None]:
-        slab = lax.dynamic_slice_in_dim(block, start, thickness, dim, allow_negative_indices=False)
-        values = local_fft(slab, kind, dims, shape)
-        return lax.dynamic_update_slice_in_dim(result, values, start, dim, allow_negative_indices=False), None
-
-    def blank() -> Array:
-        sizes = [(shape if each in dims else block.shape)[each] for each in range(block.ndim)]
-        return jnp.zeros(sizes, jnp.finfo(block.dtype).dtype)
-
-    # The last slab overlaps the one before it, so as not to run past the end.
-    starts = np.minimum(np.arange(0, length, thickness, dtype=np.int32), length - thickness)
-    # The condition is always true. It makes XLA schedule the result's allocation together with the loop, where it
-    # would otherwise allocate the results of all such loops at the start of the program.
-    return lax.cond(lax.optimization_barrier(True), lambda: lax.scan(transform_slab, blank(), starts)[0], blank)
 
 
 def with_hermitian_planes(modes: Array, dims: tuple[int, ...], length: int) -> Array:

@@ -28,7 +28,7 @@ def move(
         mesh: The process mesh.
         axes: The mesh axes over which that dimension is sharded.
     """
-    exchanger = _Exchanger(mesh, axes, dim)
+    exchanger = Exchanger(mesh, axes, dim)
     strips = [
         (each, exchanger.exchange(sources[each.transfers[0].segment.source], each)) for each in schedule.rounds
     ]
@@ -45,7 +45,7 @@ def move(
 
 def fold(wide: Array, how: str, dim: int, schedule: Schedule, mesh: ProcessMesh, axes: Axes) -> Array:
     """The transpose of a halo's `move`: combines each element, by the reduction `how`, into its original."""
-    exchanger, start = _Exchanger(mesh, axes, dim), identity(how, wide.dtype)
+    exchanger, start = Exchanger(mesh, axes, dim), identity(how, wide.dtype)
     shape = [schedule.source_blocks[0] if other == dim else size for other, size in enumerate(wide.shape)]
     result = None
     for each in sorted((each.reversed() for each in schedule.rounds), key=lambda each: not each.is_uniform):
@@ -76,7 +76,7 @@ def _assemble(
     return lax.concatenate(pieces, dim) if pieces else jnp.full(shape, fill)
 
 
-class _Exchanger:
+class Exchanger:
     """Sends strips along one dimension, between the devices that shard it."""
 
     def __init__(self, mesh: ProcessMesh, axes: Axes, dim: int) -> None:

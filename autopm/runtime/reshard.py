@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Sequence
 
 import jax.numpy as jnp
 import numpy as np
@@ -27,6 +28,13 @@ def run_reshard_step(block: Array, step: ReshardStep, is_cpu: bool = False) -> A
         return blocks.on_key_data(lambda data: jnp.zeros(_shape(step.target, data), data.dtype), [block])
     run = {"permute": _permute, "route": _route}.get(step.kind, functools.partial(_change_split, is_cpu=is_cpu))
     return blocks.on_bits(lambda data: run(data, step).reshape(_shape(step.target, data)), [block])
+
+
+def exchange_pieces(pieces: Sequence[Array], step: ReshardStep) -> list[Array]:
+    """An all-to-all of a block that is cut already. XLA's CPU back end then sends the pieces without a copy."""
+    received = lax.all_to_all(jnp.concatenate(pieces), step.source.mesh.names(step.axes), 0, 0, tiled=True)
+    length = pieces[0].shape[0]
+    return [lax.slice_in_dim(received, i * length, (i + 1) * length) for i in range(len(pieces))]
 
 
 def _shape(layout: Layout, data: Array) -> tuple[int, ...]:

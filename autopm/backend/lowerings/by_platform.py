@@ -5,7 +5,6 @@ from __future__ import annotations
 import jax.numpy as jnp
 from jax import Array
 
-from autopm.backend.cores import has_no_spare_cores
 from autopm.backend.registry import Scope, lowering
 from autopm.runtime import fft, reshard
 from planner.ir import ops
@@ -14,8 +13,6 @@ from planner.ir import ops
 @lowering(ops.Fft, with_scope=True)
 def fft_pass(scope: Scope, op: ops.Fft, block: Array) -> Array:
     block = jnp.asarray(block)
-    if has_no_spare_cores(scope.settings):
-        return fft.in_slabs(block, op.transform, op.axes, op.output.shape)
     if op.transform == "irfft" and scope.settings.platform != "cpu":
         # cuFFT's inverse real FFT is undefined unless the zero and Nyquist planes are Hermitian.
         block = fft.with_hermitian_planes(block, op.axes, op.output.shape[op.axes[-1]])

@@ -1,3 +1,5 @@
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -6,7 +8,7 @@ from jax import P
 from jax.numpy import fft
 
 import autopm
-from autopm.runtime import fft as local
+from autopm.backend import slabs
 from tests.helpers import assert_close, assert_same, collectives, mesh_of, noise, planned_ops
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*indivisible-boundary")
@@ -90,14 +92,50 @@ def test_a_local_fft_in_pieces_gives_the_same(monkeypatch):
     assert_same(lambda x: (fft.irfftn(fft.rfftn(x) * 1j, x.shape), fft.ifftn(x)), noise(8, 10, 9), mesh=(1,))
 
 
-@pytest.mark.parametrize(("dims", "has_loop"), [((1, 2), True), ((2, 1), True), ((0, 2), False), ((2,), False)])
-def test_an_inverse_real_fft_in_slabs_gives_the_same(dims, has_loop, monkeypatch):
-    monkeypatch.setattr(local, "SLAB_MODES", 61)  # two planes a slab, so the last slab overlaps
-    modes = noise(9, 6, 5) + 1j * noise(9, 6, 5, seed=1)
-    want = np.fft.irfftn(modes, axes=dims)
-    run = jax.jit(lambda modes: local.in_slabs(modes, "irfft", dims, want.shape))
-    assert_close(run(modes), want)
-    assert ("while" in run.lower(modes).as_text()) == has_loop
+class TestSlabs:
+    @pytest.fixture(autouse=True)
+    def thin_slabs(self, monkeypatch):
+        monkeypatch.setattr("autopm.backend.targets.llvm.host.cores", lambda: 1)
+        for name, value in {"SLAB_MODES": 150, "MIN_SLABS": 2, "MIN_RUN": 2}.items():
+            monkeypatch.setattr(slabs, name, value)
+
+    @staticmethod
+    def loops(run, *args):
+        return run.lower(*args).as_text().count("stablehlo.while")
+
+    @pytest.mark.parametrize(
+        ("mesh", "shape", "kernels"),
+        [((2,), (12, 16, 8), "auto"), ((2, 2), (16, 12, 12), "auto"), ((3,), (17, 11, 9), "xla")],
+    )
+    def test_a_force_with_factors_transposes_and_halos(self, mesh, shape, kernels):
+        k = [np.fft.fftfreq(n).astype("f4").reshape([-1] + [1] * (2 - dim)) for dim, n in enumerate(shape)]
+        k[2] = k[2][: shape[2] // 2 + 1]
+
+        def force(density, shift):
+            k2 = sum(jnp.asarray(each) ** 2 for each in k)
+            potential = fft.rfftn(density - 1) * jnp.where(k2 > 0, 1 / k2, 0)
+            cell = (jnp.indices(shape) + shift.astype(int)) % np.reshape(shape, (3, 1, 1, 1))
+            return [fft.irfftn(1j * each * potential, shape)[tuple(cell)] for each in k], potential.real.sum(0)
+
+        assert_same(force, noise(*shape), 2 * noise(3, *shape, seed=1), mesh=mesh, kernels=kernels)
+
+    @pytest.mark.parametrize("axes", [(1, 2), (2, 1), (0, 2), (0,), (2,), (1, 0, 2)])
+    def test_every_kind_over_any_axes(self, axes):
+        def fn(x):
+            modes = fft.rfftn(x * x[:1, :1], axes=axes)
+            return fft.irfftn(modes * 1j, axes=axes), fft.ifftn(abs(fft.fftn(x + 1j, axes=axes)), axes=axes)
+
+        x = noise(14, 10, 12)
+        assert self.loops(assert_same(fn, x, mesh=(2,)), x)
+
+    def test_all_to_alls_send_the_loops_own_buffers(self):
+        def fn(x):
+            return fft.irfftn(fft.rfftn(x) * jnp.arange(9.0), x.shape)
+
+        x = noise(16, 16, 16)
+        text = assert_same(fn, x, mesh=(2,)).lower(x).compile().as_text()
+        sent = re.findall(r" all-to-all\(%([a-z-]+)[.\d]*, %([a-z-]+)", text)
+        assert sent == [("get-tuple-element",) * 2] * 2
 
 
 class TestComplexFftsOfRealData:
