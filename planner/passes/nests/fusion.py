@@ -14,8 +14,8 @@ from planner.ir.builder import Builder
 from planner.ir.graph import Graph, Op
 from planner.ir.jumps import feeding_discontinuities
 from planner.ir.ordering import operands_first, with_replacements
-from planner.ir.tensor import Tensor
-from planner.passes.indexing.last_write import last_write_wins
+from planner.ir.tensor import Tensor, is_inexact
+from planner.passes.indexing.last_write import by_max_and_add
 from planner.passes.nests.accumulators import Accumulation, scattered_carries
 from planner.passes.nests.elements import Elements, contracted_sizes
 from planner.passes.nests.expressions import Unfusable
@@ -36,8 +36,8 @@ def fuse_loop_nests(graph: Graph, context: Context) -> Graph:
     """
     if not Families(graph).rows:
         return graph
-    graph = _Fusion(Families(graph, _unsupported(graph, context)), context).prepared()
-    blocked = _unsupported(graph, context)
+    graph = _Fusion(Families(graph, _left_to_xla(graph, context)), context).prepared()
+    blocked = _left_to_xla(graph, context)
     while True:
         try:
             return _Fusion(Families(graph, blocked), context).fused(graph)
@@ -46,10 +46,23 @@ def fuse_loop_nests(graph: Graph, context: Context) -> Graph:
             blocked.add(failure.op)
 
 
-def _unsupported(graph: Graph, context: Context) -> set[Op]:
-    """The ops that generated code lacks. A nest that XLA had to run would not round as the others do."""
-    support = context.kernel_support
-    return {op for op, _ in graph.walk() if support and not op.bodies and support.unsupported_reason(op)}
+def _left_to_xla(graph: Graph, context: Context) -> set[Op]:
+    """The ops of neural networks, and those that generated code lacks.
+
+    A nest that XLA had to run would not round as the others do. The features around a matrix product are tiled
+    together with it, after layouts are chosen.
+    """
+    support, all_ops = context.kernel_support, [op for op, _ in graph.walk() if not op.bodies]
+    found = {op for op in all_ops if support and support.unsupported_reason(op)}
+    for product in (op for op in all_ops if isinstance(op, ops.Dot) and op.is_matrix_product):
+        size = sorted(x.size for x in (*product.inputs, product.output))[1]
+        features = [x for x in (*product.inputs, product.output) if x.size >= size]
+        for tensor in features:
+            for op in (graph.producers.get(tensor), *graph.users.get(tensor, ())):
+                if op and not op.bodies and op not in found:
+                    found.add(op)
+                    features += [x for x in (*op.inputs, *op.outputs) if x.size >= size and is_inexact(x.dtype)]
+    return found
 
 
 class _Fusion:
@@ -189,14 +202,11 @@ class _Fusion:
         if not isinstance(op, ops.Put):
             return None
         if op.how == "set":
-            return None if self._stays_in_row(self._root(op, op.output)) else self._with_winners
+            return None if self._stays_in_row(self._root(op, op.output)) else by_max_and_add
         grid = op.inputs[0]
         is_computed = grid in self.graph.producers and not self.families.is_generated(grid)
         is_narrow = grid.size < WIDE * self.rows[op]
         return from_identity if is_computed and is_narrow and not self._continues(op, grid) else None
-
-    def _with_winners(self, builder: Builder, op: ops.Put) -> Tensor:
-        return builder.inline(last_write_wins(Graph((), (op,), op.outputs), self.context), [])[0]
 
     def _stays_in_row(self, root: Root) -> bool:
         elements = self._elements([root])

@@ -37,7 +37,7 @@ def fold_constants(builder: Builder, op: Op) -> Tensor | Sequence[Tensor] | None
     if isinstance(op, ops.Cond) and op.inputs[0] in builder.values:
         index = min(max(int(builder.values[op.inputs[0]]), 0), len(op.bodies) - 1)
         return builder.inline(op.bodies[index], ())
-    if not isinstance(op, RowOp | ops.Bind):
+    if not isinstance(op, RowOp | ops.Bind) or len(op.outputs) != 1:
         return None
     if isinstance(op, ops.Reduce) and op.how == "sum" and op.output.size and not op.inputs[0].size:
         # The gradient of a pad of width zero is such a sum. An empty operand is never split, so the result would
