@@ -23,7 +23,7 @@ def test_a_halo_filled_in_place_wraps_around(widths):
     def fill(block):
         return halos.fill_in_place(jnp.pad(block, margins, constant_values=np.nan), exchange)
 
-    got = jax.jit(jax.shard_map(fill, mesh=mesh_of((2, 2)), in_specs=spec, out_specs=spec, check_vma=False))(x)
+    got = jax.jit(jax.shard_map(fill, mesh=mesh_of(2, 2), in_specs=spec, out_specs=spec, check_vma=False))(x)
     want = np.asarray(x)
     for dim, width in widths.items():
         block = exchange.layout.local_shape[dim]
