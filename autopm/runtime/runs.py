@@ -18,6 +18,7 @@ from jax import Array, lax
 from autopm.runtime.blocks import position
 from autopm.runtime.combine import max_over_devices
 from autopm.runtime.routing import NOWHERE, all_to_all, rounds_for
+from planner.comm.costs import PARTNERS
 from planner.comm.runs import RunRounds
 from planner.kernel.program import index_type
 
@@ -65,12 +66,24 @@ def bisect(low: Array, high: Array, longest: int, is_before: Callable[[Array], A
 
 def cuts_of(destinations: Array, devices: int) -> Array:
     """Where each device's run starts in a sorted list of destinations, and where the last one ends."""
-    return _count_below(destinations, lax.iota(destinations.dtype, devices + 1))
+    zeros, numbers = (
+        jnp.zeros(devices + 1, index_type(len(destinations))),
+        lax.iota(destinations.dtype, devices + 1),
+    )
+    return bisect(
+        zeros, zeros + len(destinations), len(destinations), lambda at: rows_at(destinations, at) < numbers
+    )
 
 
-def _count_below(ordered: Array, values: Array) -> Array:
-    zeros = jnp.zeros(values.shape, index_type(len(ordered)))
-    return bisect(zeros, zeros + len(ordered), len(ordered), lambda at: rows_at(ordered, at) < values)
+def exchanged_counts(counts: Array, rounds: RunRounds) -> Array:
+    """An all-to-all of a few numbers for each device.
+
+    Among few devices it is an all-gather, since a CPU compiles a piece of code for each partner of an all-to-all.
+    """
+    mesh, axes = rounds.mesh, rounds.axes
+    if rounds.devices > PARTNERS:
+        return all_to_all(counts, mesh, axes)
+    return lax.dynamic_index_in_dim(lax.all_gather(counts, mesh.names(axes)), position(mesh, axes), 1, False)
 
 
 def _starts(counts: Array) -> Array:
@@ -92,7 +105,7 @@ class Runs:
         self._is_other = self._devices != position(rounds.mesh, rounds.axes)
         self._begins, counts = cuts[:-1].astype(self._index), jnp.diff(cuts).astype(self._index)
         self._leaving = jnp.where(self._is_other, counts, 0)
-        self.arrivals = self._send([counts])[0]
+        self.arrivals = exchanged_counts(counts, rounds)
 
     def ask(self, questions: Array, answer: Callable[[Array], Array], answers: Array) -> Array:
         """Sends each question, and replaces its entry in `answers` by what `answer` makes of it over there."""
@@ -153,7 +166,7 @@ class Runs:
         of each run for this device.
         """
         sections = self._devices * self._rounds.relay_capacity
-        shifts = sections + self._send([_starts(pieces_in)])[0] - _starts(pieces_out)
+        shifts = sections + exchanged_counts(_starts(pieces_in), self._rounds) - _starts(pieces_out)
 
         def one_round(number: Array, outboxes: list[Array]) -> list[Array]:
             slots = self._slots(number)
@@ -172,8 +185,9 @@ class Runs:
 
         The position has a row for each relaying device. The last pieces of a run may reach past its end.
         """
-        runs = _count_below(jnp.cumsum(lengths, dtype=lengths.dtype), slots + 1)
-        return runs, self._devices[:, None] * rows_at(lengths, runs) + slots - rows_at(_starts(lengths), runs)
+        starts = _starts(lengths)
+        runs = (slots >= (starts + lengths)[:, None]).sum(0, self._index)
+        return runs, self._devices[:, None] * rows_at(lengths, runs) + slots - rows_at(starts, runs)
 
     def _slots(self, number: Array) -> Array:
         return number * self._rounds.capacity + lax.iota(self._index, self._rounds.capacity)

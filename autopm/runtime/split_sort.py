@@ -20,8 +20,7 @@ import numpy as np
 from jax import Array, lax
 
 from autopm.runtime.blocks import is_real, position
-from autopm.runtime.routing import all_to_all
-from autopm.runtime.runs import Runs, as_bits, bisect, from_bits, rows_at, with_rows
+from autopm.runtime.runs import Runs, as_bits, bisect, exchanged_counts, from_bits, rows_at, with_rows
 from autopm.runtime.sorting import Sorter, sorting_order, words_of
 from planner.comm.runs import SPLITTER_BITS, RunRounds
 from planner.kernel.program import index_type
@@ -104,7 +103,7 @@ def _splitters(words: Sequence[Array], rounds: RunRounds) -> Array:
         ends = lax.fori_loop(np.int32(0), steps, functools.partial(narrowed, word), ends)
 
     # What is left are ties. Each device settles those at the start of its own block: earlier devices come first.
-    low, high = all_to_all(jnp.stack(ends, 1), mesh, axes).astype(total).T
+    low, high = exchanged_counts(jnp.stack(ends, 1), rounds).astype(total).T
     missing, ties = wanted[position(mesh, axes)] - low.sum(dtype=total), high - low
     cuts = low + jnp.clip(missing - (jnp.cumsum(ties, dtype=total) - ties), 0, ties)
-    return jnp.append(all_to_all(cuts.astype(index), mesh, axes), np.asarray([length], index))
+    return jnp.append(exchanged_counts(cuts.astype(index), rounds), np.asarray([length], index))

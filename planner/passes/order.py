@@ -18,7 +18,7 @@ from planner.passes.fft.serialization import serialize_ffts
 from planner.passes.fft.shared_passes import share_forward_passes, share_inverse_passes
 from planner.passes.indexing.last_write import last_write_wins
 from planner.passes.indexing.overflow import check_overflow
-from planner.passes.indexing.searches import find_searches
+from planner.passes.indexing.searches import find_searches, reuse_sorted_keys
 from planner.passes.indexing.static_indexing import static_indexing
 from planner.passes.indexing.stencils import shift_stencils
 from planner.passes.nests.fusion import fuse_loop_nests
@@ -90,6 +90,8 @@ BEFORE_LAYOUTS = (
     # 6. Rewrite single ops, now that they have their final sizes: a sum over all rows may overflow where one over
     # a chunk did not. The check precedes `last_write_wins`, whose own integer arithmetic needs none.
     check_overflow,
+    # This needs the gather as it was imported, before a nest takes it.
+    reuse_sorted_keys,
     # A binary search would otherwise become a nest, which fetches the table's entries once for each halving.
     find_searches,
     # Nests take the writes within a row as they are, and the check above has to see their arithmetic.

@@ -158,6 +158,19 @@ def test_searches_in_a_split_table(mesh=UNEVEN):
         assert_close(run(unsorted, queries), jax.jit(cases)(unsorted, queries))
 
 
+def test_keys_in_their_order_are_read_from_the_sort():
+    def cases(keys, other):
+        order = jnp.argsort(keys)
+        return {
+            "keys": keys[order],
+            "other": other[order],
+            "shifted": keys[order - 1],
+        }
+
+    args = awkward(512), noise(512, seed=1)
+    assert [op.kind for op in planned_ops(check(cases, *args, mesh=(1,)), *args)].count("take") == 2
+
+
 def test_a_set_is_one_exchange_and_the_last_write_wins(mesh=UNEVEN):
     def cases(at, x, z):
         at, x = cut(at, mesh), cut(x, mesh)
