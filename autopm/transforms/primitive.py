@@ -215,8 +215,12 @@ DELICATE.add(parallel_p.name)
 @rule(parallel_p.name, how="")
 def nested(builder: Builder, equation: Equation) -> list[Tensor]:
     """Inlines a parallel function that is called inside another one."""
-    traced = equation.params["variant"].program.traced
-    return inline(builder, traced.jaxpr, equation.inputs[1:], traced.consts)
+    traced, outer = equation.params["variant"].program.traced, (builder.repeats, builder.is_backward)
+    if traced.primal:  # A derivative runs the function again, whose effects have happened already.
+        builder.repeats, builder.is_backward = traced.primal.jaxpr, False
+    results = inline(builder, traced.jaxpr, equation.inputs[1:], traced.consts)
+    builder.repeats, builder.is_backward = outer
+    return results
 
 
 def _inexact(types: Sequence[Any]) -> list[int]:
