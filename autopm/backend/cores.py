@@ -8,6 +8,8 @@ from jax.sharding import Mesh
 
 from autopm.backend.targets.llvm import host
 from autopm.settings import Settings
+from planner.ir import ops
+from planner.ir.graph import Graph
 
 
 def has_no_spare_cores(settings: Settings) -> bool:
@@ -16,10 +18,20 @@ def has_no_spare_cores(settings: Settings) -> bool:
     return settings.platform == "cpu" and isinstance(devices, Mesh) and len(devices.local_devices) >= host.cores()
 
 
-def compiler_options(settings: Settings) -> dict[str, Any]:
+def _is_a_network(graph: Graph) -> bool:
+    """Whether the program's large ops are matrix products rather than FFTs.
+
+    XLA's schedule for memory puts off the gradients of the weights, and so keeps more alive than its default.
+    """
+    steps = [op for op, _ in graph.walk()]
+    has_layers = any(isinstance(op, ops.Dot) and op.is_matrix_product for op in steps)
+    return has_layers and not any(isinstance(op, ops.Fft) for op in steps)
+
+
+def compiler_options(settings: Settings, graph: Graph) -> dict[str, Any]:
     """The user's options for XLA, on top of autopm's defaults for CPUs."""
     defaults: dict[str, Any] = {}
-    if settings.platform == "cpu":
+    if settings.platform == "cpu" and not _is_a_network(graph):
         # XLA would start all independent operations together. Each of them uses every core anyway, so that only
         # keeps more arrays alive, and each fresh page of them costs a page fault.
         defaults["xla_cpu_scheduler_type"] = "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"

@@ -101,7 +101,7 @@ class Executable:
             in_shardings=self.in_shardings,
             out_shardings=[*self.out_shardings, *status],
             donate_argnums=donated,
-            compiler_options=compiler_options(self.settings) or None,
+            compiler_options=compiler_options(self.settings, self.graph) or None,
         )
 
     @collector.paused()

@@ -51,6 +51,8 @@ from planner.solver.candidates import Candidates
 
 # All devices must start programs in the same order, or their collectives wait for each other.
 _dispatch_lock = threading.RLock()
+# Autotuning on GPUs waits for the other processes, and its timings would make the memory differ between them.
+WITHOUT_AUTOTUNING = {"xla_gpu_autotune_level": 0, "xla_gpu_shard_autotuning": False}
 
 
 class Imported(NamedTuple):
@@ -147,8 +149,9 @@ def _planner(imported: Imported) -> Callable[[MemoryPolicy], Attempt]:
     def plan_with(policy: MemoryPolicy) -> Attempt:
         if policy not in attempts:
             optimised = optimise(imported.graph, replace(context, memory_policy=policy), skipped)
-            # `is_lean` is the only part of a policy that the solver sees.
-            earlier = (each for other, each in attempts.items() if other.is_lean == policy.is_lean)
+            # These are the only parts of a policy that the solver and the lowering see.
+            seen = policy.is_lean, policy.recomputes
+            earlier = (each for other, each in attempts.items() if (other.is_lean, other.recomputes) == seen)
             same = next((each for each in earlier if show(each.optimised.graph) == show(optimised.graph)), None)
             attempts[policy] = same or _partition(imported, optimised)
         return attempts[policy]
@@ -186,16 +189,18 @@ def _plan_within(
 ) -> tuple[Attempt, Executable | None]:
     """Returns the fastest plan that fits in `limit` bytes, and its executable if that was compiled on the way.
 
-    XLA's own count decides whether a plan fits, provided that this process can compile without the others.
+    XLA's own count decides whether a plan fits, if the mesh has devices. In a job of several processes each
+    compiles the same program and gets the same count, so they need not wait for each other here.
     """
     devices, latest = imported.settings.devices, None
 
     def measure(attempt: Attempt) -> int:
         nonlocal latest
-        if not isinstance(devices, Mesh) or devices.is_multi_process:
+        if not isinstance(devices, Mesh) or not devices.local_devices:
             return attempt.peak_bytes
         latest = build_executable(imported.traced, imported.settings, attempt.partition.graph)
-        return held_bytes(latest.lower().compile())
+        is_tuned_together = devices.is_multi_process and imported.settings.platform != "cpu"
+        return held_bytes(latest.lower().compile(WITHOUT_AUTOTUNING if is_tuned_together else None))
 
     longest_loop = max([MAX_SEGMENTS, *(op.trips for op, _ in imported.graph.walk())])
     chosen = budget.as_compiled(limit, plan_with, longest_loop, measure)

@@ -8,9 +8,12 @@ from planner.lower.regions import form_regions, form_remaining_regions
 from planner.lower.sorts import sort_by_radix
 from planner.lower.stencils.fusion import fuse_stencils
 from planner.lower.strays import route_strays
+from planner.lower.tiles.tiling import tile_rows
 
 AFTER_LAYOUTS = (
-    # Regions come first, since they gain most from the arithmetic that both they and stencils could absorb.
+    # A region would store a wide tensor that it hands to XLA. So tiles come first, and regions may form in them.
+    tile_rows,
+    # Regions come next, since they gain most from the arithmetic that both they and stencils could absorb.
     form_regions,
     form_remaining_regions,
     fuse_stencils,

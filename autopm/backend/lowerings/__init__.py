@@ -12,6 +12,7 @@ from autopm.backend.lowerings import (  # noqa: F401
     primitives,
     shapes,
     sorting,
+    tiles,
     values,
     windows,
 )
