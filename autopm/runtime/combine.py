@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -12,6 +11,7 @@ from jax import Array, lax
 from autopm.runtime.blocks import on_bits, position
 from planner.comm.reshard import MAX_GATHERED
 from planner.sharding.mesh import Axes, ProcessMesh
+from planner.sharding.reductions import identity
 
 BINARY: dict[str, Callable[[Array, Array], Array]] = {
     "sum": lax.add,
@@ -23,24 +23,6 @@ BINARY: dict[str, Callable[[Array, Array], Array]] = {
     "xor": lax.bitwise_xor,
 }
 SCATTER = {"sum": "add", "prod": "multiply", "max": "max", "min": "min", "set": "set"}
-
-
-def identity(how: str, dtype: Any) -> np.ndarray:
-    """Return the value that a reduction starts from, such as 0 for "sum" and -inf for "max"."""
-    inexact, is_complex = jnp.issubdtype(dtype, jnp.inexact), jnp.issubdtype(dtype, jnp.complexfloating)
-    value: Any
-    if how == "and":
-        return ~np.zeros((), dtype)
-    if how not in ("max", "min"):
-        value = 1 if how == "prod" else 0
-    elif inexact:
-        value = -np.inf if how == "max" else np.inf
-        value = complex(value, value) if is_complex else value
-    elif dtype == np.bool_:
-        value = how == "min"
-    else:
-        value = jnp.iinfo(dtype).min if how == "max" else jnp.iinfo(dtype).max
-    return np.asarray(value, dtype)
 
 
 def scatter(flat: Array, offsets: Array, values: Array, how: str) -> Array:

@@ -11,8 +11,8 @@ from jax import Array, lax
 from autopm import compat
 from autopm.runtime import movement
 from autopm.runtime.blocks import along, on_bits, position
-from autopm.runtime.combine import identity
 from planner.comm.halo import HaloSchedule
+from planner.sharding.reductions import identity
 
 
 def fill(block: Array, exchange: HaloSchedule, how: str) -> Array:

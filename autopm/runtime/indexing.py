@@ -10,8 +10,9 @@ import numpy as np
 from jax import Array, lax
 
 from autopm.runtime.blocks import along, digits, position
-from autopm.runtime.combine import by_parts, identity
+from autopm.runtime.combine import by_parts
 from planner.sharding.layout import Layout, Shape
+from planner.sharding.reductions import identity
 
 Passed = Sequence[int | None]
 SCATTERS = {"sum": lax.scatter_add, "prod": lax.scatter_mul, "max": lax.scatter_max, "min": lax.scatter_min}

@@ -10,9 +10,10 @@ import numpy as np
 from jax import Array, lax
 
 from autopm.runtime.blocks import along, position
-from autopm.runtime.combine import BINARY, identity
+from autopm.runtime.combine import BINARY
 from planner.comm.movement import Relay, Round, Schedule, Segment
 from planner.sharding.mesh import Axes, ProcessMesh
+from planner.sharding.reductions import identity
 
 
 def move(

@@ -20,7 +20,6 @@ from planner.ir.findings import Alive
 from planner.ir.graph import Graph, Op
 from planner.ir.tensor import Source, Tensor, is_inexact
 from planner.kernel.launch import Launch
-from planner.lower.particles.strays import StrayExchange
 from planner.sharding.scale import SHORT
 
 # Constants of fewer bytes than this are not counted.
@@ -254,8 +253,7 @@ def _in_place(body: Graph, carries: int | None) -> set[Tensor]:
     steps, copied = stored(body), set()
     last_read = {tensor: position for position, (_, reads) in enumerate(steps) for tensor in reads}
     for position, (op, _) in enumerate(steps):
-        if isinstance(op, Launch | StrayExchange):
-            own = op.in_place_results if isinstance(op, Launch) else _overwritten(op)
+        if (own := op.in_place_results) is not None:
             pairs = zip(body.inputs, body.outputs[:carries])
             copied |= {
                 new
@@ -263,8 +261,3 @@ def _in_place(body: Graph, carries: int | None) -> set[Tensor]:
                 if new in op.outputs and new not in own and last_read.get(old, -1) >= position
             }
     return set(body.outputs[:carries]) - copied
-
-
-def _overwritten(exchange: StrayExchange) -> list[Tensor]:
-    region = exchange.region
-    return [output for output, result in zip(exchange.outputs, region.results) if result in region.overwrites]

@@ -146,9 +146,7 @@ class Builder:
         while op := self.produced_by(tensor, ops.Broadcast) or self.produced_by(tensor, ops.Reshape):
             (tensor,) = op.inputs
         value = self.values.get(tensor)
-        if value is None or not value.size or value.tobytes() != value.flat[0].tobytes() * value.size:
-            return None
-        return np.asarray(value.flat[0])
+        return np.asarray(value.flat[0]) if value is not None and is_uniform(value) else None
 
     @contextlib.contextmanager
     def scope(self, is_branch: bool = False) -> Iterator[Scope]:
@@ -191,3 +189,8 @@ class Builder:
 
 def _content(value: np.ndarray) -> Hashable:
     return value.dtype, value.shape, value.tobytes()
+
+
+def is_uniform(value: np.ndarray) -> bool:
+    """Whether an array has elements, and all of them have the same bits."""
+    return bool(value.size) and value.tobytes() == value.flat[0].tobytes() * value.size

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Collection, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, ClassVar, Self
@@ -137,6 +137,11 @@ class Op:
     def scratch_bytes(self) -> int:
         """Return the memory that it needs while it runs, besides its operands and results."""
         return sum(each.size for each in self.traffic)
+
+    @property
+    def in_place_results(self) -> Collection[Tensor] | None:
+        """The outputs that its kernels write into the buffer of an input, or `None` if that is up to XLA."""
+        return None
 
     @property
     def _class(self) -> Any:

@@ -23,5 +23,4 @@ class Launch(Op):
 
     @property
     def in_place_results(self) -> Collection[Tensor]:
-        """The outputs that are written into the buffer of an input."""
         return ()

@@ -11,9 +11,10 @@ from autopm import compat
 from autopm.backend.registry import lowering
 from autopm.runtime import lines
 from autopm.runtime.blocks import masked
-from autopm.runtime.combine import BINARY, identity
+from autopm.runtime.combine import BINARY
 from planner.ir import ops
 from planner.ir.primitive import Primitive
+from planner.sharding.reductions import identity
 
 # The primitives whose function in `lax` has another name.
 _BY_NAME: dict[str, Callable[..., Array]] = {

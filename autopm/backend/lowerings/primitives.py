@@ -12,10 +12,10 @@ from jax import Array, lax
 from autopm import compat
 from autopm.backend.registry import lower, lowering
 from autopm.runtime.blocks import is_key, is_real, masked, on_first_device, position
-from autopm.runtime.combine import identity
 from planner.ir import ops
 from planner.ir.tensor import Tensor
 from planner.sharding.layout import Layout
+from planner.sharding.reductions import identity
 
 
 @lowering(ops.Bind)

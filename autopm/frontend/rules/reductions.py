@@ -12,11 +12,12 @@ from autopm import compat
 from autopm.frontend.builder import Builder
 from autopm.frontend.importer import bound, emit, expand
 from autopm.frontend.registry import Equation, rule
-from autopm.runtime.combine import BINARY, identity
+from autopm.runtime.combine import BINARY
 from planner.ir import make, ops
 from planner.ir.dims import Einsum
 from planner.ir.findings import Finding
 from planner.ir.tensor import Source, Tensor
+from planner.sharding.reductions import identity
 
 
 @rule(*(f"reduce_{how}" for how in BINARY), how="local, then an all-reduce; padding is masked", always=True)

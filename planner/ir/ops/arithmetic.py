@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,6 +16,7 @@ from planner.ir.graph import Op
 from planner.ir.primitive import Primitive
 from planner.ir.rows import Row, RowOp, RowValues, row_values
 from planner.sharding.layout import Layout
+from planner.sharding.reductions import accumulator
 from planner.sharding.scale import MAX_WIDTH
 
 # The elementwise functions that need no `Primitive`. These are the ones that a pass can introduce.
@@ -96,7 +97,7 @@ class Reduce(RowOp):
 
     def on_row(self, row: Row, *inputs: RowValues) -> RowValues:
         terms = np.moveaxis(inputs[0], self.axes, range(-len(self.axes), 0)).reshape(*row.shape, -1)
-        return row_values(row.shape, lambda at: _combined(row, self.how, terms[at], self.output.dtype))
+        return row_values(row.shape, lambda at: combined(row.apply, self.how, terms[at], self.output.dtype))
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -165,7 +166,7 @@ class Dot(RowOp):
     def on_row(self, row: Row, *inputs: RowValues) -> RowValues:
         assert self.einsum
         summed, dtype = tuple(inputs[0].shape[dim] for dim in self.contracted[0]), self.output.dtype
-        labels, wide = (*self.einsum.outputs[0], *(("sum", i) for i in range(len(summed)))), _accumulator(dtype)
+        labels, wide = (*self.einsum.outputs[0], *(("sum", i) for i in range(len(summed)))), accumulator(dtype)
         sides = [(each, list(map(labels.index, own))) for each, own in zip(inputs, self.einsum.inputs)]
 
         def product(at: tuple[int, ...]) -> Any:
@@ -173,7 +174,7 @@ class Dot(RowOp):
             return row.apply("mul", *(row.apply("convert_element_type", each, dtype=wide) for each in factors))
 
         terms = row_values((*row.shape, *summed), product).reshape(*row.shape, -1)
-        return row_values(row.shape, lambda at: _combined(row, self.how, terms[at], dtype))
+        return row_values(row.shape, lambda at: combined(row.apply, self.how, terms[at], dtype))
 
     def __str__(self) -> str:
         return f"dot[contracted={self.contracted}, batch={self.batch}]"
@@ -217,18 +218,14 @@ class Cumulative(RowOp):
         order = slice(None, None, -1 if self.reverse else 1)
         lines = np.moveaxis(inputs[0], self.axis, -1)[..., order]
         totals = row_values(
-            lines.shape, lambda at: _combined(row, self.how, lines[at[:-1]][: at[-1] + 1], self.output.dtype)
+            lines.shape, lambda at: combined(row.apply, self.how, lines[at[:-1]][: at[-1] + 1], self.output.dtype)
         )
         return np.moveaxis(totals[..., order], -1, self.axis)
 
 
-def _accumulator(dtype: Any) -> Any:
-    """Return the dtype in which to accumulate. XLA sums half-precision numbers in single precision."""
-    return np.dtype(np.float32) if dtype.name in ("float16", "bfloat16") else dtype
-
-
-def _combined(row: Row, how: str, terms: RowValues, dtype: Any) -> Any:
-    """Return the reduction of some scalars of one row."""
-    wide = (row.apply("convert_element_type", term, dtype=_accumulator(dtype)) for term in terms)
-    total = functools.reduce(functools.partial(row.apply, COMBINERS[how]), wide)
-    return row.apply("convert_element_type", total, dtype=dtype)
+def combined(apply: Callable[..., Any], how: str, terms: Iterable[Any], dtype: Any) -> Any:
+    """Return the reduction of some scalars, built with `apply(function, *operands, dtype=...)`."""
+    wide = accumulator(dtype)
+    widened = (apply("convert_element_type", term, dtype=wide) for term in terms)
+    total = functools.reduce(functools.partial(apply, COMBINERS[how], dtype=wide), widened)
+    return apply("convert_element_type", total, dtype=dtype)

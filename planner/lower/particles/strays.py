@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from planner.comm.rounds import StrayRounds
 from planner.ir import ops
 from planner.ir.graph import Op
+from planner.ir.tensor import Tensor
 from planner.kernel.builder import Kernel
 from planner.kernel.program import KernelProgram
 from planner.lower.particles.by_index import Phase
@@ -63,6 +64,12 @@ class StrayExchange(Op):
     @property
     def kernels(self) -> list[Kernel]:
         return [*(self.by_row.kernels if self.by_row else ()), *(phase.kernel for phase in self.by_index)]
+
+    @property
+    def in_place_results(self) -> list[Tensor]:
+        """Those that the region has written in place. The exchange only corrects the region's results."""
+        region = self.region
+        return [own for own, before in zip(self.outputs, region.outputs) if before in region.in_place_results]
 
     @property
     def xla_tile(self) -> int | None:

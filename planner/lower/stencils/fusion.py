@@ -16,7 +16,7 @@ from planner.lower.stencils.grouping import group
 from planner.lower.stencils.halos import HaloFetcher
 from planner.lower.stencils.nest import Nest
 from planner.lower.stencils.program import NestWriter
-from planner.lower.stencils.stages import StageFinder, Stages, is_generated, is_total, own_cost
+from planner.lower.stencils.sweeps import SweepFinder, Sweeps, is_always_inlined, is_total, own_cost
 from planner.lower.stencils.terms import is_fusible
 from planner.passes.rewriting import Context, graph_pass
 from planner.sharding.layout import Layout
@@ -51,28 +51,30 @@ class _Fuser:
         self.context = context
         self.constants: dict[Tensor, np.ndarray] = {}
         # The cost of each tensor that is computed from coordinates and constants alone, and the ops that do that.
-        self.generated: dict[Tensor, int] = {}
-        self.generators: dict[Op, None] = {}
+        self.index_costs: dict[Tensor, int] = {}
+        self.index_ops: dict[Op, None] = {}
 
     def fused(self, graph: Graph) -> Graph:
-        outer, steps = dict(self.generators), []
+        outer, steps = dict(self.index_ops), []
         fusible = dict(outer)
         for op in graph.ops:
             if isinstance(op, ops.Constant):
-                self.constants[op.output], self.generated[op.output] = op.value, 0
+                self.constants[op.output], self.index_costs[op.output] = op.value, 0
             if op.bodies and not isinstance(op, Launch):
                 op = op.but(bodies=tuple(map(self.fused, op.bodies)))
             elif is_fusible(op, self.context.kernel_support):
                 fusible[op] = None
-                if is_generated(op, self.generated) and all(tensor in self.generated for tensor in op.inputs):
-                    self.generated[op.output] = own_cost(op) + sum(map(self.generated.__getitem__, op.inputs))
-                    self.generators[op] = None
+                if is_always_inlined(op, self.index_costs) and all(
+                    tensor in self.index_costs for tensor in op.inputs
+                ):
+                    self.index_costs[op.output] = own_cost(op) + sum(map(self.index_costs.__getitem__, op.inputs))
+                    self.index_ops[op] = None
             steps.append(op)
-        self.generators = outer
+        self.index_ops = outer
         graph = Graph(graph.inputs, tuple(steps), graph.outputs)
         if self.context.kernel_support is None:
             return _with_barriers(
-                graph, StageFinder(graph, fusible, (), self.generated, self.context.scale).find()
+                graph, SweepFinder(graph, fusible, (), self.index_costs, self.context.scale).find()
             )
         nests = self._nests(graph, fusible)
         if not nests:
@@ -82,23 +84,23 @@ class _Fuser:
         return with_replacements(graph, [*launches, *halos.ops.values()])
 
     def _nests(self, graph: Graph, fusible: dict[Op, None]) -> list[Nest]:
-        """The ops of a stage that turns out to be no stencil are left to XLA, and the search starts again."""
+        """The ops of a sweep that turns out to be no stencil are left to XLA, and the search starts again."""
         totals = {op for op in graph.ops if is_total(op) and op not in fusible}
         while True:
-            found = StageFinder(graph, fusible, totals, self.generated, self.context.scale).find()
+            found = SweepFinder(graph, fusible, totals, self.index_costs, self.context.scale).find()
             nests, failed = group(found) if not found.failed else ([], found.failed)
             if not failed:
                 return nests
-            for stage in failed:
-                totals -= stage.totals.keys()
-                irregular = [op for op in stage.ops if not isinstance(op, ops.Elementwise | ops.Broadcast)]
-                for op in irregular or stage.ops:
+            for sweep in failed:
+                totals -= sweep.totals.keys()
+                irregular = [op for op in sweep.ops if not isinstance(op, ops.Elementwise | ops.Broadcast)]
+                for op in irregular or sweep.ops:
                     fusible.pop(op, None)
 
     def _launch(self, nest: Nest, order: dict[Op, int], halos: HaloFetcher) -> list[Op]:
         """The launch of the nest's kernel, and the ops that finish its totals."""
-        totals = [op for stage in nest.stages for op in stage.totals]
-        inside = sorted({op for stage in nest.stages for op in stage.ops}, key=order.__getitem__)
+        totals = [op for sweep in nest.sweeps for op in sweep.totals]
+        inside = sorted({op for sweep in nest.sweeps for op in sweep.ops}, key=order.__getitem__)
         # The plan shows the kernel at the line of its first shift.
         lead = next((op for op in inside if isinstance(op, ops.Move | ops.Sliding)), [*totals, *inside][-1])
         boxes = {source: halos.boxes(nest, source, lead) for source in nest.inputs}
@@ -106,7 +108,7 @@ class _Fuser:
         steps, outputs = tuple(op.but(traffic=()) if op.traffic else op for op in inside), tuple(nest.outputs)
         # An operand that no cell reads, as when all taps of a window fall in its padding, must not be an input.
         read, operands = (
-            {each.tensor for stage in nest.stages for each in stage.reads},
+            {each.tensor for sweep in nest.sweeps for each in sweep.reads},
             Graph((), steps, ()).captures,
         )
         unused = (on_behalf_of(lead, ops.Empty(), [], [tensor]) for tensor in operands if tensor not in read)
@@ -120,10 +122,10 @@ class _Fuser:
         return [on_behalf_of(lead, launch, list(inputs), [*outputs, *shares]), *finishing]
 
 
-def _with_barriers(graph: Graph, found: Stages) -> Graph:
-    """XLA's CPU back end would fuse a chain into one loop, which recomputes each level at every neighbour."""
-    read = {access.tensor for stage in found.stages for access in stage.reads}
-    stored = {tensor for stage in found.stages for tensor in stage.tensors} & read
+def _with_barriers(graph: Graph, found: Sweeps) -> Graph:
+    """XLA's CPU back end would fuse a chain into one loop, which recomputes each step at every neighbour."""
+    read = {access.tensor for sweep in found.sweeps for access in sweep.reads}
+    stored = {tensor for sweep in found.sweeps for tensor in sweep.tensors} & read
     steps: list[Op] = []
     for op in graph.ops:
         if stored.isdisjoint(op.outputs):

@@ -2,6 +2,9 @@
 
 Every tensor counts as periodic, so a roll is a plain shift of an index. Slices, pads and concatenations are shifts
 that hold for an interval of cells, and restriction and prolongation multiply and divide an index.
+
+`planner/ir/affine.py` has another job. It finds out which values an integer array holds, as sums over several
+counters. An index here follows one coordinate, but may be divided and wraps around, which no affine form does.
 """
 
 from __future__ import annotations

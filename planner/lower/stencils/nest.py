@@ -1,10 +1,10 @@
-"""The geometry of the loop nest that runs several stages together, one tile at a time.
+"""The geometry of the loop nest that runs several sweeps together, one tile at a time.
 
-A tile is computed from its inputs alone: each stage also computes the *margin* around the tile that later stages
+A tile is computed from its inputs alone: each sweep also computes the *margin* around the tile that later sweeps
 read, so that tiles and devices need nothing from each other but one halo of the inputs. Along one axis the tile is
-*streamed*: the stages advance together, plane by plane, and each keeps only its last few planes, in a ring buffer.
+*streamed*: the sweeps advance together, plane by plane, and each keeps only its last few planes, in a ring buffer.
 
-Stages may have different resolutions. Lengths are measured in *units*, cells of the coarsest resolution.
+Sweeps may have different resolutions. Lengths are measured in *units*, cells of the coarsest resolution.
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ from typing import NamedTuple
 
 from planner.ir.tensor import Tensor
 from planner.lower.stencils.indices import Index, NotAStencil, spatial_dims
-from planner.lower.stencils.stages import Field, Stage
+from planner.lower.stencils.sweeps import Field, Sweep
 from planner.lower.stencils.terms import Access
 from planner.sharding.layout import ceil_div
 
@@ -33,13 +33,13 @@ MAX_PLANES, MAX_LINE, MAX_ROWS = 64, 1024, 32
 NOMINAL_LINE = 256
 # Moving a byte to or from main memory costs as much as this many instructions for one cell.
 BYTE_COST = 10
-# The widest that the margins of any stage or input may be, both sides together, in its own cells.
+# The widest that the margins of any sweep or input may be, both sides together, in its own cells.
 MAX_MARGINS = 48
 
 
 @dataclass(eq=False)
 class Extent:
-    """The cells of a stage or an input that a tile needs.
+    """The cells of a sweep or an input that a tile needs.
 
     Along an axis on which the tile is `length` units long, they are `range(low, ratio * length + high)`, counted
     from the tile's first cell.
@@ -74,29 +74,29 @@ class Input(NamedTuple):
     ratios: tuple[Fraction, ...]
 
 
-class Read(NamedTuple):
-    """A stage reads a field of a stage or an input at `indices`, one for each axis along which that varies."""
+class Dependence(NamedTuple):
+    """A sweep reads a field of a sweep or an input at `indices`, one for each axis along which that varies."""
 
-    source: Stage | Input
+    source: Sweep | Input
     field: Field
     indices: tuple[Index, ...]
 
 
 class Nest:
-    """The loops of one kernel. Raises `NotAStencil` if the stages do not fit in one nest.
+    """The loops of one kernel. Raises `NotAStencil` if the sweeps do not fit in one nest.
 
     Args:
-        stages: Each comes after those that it reads.
+        sweeps: Each comes after those that it reads.
         outputs: The tensors that it writes to memory.
     """
 
-    def __init__(self, stages: Sequence[Stage], outputs: Collection[Tensor]) -> None:
-        self.stages, self.outputs = stages, outputs
-        self.mesh_axes = stages[0].grid.axes
+    def __init__(self, sweeps: Sequence[Sweep], outputs: Collection[Tensor]) -> None:
+        self.sweeps, self.outputs = sweeps, outputs
+        self.mesh_axes = sweeps[0].grid.axes
         self.rank = len(self.mesh_axes)
-        if not self.rank or any(stage.grid.axes != self.mesh_axes for stage in stages):
+        if not self.rank or any(sweep.grid.axes != self.mesh_axes for sweep in sweeps):
             raise NotAStencil
-        self.reads: dict[Stage, dict[Access, Read]] = {}
+        self.reads: dict[Sweep, dict[Access, Dependence]] = {}
         self.extents = self._connect()
         self.inputs = [source for source in self.extents if isinstance(source, Input)]
         self._find_margins()
@@ -110,24 +110,24 @@ class Nest:
         self.row_axes = [axis for axis in outer if axis != self.streamed and axis in (*has_margins, outer[-1])]
         self.rings = self._rings()
 
-    def _connect(self) -> dict[Stage | Input, Extent]:
-        """Finds what each stage reads, and from that the resolution of each stage and input."""
-        producers: dict[Tensor, Stage] = {}
-        ratios: dict[Stage | Input, dict[int, Fraction]] = {}
-        for stage in self.stages:
-            varying = {each: indices for each in stage.reads if (indices := self._indices(each))}
+    def _connect(self) -> dict[Sweep | Input, Extent]:
+        """Finds what each sweep reads, and from that the resolution of each sweep and input."""
+        producers: dict[Tensor, Sweep] = {}
+        ratios: dict[Sweep | Input, dict[int, Fraction]] = {}
+        for sweep in self.sweeps:
+            varying = {each: indices for each in sweep.reads if (indices := self._indices(each))}
             inner = next((each for each in varying if each.tensor in producers), None)
             if inner is not None:
                 theirs = ratios[producers[inner.tensor]]
                 own = {i.axis: theirs[i.axis] * i.divisor / i.scale for i in varying[inner].values()}
             else:
-                alike = (ratios[each] for each in self.reads if each.grid.shape == stage.grid.shape)
+                alike = (ratios[each] for each in self.reads if each.grid.shape == sweep.grid.shape)
                 own = next(alike, {} if ratios else dict.fromkeys(range(self.rank), Fraction(1)))
             if len(own) != self.rank or any(
-                each.tensor in producers for each in stage.reads if each not in varying
+                each.tensor in producers for each in sweep.reads if each not in varying
             ):
                 raise NotAStencil
-            ratios[stage], self.reads[stage] = own, {}
+            ratios[sweep], self.reads[sweep] = own, {}
             for access, indices in varying.items():
                 wanted = {i.axis: own[i.axis] * i.scale / i.divisor for i in indices.values()}
                 dims = tuple((index.axis, dim) for dim, index in indices.items())
@@ -137,8 +137,8 @@ class Nest:
                 )
                 if not is_aligned or ratios.setdefault(source, wanted) != wanted:
                     raise NotAStencil
-                self.reads[stage][access] = Read(source, Field.of(access), tuple(indices.values()))
-            producers |= dict.fromkeys(stage.tensors, stage)
+                self.reads[sweep][access] = Dependence(source, Field.of(access), tuple(indices.values()))
+            producers |= dict.fromkeys(sweep.tensors, sweep)
         unit = [
             math.lcm(*(own[axis].denominator for own in ratios.values() if axis in own))
             for axis in range(self.rank)
@@ -161,14 +161,14 @@ class Nest:
         return found
 
     def _find_margins(self) -> None:
-        for stage in reversed(self.stages):
-            own = self.extents[stage]
-            if self.is_written(stage):
+        for sweep in reversed(self.sweeps):
+            own = self.extents[sweep]
+            if self.is_written(sweep):
                 for axis in range(self.rank):
                     own.include(axis, 0, 0)
             if not own.low:
                 raise NotAStencil
-            for access, (source, _, indices) in self.reads[stage].items():
+            for access, (source, _, indices) in self.reads[sweep].items():
                 theirs = self.extents[source]
                 sizes = (
                     size
@@ -179,37 +179,37 @@ class Nest:
                     axis = index.axis
                     theirs.include(axis, index.at(own.low[axis]), index.at(own.high[axis] - 1) + 1)
                     # A periodic copy of a cell can be computed in its own place only if all periods agree.
-                    if axis in own.periodic and size * index.divisor != stage.grid.shape[axis] * index.scale:
+                    if axis in own.periodic and size * index.divisor != sweep.grid.shape[axis] * index.scale:
                         raise NotAStencil
                     if axis in own.periodic or index.wraps(size):
                         theirs.periodic.add(axis)
         if any(each.margins(axis) > MAX_MARGINS for each in self.extents.values() for axis in each.ratio):
             raise NotAStencil
 
-    def is_written(self, stage: Stage) -> bool:
-        return bool(stage.totals) or any(each.tensor in self.outputs for each in stage.terms)
+    def is_written(self, sweep: Sweep) -> bool:
+        return bool(sweep.totals) or any(each.tensor in self.outputs for each in sweep.terms)
 
     def _units(self, axis: int) -> int:
         """The length of a device's share. Along a split axis it must be exactly the block of every output."""
-        written = filter(self.is_written, self.stages)
-        blocks = {Fraction(stage.grid.block[axis], self.extents[stage].ratio[axis]) for stage in written}
+        written = filter(self.is_written, self.sweeps)
+        blocks = {Fraction(sweep.grid.block[axis], self.extents[sweep].ratio[axis]) for sweep in written}
         if self.mesh_axes[axis] and blocks != {math.ceil(max(blocks))}:
             raise NotAStencil
         return math.ceil(max(blocks))
 
-    def _rings(self) -> dict[tuple[Stage | Input, Field], int]:
-        """For each field that a later stage reads, how many of its planes are alive at once."""
-        rings: dict[tuple[Stage | Input, Field], int] = {}
-        for stage, reads in self.reads.items():
+    def _rings(self) -> dict[tuple[Sweep | Input, Field], int]:
+        """For each field that a later sweep reads, how many of its planes are alive at once."""
+        rings: dict[tuple[Sweep | Input, Field], int] = {}
+        for sweep, reads in self.reads.items():
             for source, own, indices in reads.values():
                 extent, planes = self.extents[source], 1
                 for index in indices:
                     if (axis := index.axis) == self.streamed:
-                        planes = extent.ratio[axis] + extent.high[axis] - index.at(self.extents[stage].high[axis])
+                        planes = extent.ratio[axis] + extent.high[axis] - index.at(self.extents[sweep].high[axis])
                 rings[source, own] = max(rings.get((source, own), 0), planes)
         return rings
 
-    def plane_shape(self, source: Stage | Input, tile: Sequence[int]) -> dict[int, int]:
+    def plane_shape(self, source: Sweep | Input, tile: Sequence[int]) -> dict[int, int]:
         """The shape of one plane of a ring buffer. Lines are rounded up to whole vectors."""
         extent = self.extents[source]
         shape = {axis: extent.length(axis, tile[axis]) for axis in sorted(extent.ratio) if axis != self.streamed}
@@ -252,7 +252,7 @@ class Nest:
         return [ceil_div(units, length) for units, length in zip(self.units, self.tile)]
 
     def cost(self) -> float:
-        """Instructions for the whole nest: the stages with their margins, and the traffic to main memory."""
+        """Instructions for the whole nest: the sweeps with their margins, and the traffic to main memory."""
         tile = self._largest_tile(NOMINAL_LINE)
 
         def redundancy(extent: Extent) -> float:
@@ -261,9 +261,9 @@ class Nest:
             )
 
         total = float(BYTE_COST * sum(tensor.nbytes for tensor in self.outputs))
-        for stage in self.stages:
+        for sweep in self.sweeps:
             total += (
-                (stage.cost + len(stage.reads)) * math.prod(stage.grid.shape) * redundancy(self.extents[stage])
+                (sweep.cost + len(sweep.reads)) * math.prod(sweep.grid.shape) * redundancy(self.extents[sweep])
             )
         for source, own in self.rings:
             if isinstance(source, Input):

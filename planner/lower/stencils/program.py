@@ -2,12 +2,12 @@
 
     for each step along the streamed axis:
         copy the next plane of each input, with its margins, into a ring buffer
-        for each stage, in order:
+        for each sweep, in order:
             for each line of its next plane:
                 parallel for each cell of the line:
                     read neighbours from ring buffers; write to its own ring buffer, and to the outputs
 
-The copies deal with periodic boundaries and halo strips, so the stages read with unit stride and test nothing.
+The copies deal with periodic boundaries and halo strips, so the sweeps read with unit stride and test nothing.
 """
 
 from __future__ import annotations
@@ -27,12 +27,13 @@ from planner.kernel.program import Buffer, Coordinate, Memory, Value, flat, inde
 from planner.lower.stencils.halos import Box
 from planner.lower.stencils.indices import Condition, Index, spatial_dims
 from planner.lower.stencils.nest import VECTOR, Input, Nest
-from planner.lower.stencils.stages import Field, Stage
-from planner.lower.stencils.terms import Access, Call, Choice, Count, Number, Term, identity, subterms
+from planner.lower.stencils.sweeps import Field, Sweep
+from planner.lower.stencils.terms import Access, Call, Choice, Count, Number, Term, subterms
 from planner.passes.rewriting import Context
 from planner.sharding.layout import Shape, ceil_div
+from planner.sharding.reductions import identity
 
-# For each axis of a stage or input, how far a cell is from the first one that the tile needs.
+# For each axis of a sweep or input, how far a cell is from the first one that the tile needs.
 Cell = dict[int, Value]
 
 
@@ -45,7 +46,7 @@ class NestWriter:
     """Builds the kernel of one nest.
 
     Args:
-        nest: The stages and their geometry.
+        nest: The sweeps and their geometry.
         boxes: Where the cells of each input are.
         constants: The values of the tensors that are known while planning.
         context: The mesh, and how XLA would round.
@@ -63,7 +64,7 @@ class NestWriter:
         self.builder, self.tile = KernelBuilder(context.merges_constants), nest.tile
         tensors = [*nest.outputs, *(box.tensor for own in boxes.values() for box in own)]
         sizes = (max(tensor.layout.local_size, *tensor.shape) for tensor in tensors)
-        self.index = index_type(4 * max(*sizes, *(size for stage in nest.stages for size in stage.grid.shape)))
+        self.index = index_type(4 * max(*sizes, *(size for sweep in nest.sweeps for size in sweep.grid.shape)))
         self.unsigned = np.dtype(f"u{self.index.itemsize}")
         self.counts = nest.tile_counts
         # The tile's first unit within the device's share.
@@ -86,8 +87,8 @@ class NestWriter:
 
         self.totals = {
             op: self.builder.scratch(Buffer(_total_dtype(op), (1,)))
-            for stage in nest.stages
-            for op in stage.totals
+            for sweep in nest.sweeps
+            for op in sweep.totals
         }
 
     def kernel(self) -> Kernel:
@@ -104,7 +105,7 @@ class NestWriter:
 
     def _tile(self) -> None:
         nest, builder, axis = self.nest, self.builder, self.nest.streamed
-        sources: list[Stage | Input] = [*nest.inputs, *nest.stages]
+        sources: list[Sweep | Input] = [*nest.inputs, *nest.sweeps]
         streamed = {source: extent for source in sources if axis in (extent := nest.extents[source]).ratio}
         for source in sources:
             if source not in streamed:
@@ -132,7 +133,7 @@ class NestWriter:
             with self.builder.loop(self._number(count), is_parallel) as counter:
                 yield counter
 
-    def _plane(self, source: Stage | Input, cell: Cell) -> None:
+    def _plane(self, source: Sweep | Input, cell: Cell) -> None:
         line, shape = self.nest.rank - 1, self.planes[source]
         with contextlib.ExitStack() as loops:
             cell = cell | {axis: loops.enter_context(self._loop(n)) for axis, n in shape.items() if axis != line}
@@ -143,12 +144,12 @@ class NestWriter:
                 self._compute_line(source, cell)
 
     @contextlib.contextmanager
-    def _line(self, source: Stage | Input, cell: Cell) -> Iterator[Cell]:
+    def _line(self, source: Sweep | Input, cell: Cell) -> Iterator[Cell]:
         line = self.nest.rank - 1
         with self._loop(self.planes[source].get(line, 1), is_parallel=True) as counter:
             yield cell | ({line: counter} if line in self.planes[source] else {})
 
-    def _in_share(self, source: Stage | Input, cell: Cell, axis: int, shift: int = 0) -> Value:
+    def _in_share(self, source: Sweep | Input, cell: Cell, axis: int, shift: int = 0) -> Value:
         """The cell's coordinate, counted from the first cell of the device's share, plus `shift`."""
         builder, extent = self.builder, self.nest.extents[source]
         first = builder.by(
@@ -156,7 +157,7 @@ class NestWriter:
         )
         return builder.apply("add", first, cell[axis])
 
-    def _in_grid(self, source: Stage | Input, cell: Cell, axis: int, shift: int = 0) -> Value:
+    def _in_grid(self, source: Sweep | Input, cell: Cell, axis: int, shift: int = 0) -> Value:
         """The cell's coordinate in the whole grid, plus `shift`. It is not yet wrapped around."""
         builder, nest = self.builder, self.nest
         device = builder.convert(builder.position(nest.mesh_axes[axis]), self.index)
@@ -181,7 +182,7 @@ class NestWriter:
         terms = (builder.by("mul", index, math.prod(shape[dim + 1 :])) for dim, index in enumerate(indices))
         return functools.reduce(functools.partial(builder.apply, "add"), terms, self._number(0))
 
-    def _ring_offset(self, source: Stage | Input, own: Field, cell: Cell) -> Value:
+    def _ring_offset(self, source: Sweep | Input, own: Field, cell: Cell) -> Value:
         planes, shape = self.nest.rings[source, own], self.planes[source]
         slot = self._number(0)
         if self.nest.streamed in cell and planes > 1:
@@ -230,18 +231,18 @@ class NestWriter:
         if (axis := self.nest.streamed) is not None and axis in dims:
             self.builder.prefetch(memory, self.builder.by("add", offset, math.prod(shape[dims[axis] + 1 :])))
 
-    def _compute_line(self, stage: Stage, line: Cell) -> None:
+    def _compute_line(self, sweep: Sweep, line: Cell) -> None:
         builder, values, totals = self.builder, dict[Term, Value](), {}
-        with self._line(stage, line) as cell:
-            is_own = self._is_own(stage, cell)
-            for own, term in stage.terms.items():
-                if (stage, own) in self.rings:
-                    value = self._value(stage, cell, term, values)
-                    builder.write(self.rings[stage, own], self._ring_offset(stage, own, cell), value)
+        with self._line(sweep, line) as cell:
+            is_own = self._is_own(sweep, cell)
+            for own, term in sweep.terms.items():
+                if (sweep, own) in self.rings:
+                    value = self._value(sweep, cell, term, values)
+                    builder.write(self.rings[sweep, own], self._ring_offset(sweep, own, cell), value)
                 if own.tensor in self.outputs:
-                    value, coordinates = self._value(stage, cell, term, values), iter(range(self.nest.rank))
+                    value, coordinates = self._value(sweep, cell, term, values), iter(range(self.nest.rank))
                     at = [
-                        self._in_share(stage, cell, next(coordinates)) if i is None else self._number(i)
+                        self._in_share(sweep, cell, next(coordinates)) if i is None else self._number(i)
                         for i in own.component
                     ]
                     memory, shape = self.outputs[own.tensor], own.tensor.layout.local_shape
@@ -250,51 +251,51 @@ class NestWriter:
                         self._prefetch_next_plane(
                             memory, offset, shape, dict(enumerate(spatial_dims(own.tensor.shape)))
                         )
-            for op, term in stage.totals.items():
+            for op, term in sweep.totals.items():
                 nothing = builder.literal(identity(op.how, op.output.dtype), op.output.dtype)
-                counts = builder.all_of([is_own, self._is_real(stage, cell)])
+                counts = builder.all_of([is_own, self._is_real(sweep, cell)])
                 totals[op] = builder.reduce(
-                    op.how, nothing, builder.where(counts, self._value(stage, cell, term, values), nothing)
+                    op.how, nothing, builder.where(counts, self._value(sweep, cell, term, values), nothing)
                 )
         for op, total in totals.items():
             before = builder.read(self.totals[op], self._number(0))
             after = builder.apply(ops.COMBINERS[op.how], before, builder.convert(total, _total_dtype(op)))
             builder.write(self.totals[op], self._number(0), after)
 
-    def _is_own(self, stage: Stage, cell: Cell) -> Value:
+    def _is_own(self, sweep: Sweep, cell: Cell) -> Value:
         """Whether the cell belongs to the tile itself: not to its margins, nor to what is past the block's end."""
-        builder, extent, tests = self.builder, self.nest.extents[stage], []
-        for axis, block in enumerate(stage.grid.block):
+        builder, extent, tests = self.builder, self.nest.extents[sweep], []
+        for axis, block in enumerate(sweep.grid.block):
             length = extent.ratio[axis] * self.tile[axis]
-            if extent.low[axis] or self.planes[stage].get(axis, extent.length(axis, self.tile[axis])) > length:
+            if extent.low[axis] or self.planes[sweep].get(axis, extent.length(axis, self.tile[axis])) > length:
                 tests.append(self._is_below(builder.by("add", cell[axis], extent.low[axis]), length))
             if length * self.counts[axis] > block:
-                tests.append(self._is_below(self._in_share(stage, cell, axis), block))
+                tests.append(self._is_below(self._in_share(sweep, cell, axis), block))
         return builder.all_of(tests)
 
-    def _is_real(self, stage: Stage, cell: Cell) -> Value:
+    def _is_real(self, sweep: Sweep, cell: Cell) -> Value:
         """Whether a cell of the device's block is a cell of the grid, and not padding."""
         padded = (
             axis
-            for axis, (size, axes, block) in enumerate(zip(*stage.grid))
+            for axis, (size, axes, block) in enumerate(zip(*sweep.grid))
             if axes and size != block * self.mesh.parts(axes)
         )
         return self.builder.all_of(
-            self._is_below(self._in_grid(stage, cell, axis), stage.grid.shape[axis]) for axis in padded
+            self._is_below(self._in_grid(sweep, cell, axis), sweep.grid.shape[axis]) for axis in padded
         )
 
-    def _value(self, stage: Stage, cell: Cell, root: Term, values: dict[Term, Value]) -> Value:
+    def _value(self, sweep: Sweep, cell: Cell, root: Term, values: dict[Term, Value]) -> Value:
         """Adds the instructions for a term."""
 
         def parts(term: Term) -> tuple[Term, ...]:
-            return (stage.inlined[term],) if isinstance(term, Access) and term in stage.inlined else subterms(term)
+            return (sweep.inlined[term],) if isinstance(term, Access) and term in sweep.inlined else subterms(term)
 
         for term in operands_first([root], parts, values):
-            values[term] = self._evaluate(stage, cell, term, [values[part] for part in parts(term)], values)
+            values[term] = self._evaluate(sweep, cell, term, [values[part] for part in parts(term)], values)
         return values[root]
 
     def _evaluate(
-        self, stage: Stage, cell: Cell, term: Term, parts: Sequence[Value], values: dict[Term, Value]
+        self, sweep: Sweep, cell: Cell, term: Term, parts: Sequence[Value], values: dict[Term, Value]
     ) -> Value:
         builder = self.builder
         match term:
@@ -303,13 +304,13 @@ class NestWriter:
             case Number():
                 return builder.literal(term.value, term.dtype)
             case Count():
-                return builder.convert(self._index_value(stage, cell, term.index, term.size), term.dtype)
+                return builder.convert(self._index_value(sweep, cell, term.index, term.size), term.dtype)
             case Choice():
-                holds = builder.any_of(self._holds(stage, cell, each) for each in term.conditions)
+                holds = builder.any_of(self._holds(sweep, cell, each) for each in term.conditions)
                 return parts[0] if parts[0] == parts[1] else builder.where(holds, *parts)
         if parts:
             return parts[0]
-        if term not in self.nest.reads[stage]:
+        if term not in self.nest.reads[sweep]:
             return self._scalar(term)
         # Accesses that differ only in where they are used read the same memory.
         same = Access(
@@ -317,7 +318,7 @@ class NestWriter:
             tuple(at._replace(start=0, stop=0) if isinstance(at, Index) else at for at in term.element),
         )
         if same not in values:
-            values[same] = self._neighbour(stage, cell, term)
+            values[same] = self._neighbour(sweep, cell, term)
         return values[same]
 
     def _scalar(self, access: Access) -> Value:
@@ -329,9 +330,9 @@ class NestWriter:
             tensor, flat(tensor), self._offset(list(map(self._number, at)), tensor.layout.local_shape)
         )
 
-    def _neighbour(self, stage: Stage, cell: Cell, access: Access) -> Value:
-        builder, (source, own, indices) = self.builder, self.nest.reads[stage][access]
-        ours, theirs, there = self.nest.extents[stage], self.nest.extents[source], {}
+    def _neighbour(self, sweep: Sweep, cell: Cell, access: Access) -> Value:
+        builder, (source, own, indices) = self.builder, self.nest.reads[sweep][access]
+        ours, theirs, there = self.nest.extents[sweep], self.nest.extents[source], {}
         for axis, scale, offset, divisor in (index.formula for index in indices):
             shift = scale * ours.low[axis] + offset - divisor * theirs.low[axis]
             there[axis] = builder.by(
@@ -339,28 +340,28 @@ class NestWriter:
             )
         return builder.read(self.rings[source, own], self._ring_offset(source, own, there))
 
-    def _coordinate(self, stage: Stage, cell: Cell, axis: int) -> Value:
+    def _coordinate(self, sweep: Sweep, cell: Cell, axis: int) -> Value:
         """The coordinate of the cell in the whole grid that this cell is, or is a periodic copy of."""
-        value, extent = self._in_grid(stage, cell, axis), self.nest.extents[stage]
-        return self._wrapped(value, stage.grid.shape[axis], extent.low[axis]) if axis in extent.periodic else value
+        value, extent = self._in_grid(sweep, cell, axis), self.nest.extents[sweep]
+        return self._wrapped(value, sweep.grid.shape[axis], extent.low[axis]) if axis in extent.periodic else value
 
-    def _index_value(self, stage: Stage, cell: Cell, index: Index, size: int) -> Value:
+    def _index_value(self, sweep: Sweep, cell: Cell, index: Index, size: int) -> Value:
         """The value of an index into a dimension of this size, at those cells where it is used."""
         builder, period = self.builder, size * index.divisor
-        value = builder.by("mul", self._coordinate(stage, cell, index.axis), index.scale)
+        value = builder.by("mul", self._coordinate(sweep, cell, index.axis), index.scale)
         if not index.wraps(size):
             return self._unsigned("div", builder.by("add", value, index.offset), index.divisor)
         return self._unsigned(
             "rem", self._unsigned("div", builder.by("add", value, index.offset % period), index.divisor), size
         )
 
-    def _holds(self, stage: Stage, cell: Cell, condition: Condition) -> Value:
+    def _holds(self, sweep: Sweep, cell: Cell, condition: Condition) -> Value:
         builder, (axis, start, stop, multiple, modulus) = self.builder, condition
         tests = []
-        if (start, stop) != (0, stage.grid.shape[axis]):
+        if (start, stop) != (0, sweep.grid.shape[axis]):
             tests.append(
-                self._is_below(builder.by("add", self._coordinate(stage, cell, axis), -start), stop - start)
+                self._is_below(builder.by("add", self._coordinate(sweep, cell, axis), -start), stop - start)
             )
         if multiple is not None:
-            tests.append(builder.by("eq", self._index_value(stage, cell, multiple, modulus), 0))
+            tests.append(builder.by("eq", self._index_value(sweep, cell, multiple, modulus), 0))
         return builder.all_of(tests)

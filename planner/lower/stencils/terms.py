@@ -17,7 +17,9 @@ import numpy as np
 
 from planner.comm.movement import Segment
 from planner.ir import ops
+from planner.ir.builder import is_uniform
 from planner.ir.graph import Op
+from planner.ir.ops.arithmetic import combined
 from planner.ir.primitive import Primitive
 from planner.ir.tensor import Tensor, category
 from planner.kernel.support import KernelSupport
@@ -35,6 +37,7 @@ from planner.lower.stencils.indices import (
     spatial_dims,
 )
 from planner.sharding.layout import Shape
+from planner.sharding.reductions import identity
 from planner.sharding.scale import SHORT
 
 # A window, convolution or reduction is unrolled if it has at most this many terms for a cell. Larger ones stay in
@@ -170,7 +173,7 @@ def _is_whole_already(op: ops.Reshard) -> bool:
 @formula.register
 def _constant(op: ops.Constant, element: Element) -> Term:
     first = op.value.flat[0]
-    if _is_uniform(op.value):
+    if is_uniform(op.value):
         return Number(first, op.output.dtype)
     # It is an iota that was folded while planning. As a formula it is known not to be negative.
     counts: Iterable[Term] = (
@@ -181,15 +184,11 @@ def _constant(op: ops.Constant, element: Element) -> Term:
     return functools.reduce(lambda *pair: Call("add", op.output.dtype, pair), counts)
 
 
-def _is_uniform(value: np.ndarray) -> bool:
-    return value.tobytes() == value.flat[0].tobytes() * value.size
-
-
 @_has_stencil_form.register
 def _has_formula(op: ops.Constant) -> bool:
     """Whether it has one value throughout, or is the sum of its coordinates. Any other is read from memory."""
     is_count = category(op.output.dtype) == "int" and np.array_equal(op.value, sum(np.indices(op.value.shape)))
-    return is_count or _is_uniform(op.value)
+    return is_count or is_uniform(op.value)
 
 
 @formula.register
@@ -266,29 +265,15 @@ def _moves_nearby(op: ops.Move) -> bool:
     return all(is_local(segment, size, sizes[segment.source]) for segment in op.segments)
 
 
-def identity(how: str, dtype: Any) -> Any:
-    """The value that does not change a "sum", "max" or "min" of real numbers."""
-    if how == "sum":
-        return 0
-    lowest, highest = (
-        (-np.inf, np.inf) if category(dtype) == "float" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
-    )
-    return lowest if how == "max" else highest
-
-
-def combined(how: str, terms: Iterable[Term], dtype: Any) -> Term:
-    """XLA accumulates half-precision numbers in single precision."""
-    wide = np.dtype(np.float32) if category(dtype) == "float" and dtype.itemsize == 2 else dtype
-    widened = (Call("convert_element_type", wide, (term,)) for term in terms)
-    total = functools.reduce(lambda *pair: Call(ops.COMBINERS[how], wide, pair), widened)
-    return Call("convert_element_type", dtype, (total,))
+def call(function: str, *operands: Term, dtype: Any) -> Term:
+    return Call(function, dtype, operands)
 
 
 @formula.register
 def _reduce(op: ops.Reduce, element: Element) -> Term:
     source, kept = op.inputs[0], iter(element)
     choices = [range(size) if dim in op.axes else [next(kept)] for dim, size in enumerate(source.shape)]
-    return combined(op.how, (access(source, at) for at in itertools.product(*choices)), op.output.dtype)
+    return combined(call, op.how, (access(source, at) for at in itertools.product(*choices)), op.output.dtype)
 
 
 @_has_stencil_form.register
@@ -353,7 +338,7 @@ def _pool(op: ops.Pool, element: Element) -> Term:
     fill = Number(identity(how, dtype), dtype)
     taps = itertools.product(*(range(window.length) for window in windows))
     terms = (_tap(op.inputs[0], element, list(zip(windows, own, op.output.shape)), fill) for own in taps)
-    return combined(how, terms, dtype)
+    return combined(call, how, terms, dtype)
 
 
 @_has_stencil_form.register
@@ -386,7 +371,7 @@ def _convolution(op: ops.Convolution, element: Element) -> Term:
         return Call("mul", dtype, (value, Access(weights, tuple(weight[dim] for dim in sorted(weight)))))
 
     terms = itertools.starmap(product, np.ndindex(channels, *(window.length for window in windows)))
-    return combined("sum", terms, dtype)
+    return combined(call, "sum", terms, dtype)
 
 
 @_has_stencil_form.register

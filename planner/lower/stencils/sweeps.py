@@ -1,7 +1,7 @@
 """Finds the stencils in a graph, and decides which of their tensors are stored and which are recomputed.
 
-A *stage* is one loop over a grid that computes some stored tensors. Everything between stored tensors is inlined
-into the stages that use it. A tensor is stored if XLA needs it, or if computing it again at each neighbour that
+A *sweep* is one loop over a grid that computes some stored tensors. Everything between stored tensors is inlined
+into the sweeps that use it. A tensor is stored if XLA needs it, or if computing it again at each neighbour that
 reads it would cost more than storing it. That bounds the work: no chain of stencils is recomputed exponentially.
 """
 
@@ -18,9 +18,10 @@ import numpy as np
 
 from planner.ir import ops
 from planner.ir.graph import Graph, Op
+from planner.ir.ops.arithmetic import combined
 from planner.ir.tensor import Tensor, category, is_inexact
 from planner.lower.stencils.indices import Element, Index, NotAStencil, reshape_groups, spatial_dims
-from planner.lower.stencils.terms import Access, Term, accesses, combined, formula
+from planner.lower.stencils.terms import Access, Term, accesses, call, formula
 from planner.sharding.layout import Shape
 from planner.sharding.mesh import Axes
 from planner.sharding.scale import Scale
@@ -35,7 +36,7 @@ _OTHER_COST = 4
 # Stencils on small arrays are left to XLA, unless so many follow each other that it would recompute too much.
 SMALL_CHAIN = 3
 # The most instructions that a mask or other integer function of the coordinates may have and always be inlined.
-MAX_GENERATED_COST = 64
+MAX_INDEX_COST = 64
 
 
 class Grid(NamedTuple):
@@ -67,14 +68,14 @@ class Field(NamedTuple):
 
 
 @dataclass(eq=False)
-class Stage:
+class Sweep:
     """One loop over a grid.
 
     Attributes:
         grid: The cells that it loops over.
-        chain: Stages with the same chain may share a kernel: they are connected, and no op of XLA's is between
+        chain: Sweeps with the same chain may share a kernel: they are connected, and no op of XLA's is between
             them.
-        level: How many stages of its chain come after it, one after another.
+        followers: How many sweeps of its chain come after it, one after another.
         terms: The formula of each field that it stores.
         totals: For each reduction over the whole grid that it takes part in, the formula of one cell's term.
         inlined: The formula of each element of another tensor that it computes on the way.
@@ -85,7 +86,7 @@ class Stage:
 
     grid: Grid
     chain: Hashable
-    level: int
+    followers: int
     terms: dict[Field, Term] = field(default_factory=dict)
     totals: dict[ops.Reduce, Term] = field(default_factory=dict)
     inlined: dict[Access, Term] = field(default_factory=dict)
@@ -98,30 +99,31 @@ class Stage:
         return list(dict.fromkeys(each.tensor for each in self.terms))
 
 
-class Stages(NamedTuple):
+class Sweeps(NamedTuple):
     """The stencils of one graph.
 
     Attributes:
-        stages: Each comes after those of its chain that it reads.
+        sweeps: Each comes after those of its chain that it reads.
         for_xla: The tensors that XLA's ops or the graph's results need.
-        failed: The stages that turned out to be no stencils.
+        failed: The sweeps that turned out to be no stencils.
     """
 
-    stages: list[Stage]
+    sweeps: list[Sweep]
     for_xla: set[Tensor]
-    failed: list[Stage]
+    failed: list[Sweep]
 
 
-def is_generated(op: Op, costs: Mapping[Tensor, int]) -> bool:
+def is_always_inlined(op: Op, costs: Mapping[Tensor, int]) -> bool:
     """Whether the op can be repeated anywhere with the same result, at little cost.
 
     That holds if it only relabels its operand, or computes integers from coordinates and constants. `costs` has
-    the cost of each earlier tensor that is computed from those alone.
+    the cost of each earlier tensor that is computed from those alone. This is stricter than `planner.ir.free`,
+    whose tensors may be floats, which XLA and a kernel can round differently, and may be costly at each neighbour.
     """
     if op.is_relabelling or isinstance(op, ops.Iota | ops.Constant | ops.Transpose | ops.Reshard):
         return True
     is_exact = isinstance(op, ops.Elementwise) and not any(is_inexact(t.dtype) for t in (*op.inputs, op.output))
-    return is_exact and sum(costs.get(tensor, math.inf) for tensor in op.inputs) < MAX_GENERATED_COST
+    return is_exact and sum(costs.get(tensor, math.inf) for tensor in op.inputs) < MAX_INDEX_COST
 
 
 def is_total(op: Op) -> bool:
@@ -158,14 +160,14 @@ def _rank(tensor: Tensor) -> int:
     return len(spatial_dims(tensor.shape))
 
 
-class StageFinder:
-    """Finds the stages of one graph, without looking into the bodies of its loops and branches.
+class SweepFinder:
+    """Finds the sweeps of one graph, without looking into the bodies of its loops and branches.
 
     Args:
         graph: The graph.
-        fusible: The ops that a stencil kernel can compute, in order. Generated ones may be from outer graphs.
+        fusible: The ops that a stencil kernel can compute, in order. Index arithmetic may be from outer graphs.
         totals: The reductions of whole grids, of which a kernel can compute each tile's share.
-        generated: The cost of each tensor that is computed from coordinates and constants alone.
+        index_costs: The cost of each tensor that is computed from coordinates and constants alone.
     """
 
     def __init__(
@@ -173,10 +175,10 @@ class StageFinder:
         graph: Graph,
         fusible: Collection[Op],
         totals: Collection[Op],
-        generated: Mapping[Tensor, int],
+        index_costs: Mapping[Tensor, int],
         scale: Scale,
     ) -> None:
-        self.graph, self.fusible, self.generated, self.scale = graph, fusible, generated, scale
+        self.graph, self.fusible, self.index_costs, self.scale = graph, fusible, index_costs, scale
         self.totals = totals
         # The results of stencils and of what follows them, each with the number of stencils in a row behind it.
         self.depths: dict[Tensor, int] = {}
@@ -191,7 +193,7 @@ class StageFinder:
         for op in self.fusible:
             result = op.output
             self.costs[result] = min(own_cost(op) + sum(self.costs.get(t, t.ndim > 0) for t in op.inputs), 1000)
-            data = {t for t in op.inputs if t not in self.generated and _rank(t) == _rank(result) > 0}
+            data = {t for t in op.inputs if t not in self.index_costs and _rank(t) == _rank(result) > 0}
             is_shifted = bool(data) and (_shifts(op) or not shifted.isdisjoint(data))
             combines = isinstance(op, ops.Reduce | ops.Sliding) or (len(data) > 1 and own_cost(op))
             earlier = [tensor for tensor in op.inputs if tensor in data and tensor in self.depths]
@@ -210,7 +212,7 @@ class StageFinder:
     def _phases(self) -> dict[Tensor, int]:
         """A tensor's phase is later than that of any stencil that it depends on from outside its own group.
 
-        So the stages of one group and phase can share a kernel without any other op having to run in between.
+        So the sweeps of one group and phase can share a kernel without any other op having to run in between.
         """
         phases: dict[Tensor, int] = {}
         last_effect = 0
@@ -230,11 +232,11 @@ class StageFinder:
             phases |= dict.fromkeys(op.outputs, phase)
         return phases
 
-    def find(self) -> Stages:
+    def find(self) -> Sweeps:
         """Walks the graph backwards, so that each op knows all the elements of its result that are wanted."""
-        self.wanted: dict[Tensor, dict[tuple[Stage, Access], None]] = defaultdict(dict)
-        self.stages: dict[Hashable, Stage] = {}
-        self.failed: dict[Stage, None] = {}
+        self.wanted: dict[Tensor, dict[tuple[Sweep, Access], None]] = defaultdict(dict)
+        self.sweeps: dict[Hashable, Sweep] = {}
+        self.failed: dict[Sweep, None] = {}
         for_xla, own_ops = set(self.graph.outputs), set(self.graph.ops)
         steps = [*(op for op in self.fusible if op not in own_ops), *self.graph.ops]
         for op in reversed(steps if self.depths else ()):
@@ -245,13 +247,13 @@ class StageFinder:
                 for_xla.update(op.reads)
                 continue
             result, wanted = op.output, self.wanted.get(op.output, {})
-            if is_generated(op, self.generated):
+            if is_always_inlined(op, self.index_costs):
                 if result in for_xla:
                     for_xla.update(op.inputs)
                 self._inline(op)
                 continue
             # What varies along fewer axes than its reader is computed once, beforehand.
-            is_needed = result in for_xla or any(_rank(result) < len(stage.grid.shape) for stage, _ in wanted)
+            is_needed = result in for_xla or any(_rank(result) < len(sweep.grid.shape) for sweep, _ in wanted)
             if is_needed and result not in self.depths:
                 for_xla.update(op.inputs)
             elif is_needed or (
@@ -261,62 +263,62 @@ class StageFinder:
             else:
                 self._inline(op)
         for wanted in self.wanted.values():
-            for stage, access in wanted:
-                stage.reads[access] = None
-        stages = sorted(self.stages.values(), key=lambda stage: -stage.level)
-        return Stages(stages, for_xla, list(self.failed))
+            for sweep, access in wanted:
+                sweep.reads[access] = None
+        sweeps = sorted(self.sweeps.values(), key=lambda sweep: -sweep.followers)
+        return Sweeps(sweeps, for_xla, list(self.failed))
 
     def _inline(self, op: Op) -> None:
-        for stage, access in self.wanted.pop(op.output, ()):
-            if (term := self._expand(stage, op, access.element)) is not None:
-                stage.inlined[access] = term
+        for sweep, access in self.wanted.pop(op.output, ()):
+            if (term := self._expand(sweep, op, access.element)) is not None:
+                sweep.inlined[access] = term
 
-    def _expand(self, stage: Stage, op: Op, element: Element) -> Term | None:
-        stage.ops[op] = None
-        stage.cost += own_cost(op)
+    def _expand(self, sweep: Sweep, op: Op, element: Element) -> Term | None:
+        sweep.ops[op] = None
+        sweep.cost += own_cost(op)
         try:
             term = formula(op, element)
         except NotAStencil:
-            self.failed[stage] = None
+            self.failed[sweep] = None
             return None
         for each in accesses(term):
-            self.wanted[each.tensor][stage, each] = None
+            self.wanted[each.tensor][sweep, each] = None
         return term
 
     def _store(self, op: Op, is_for_xla: bool) -> None:
         result = op.output
-        readers = [stage for stage, _ in self.wanted.get(result, ())]
-        chains = list(dict.fromkeys(stage.chain for stage in readers))
+        readers = [sweep for sweep, _ in self.wanted.get(result, ())]
+        chains = list(dict.fromkeys(sweep.chain for sweep in readers))
         if not is_for_xla and len(chains) == 1:
             chain = chains[0]
         elif result not in self.depths:  # several chains read it, so it comes before them all
             chain = result
         else:
             chain = self.phases[result], self.groups[result]
-        level = max((stage.level + 1 for stage in readers if stage.chain == chain), default=0)
-        stage = self._stage(result, chain, level)
+        followers = max((sweep.followers + 1 for sweep in readers if sweep.chain == chain), default=0)
+        sweep = self._sweep(result, chain, followers)
         for each, element in _fields(result):
-            if (term := self._expand(stage, op, element)) is not None:
-                stage.terms[each] = term
+            if (term := self._expand(sweep, op, element)) is not None:
+                sweep.terms[each] = term
 
     def _add_total(self, op: ops.Reduce) -> None:
         (source,) = op.inputs
-        stage = self._stage(source, (self.phases[source], self.groups[source]), 0)
+        sweep = self._sweep(source, (self.phases[source], self.groups[source]), 0)
         terms = [Access(source, element) for _, element in _fields(source)]
-        stage.totals[op] = combined(op.how, terms, source.dtype)
-        self.wanted[source] |= dict.fromkeys((stage, each) for each in terms)
+        sweep.totals[op] = combined(call, op.how, terms, source.dtype)
+        self.wanted[source] |= dict.fromkeys((sweep, each) for each in terms)
 
-    def _stage(self, tensor: Tensor, chain: Hashable, level: int) -> Stage:
-        """The stage that loops over the tensor's cells at this place in a chain."""
+    def _sweep(self, tensor: Tensor, chain: Hashable, followers: int) -> Sweep:
+        """The sweep that loops over the tensor's cells at this place in a chain."""
         grid, spatial = Grid.of(tensor), spatial_dims(tensor.shape)
-        stage = self.stages.setdefault((grid, chain, level), Stage(grid, chain, level))
+        sweep = self.sweeps.setdefault((grid, chain, followers), Sweep(grid, chain, followers))
         if any(split.dim not in spatial for split in tensor.layout.splits):
-            self.failed[stage] = None
-        return stage
+            self.failed[sweep] = None
+        return sweep
 
 
 def _fields(tensor: Tensor) -> Iterator[tuple[Field, Element]]:
-    """Each component of the tensor, with its element at the cell that a stage computes."""
+    """Each component of the tensor, with its element at the cell that a sweep computes."""
     spatial = spatial_dims(tensor.shape)
     for at in np.ndindex(*(1 if dim in spatial else size for dim, size in enumerate(tensor.shape))):
         cell = {dim: Index(axis, 0, tensor.shape[dim]) for axis, dim in enumerate(spatial)}
@@ -324,11 +326,11 @@ def _fields(tensor: Tensor) -> Iterator[tuple[Field, Element]]:
         yield Field.of(Access(tensor, element)), element
 
 
-def _repeats(wanted: Collection[tuple[Stage, Access]]) -> int:
+def _repeats(wanted: Collection[tuple[Sweep, Access]]) -> int:
     """How often the most wanted component of a tensor would be computed, for one cell, if it were inlined."""
     places: dict[Field, dict[Hashable, int]] = defaultdict(dict)
-    for stage, access in wanted:
+    for sweep, access in wanted:
         indices = [index for index in access.element if isinstance(index, Index)]
-        place = stage, *(index.formula for index in indices)
+        place = sweep, *(index.formula for index in indices)
         places[Field.of(access)][place] = math.prod(index.divisor for index in indices)
     return max(sum(own.values()) for own in places.values())
