@@ -12,6 +12,7 @@ from jax.sharding import AbstractMesh, Mesh
 from autopm import compat
 from planner.sharding.mesh import ProcessMesh
 from planner.sharding.target import Target
+from planner.solver.halos import NARROWEST
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,7 @@ class Settings:
         poison: Whether to overwrite the padding with NaN after every op. Tests set it through AUTOPM_POISON.
         tiny_buffers: Whether to shrink the buffers for data from other devices, so that small inputs overflow
             them. Tests set it through AUTOPM_TINY_BUFFERS.
+        forces_reordering: Whether loops sort their particles whatever the cost. Tests set AUTOPM_FORCE_REORDER.
         skipped: The names of the passes that AUTOPM_SKIP_PASSES switches off.
     """
 
@@ -43,6 +45,7 @@ class Settings:
     insists: bool = True
     poison: bool = field(default_factory=lambda: os.environ.get("AUTOPM_POISON") == "1")
     tiny_buffers: bool = field(default_factory=lambda: os.environ.get("AUTOPM_TINY_BUFFERS") == "1")
+    forces_reordering: bool = field(default_factory=lambda: os.environ.get("AUTOPM_FORCE_REORDER") == "1")
     skipped: tuple[str, ...] = field(
         default_factory=lambda: tuple(re.findall(r"[^,\s]+", os.environ.get("AUTOPM_SKIP_PASSES", "")))
     )
@@ -50,6 +53,13 @@ class Settings:
     @property
     def mesh(self) -> ProcessMesh:
         return self.target.mesh
+
+    @property
+    def reordering(self) -> str:
+        """Which loops may sort their particles. A lattice may if its `reach` is beyond the usual halo."""
+        if self.forces_reordering:
+            return "forced"
+        return "any" if (self.target.reach or 0) > NARROWEST else "unless a lattice"
 
     @property
     def platform(self) -> str:

@@ -15,7 +15,7 @@ import numpy as np
 from jax import Array, lax
 
 from autopm import compat
-from autopm.backend import jaxdecomp, kernels, lowerings, nests, strays  # noqa: F401
+from autopm.backend import jaxdecomp, kernels, lowerings, nests, reorders, strays  # noqa: F401
 from autopm.backend.lowerings import by_platform, callbacks, control_flow  # noqa: F401
 from autopm.backend.registry import Env, Scope, lower
 from autopm.backend.slabs import SlabFfts

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -17,22 +17,23 @@ from planner.sharding.layout import Layout
 Words = tuple[Array, Array]
 
 
-def hashed_positions(keys: Array, layout: Layout) -> Words:
+def hashed_positions(keys: Array, layout: Layout, indices: Mapping[int, Array] | None = None) -> Words:
     """Return the hash of each element of this device's block.
 
     The leading dimensions of `layout` are those of `keys`. An element's position is its row-major index in the
-    remaining dimensions.
+    remaining dimensions. `indices` replaces the global indices along some of those by arrays of the block's rank.
     """
     rank = len(layout.shape)
     count: Words = (jnp.uint32(0), jnp.uint32(0))
     narrow = math.prod(layout.shape[keys.ndim :]) <= 2**32
     for dim in range(keys.ndim, rank):
         stride = math.prod(layout.shape[dim + 1 :])
+        if indices and dim in indices:
+            count = _add(count, _scaled(indices[dim], layout.shape[dim], stride, narrow), narrow)
+            continue
         part: Words = (jnp.uint32(0), jnp.uint32(0))
         for factor, values in digits(layout, dim):
-            part = _add(part, _times(values.astype(np.uint32), factor.stride * stride), narrow)
-            if factor.size > 2**32:
-                part = _add(part, _times((values >> 32).astype(np.uint32), factor.stride * stride << 32), narrow)
+            part = _add(part, _scaled(values, factor.size, factor.stride * stride, narrow), narrow)
         high, low = (along(word.ravel(), dim, rank) for word in jnp.broadcast_arrays(*part))
         count = _add(count, (high, low), narrow)
     words = jax.random.key_data(keys).reshape(*keys.shape, *(1,) * (rank - keys.ndim), 2)
@@ -67,6 +68,12 @@ def _add(a: Words, b: Words, narrow: bool) -> Words:
     """Add two 64-bit numbers. If the sum is known to be `narrow`, its high word is zero and is not computed."""
     low = a[1] + b[1]
     return jnp.uint32(0) if narrow else a[0] + b[0] + (low < a[1]).astype(np.uint32), low
+
+
+def _scaled(values: Array, size: int, stride: int, narrow: bool) -> Words:
+    """Multiply indices below `size` by a stride."""
+    low = _times(values.astype(np.uint32), stride)
+    return _add(low, _times((values >> 32).astype(np.uint32), stride << 32), narrow) if size > 2**32 else low
 
 
 def _times(values: Array, factor: int) -> Words:

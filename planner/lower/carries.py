@@ -6,6 +6,7 @@ from typing import TypeGuard
 
 from planner.ir import ops
 from planner.ir.graph import Graph, Op
+from planner.ir.ops.reordering import MovesRows
 from planner.ir.tensor import Tensor
 from planner.kernel.launch import Launch
 from planner.lower.particles.local_rows import LocalRows
@@ -37,10 +38,14 @@ def _with_carries_in_place(body: Graph, carries: int) -> Graph:
     last_readers: dict[Tensor, Op | None] = {tensor: op for op in body.ops for tensor in op.reads}
     last_readers.update(dict.fromkeys(body.outputs))
 
+    # A sort works in place, so its results are in the buffers of the carries that it sorts.
+    sorted_as = {old: new for op in body.ops if isinstance(op, MovesRows) for old, new in zip(op.arrays, op.moved)}
+    olds = [sorted_as.get(old, old) for old in body.inputs[:carries]]
+
     def in_place(region: Region) -> Region:
         candidates = {
             new: old
-            for old, new in zip(body.inputs[:carries], body.outputs)
+            for old, new in zip(olds, body.outputs)
             if new in region.results and last_readers.get(old) is region
         }
         return region.but(overwrites=LocalRows(region).safe_overwrites(candidates)) if candidates else region

@@ -82,6 +82,8 @@ class Context:
             likewise for sums. Kernels must then do the same, in order to round alike.
         platform: The devices' platform: "cpu", "cuda", "rocm" or "tpu".
         memory_policy: How much time to give up in order to save memory.
+        reordering: Which loops may sort their particles: those that carry no lattice ("unless a lattice"), all for
+            which it may pay ("any"), or all in every other iteration ("forced"), which is for tests.
         canonicalizers: The rules that apply to every op that a pass adds or changes.
         tiny_buffers: Whether to shrink the buffers for data from other devices, as tests do.
     """
@@ -94,6 +96,7 @@ class Context:
     merges_constants: bool = False
     platform: str = "cuda"
     memory_policy: MemoryPolicy = field(default_factory=MemoryPolicy)
+    reordering: str = "unless a lattice"
     canonicalizers: tuple[Rule, ...] = ()
     tiny_buffers: bool = False
 

@@ -15,6 +15,7 @@ from planner.words import clipped, counted, in_bytes, printable, table
 WIDTH, MAX_STEPS, MAX_FINDINGS, FINDING_LINES, MAX_ALIVE = 120, 18, 3, 3, 3
 COLUMNS = ("line", "op", "array", "layout", "how", "trips", "moved")
 STRAY_KINDS = ("stray_route", "stray_exchange")
+REORDER_KINDS = ("reorder", "permute_rows")
 HALO_KINDS = ("halo_fill", "halo_fold")
 # What the summary calls a collective, by the op's type or kind. Any other op that communicates is an "exchange".
 NOUNS = {
@@ -46,6 +47,8 @@ class Row(NamedTuple):
             if copies := _copies(op):
                 return max(copies, key=lambda tensor: tensor.local_bytes)
         for op in self.ops:
+            if op.kind in REORDER_KINDS:
+                return max(op.outputs, key=lambda tensor: tensor.local_bytes)
             if op.kind in HALO_KINDS:
                 return next(iter(op.inputs if op.kind == "halo_fill" else op.outputs), None)
         candidates = [op for op in self.ops if op.kind not in STRAY_KINDS] or self.ops
@@ -55,6 +58,8 @@ class Row(NamedTuple):
     @property
     def how(self) -> str:
         """The text of the column "how", such as "2 transposes" or "halo 2, strays routed"."""
+        if self.ops[0].kind in REORDER_KINDS:
+            return self.ops[0].why
         words = ["REPLICATED"] * self.replicates
         has_particles = any(op.kind in ("take", "put", *STRAY_KINDS) for op in self.ops)
         for op in self.ops:
@@ -98,9 +103,11 @@ def _padding(tensor: TensorRecord) -> list[str]:
 
 
 def rows_of(plan: PlanRecord) -> list[Row]:
-    groups = defaultdict(list)
+    groups: dict[tuple, list[OpRecord]] = defaultdict(list)
     for op in plan.ops:
-        if op.collectives or op.replicates or op.halo is not None or op.note:
+        if op.kind in REORDER_KINDS:
+            groups[op.id,].append(op)
+        elif op.collectives or op.replicates or op.halo is not None or op.note:
             groups[op.source, op.source.library, op.serves, op.trips].append(op)
     return [Row(ops) for ops in groups.values()]
 
@@ -137,6 +144,7 @@ def remarks(plan: PlanRecord) -> list[str]:
     sentences = {
         f"A while loop counts as {WHILE_TRIPS} trips.": any(map(is_guessed, plan.ops)),
         "The total has the most expensive branch of each cond.": "cond" in kinds,
+        "The total has no reordering.": any(op.kind in REORDER_KINDS and op.collectives for op in plan.ops),
         "The total has no strays.": any(op.stray_bytes and not op.expected_stray_bytes for op in plan.ops),
     }
     if size := sum(math.prod(port.tensor.shape) * port.tensor.itemsize for port in plan.constants):

@@ -13,6 +13,8 @@ from planner.sharding.layout import Shape, ceil_div
 
 # The default halo is a sixteenth of a block wide, but within these bounds, which are in lattice spacings.
 NARROWEST, WIDEST = 10, 32
+# Sorted rows get a halo of at least this many cells. They are sorted again before many have passed it.
+NARROWEST_SORTED = 5
 # A halo that covers this share of a dimension is widened to cover all of it. Then no index can stray along it.
 NEARLY_ALL = 7 / 8
 # The share of rows that is expected to stray even if the rows are sharded in the same way as the grid.
@@ -36,6 +38,7 @@ class HaloSizer:
         indices: How many indices each device has.
         itemsize: The bytes of one cell.
         costs: The cost model.
+        is_sorted: Whether the rows are kept sorted by cell.
     """
 
     bare: Halo
@@ -44,13 +47,14 @@ class HaloSizer:
     indices: int
     itemsize: int
     costs: Costs
+    is_sorted: bool = False
 
     def best(self, reach: float | None) -> tuple[Halo, float]:
         """Return the cheapest halo, and its cost including that of its strays."""
         usual = self.given(self._default_widths(), reach)
         if reach is None or not self.lattice:
             return usual, self.costs.halo(
-                usual, (STRAY_SHARE if self.lattice else 1) * self.indices, self.itemsize
+                usual, (STRAY_SHARE if self.lattice or self.is_sorted else 1) * self.indices, self.itemsize
             )
         room = max(usual.size, (MAX_BLOCKS - 1) * self.bare.layout.local_size)
         tried = (
@@ -73,10 +77,14 @@ class HaloSizer:
                 staying *= min((block + 2 * fitted[dim]) / size, 1)
             elif reach is not None and block + 2 * fitted[dim] < size:
                 staying *= 1 - float(share_past(max(fitted[dim] - 0.5, 0), reach, block, size))
-        strays = None if reach is None and self.lattice else round(1 - staying, 4)
+        is_unknown = reach is None if self.lattice else self.is_sorted
+        strays = None if is_unknown else round(1 - staying, 4)
         return replace(self.bare, widths=tuple(fitted), strays=strays)
 
     def _default_widths(self) -> list[int]:
+        if not self.lattice and self.is_sorted:
+            blocks = (self.bare.layout.local_shape[dim] for dim in self.dims)
+            return [min(max(NARROWEST_SORTED, block // 16), WIDEST) for block in blocks]
         if not self.lattice:  # Rows in no spatial order stray however wide the halo is.
             return [0] * len(self.dims)
         grid, widths = self.bare.layout, []

@@ -1,9 +1,12 @@
-"""Tells indices that address the cells of a grid from indices that are just the numbers of rows."""
+"""Tells indices that address the cells of a grid from indices that are just the numbers of rows,
+and finds those of particles that are kept sorted by cell.
+"""
 
 from __future__ import annotations
 
 from planner.ir import ops
 from planner.ir.graph import Graph, Op
+from planner.ir.ops.reordering import Reorder
 from planner.ir.rows import RowOp
 from planner.ir.tensor import Tensor, is_inexact
 
@@ -28,4 +31,26 @@ def by_row_number(graph: Graph) -> set[Op]:
             numbers = [tensor for tensor in op.inputs if tensor.dtype != bool]
             if any(tensor in spatial or is_inexact(tensor.dtype) for tensor in numbers):
                 spatial.update(op.outputs)
+    return found
+
+
+def of_sorted_rows(graph: Graph) -> set[Op]:
+    """Return the paints and reads whose indices come from particles that a `Reorder` keeps near their cells."""
+    near: set[Tensor] = set()
+    found: set[Op] = set()
+
+    def visit(graph: Graph) -> None:
+        for op in graph.ops:
+            for body in op.bodies:
+                near.update(inner for outer, inner in zip(op.inputs, body.inputs) if outer in near)
+                visit(body)
+                near.update(outer for outer, inner in zip(op.outputs, body.outputs) if inner in near)
+            if isinstance(op, ops.Indexing):
+                found.update([op] * (not near.isdisjoint(op.indices)))
+            elif isinstance(op, Reorder):
+                near.update(tensor for tensor in op.moved if is_inexact(tensor.dtype))
+            elif isinstance(op, RowOp | ops.Annotation | ops.Barrier) and not near.isdisjoint(op.inputs):
+                near.update(op.outputs)
+
+    visit(graph)
     return found

@@ -23,7 +23,7 @@ from planner.sharding.layout import Layout, Shape, Split
 from planner.sharding.target import Target
 from planner.solver.candidates import Candidates, splittable_digits
 from planner.solver.halos import HaloSizer
-from planner.solver.locality import by_row_number
+from planner.solver.locality import by_row_number, of_sorted_rows
 from planner.solver.model import Model
 from planner.solver.placement import Placement, replicated
 from planner.solver.problem import Choice, Options
@@ -45,9 +45,10 @@ class IndexingStrategy(Strategy[ops.Indexing]):
         op, problem = self.op, model.problem
         grid, *per_row = op.inputs
         has_cells = op not in model.cached("by row number", lambda: by_row_number(model.graph))
-        key = op.key, has_cells
+        is_sorted = has_cells and op in model.cached("of sorted rows", lambda: of_sorted_rows(model.graph))
+        key = op.key, has_cells, is_sorted
         ways = model.cached(
-            key, lambda: IndexingPlacements(op, model.candidates, model.costs, model.target, has_cells)
+            key, lambda: IndexingPlacements(op, model.candidates, model.costs, model.target, has_cells, is_sorted)
         )
         values = Tensor(op.rows.shape, grid.dtype)
         rows = model.new_choice(values, trips, model.layouts_of(t for t in per_row if t.shape == values.shape))
@@ -140,10 +141,21 @@ class IndexingPlacements:
     """Finds the cheapest placement of one take or put for each pair of layouts of its grid and its rows."""
 
     def __init__(
-        self, op: ops.Indexing, candidates: Candidates, costs: Costs, target: Target, has_cells: bool
+        self,
+        op: ops.Indexing,
+        candidates: Candidates,
+        costs: Costs,
+        target: Target,
+        has_cells: bool,
+        is_sorted: bool,
     ) -> None:
-        """`has_cells` is false if the op's indices are row numbers rather than cells of a grid."""
+        """`has_cells` is false if the op's indices are row numbers rather than cells of a grid.
+
+        The rows are kept sorted by cell if `is_sorted`. If their number suits a lattice, they are laid out as one
+        all the same, since they may be one and never be sorted.
+        """
         self._has_cells = has_cells
+        self._is_sorted = is_sorted and len(candidates.factorisations(max(op.rows.shape))) == 1
         self._op, self._how = op, op.how if isinstance(op, ops.Put) else ""
         self._candidates, self._costs, self._widths, self._reach = candidates, costs, target.halo, target.reach
         self._grid = op.inputs[0]
@@ -252,7 +264,8 @@ class IndexingPlacements:
             places = tuple((digit.dim, digit.stride) for digit in digits)
             routed = tuple(dim for dim in dims if layout.splits_of(dim))
             bare = Halo(layout, places, (0,) * len(digits), routed, has_cells=self._has_cells)
-            sizer = HaloSizer(bare, dims, lattice, rows.local_size, self._grid.dtype.itemsize, self._costs)
+            itemsize = self._grid.dtype.itemsize
+            sizer = HaloSizer(bare, dims, lattice, rows.local_size, itemsize, self._costs, self._is_sorted)
             halo, cost = sizer.best(self._reach)
             if not isinstance(self._widths, str):
                 halo = sizer.given(self._given_widths(len(dims)), self._reach)
