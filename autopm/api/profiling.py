@@ -1,4 +1,4 @@
-"""`profile`: counts how many indices of a real run stray past the halo, how far, and who serves them."""
+"""`profile`: counts the indices of a real run that stray past the halo, the ghosts, and each device's load."""
 
 from __future__ import annotations
 
@@ -17,6 +17,7 @@ from jax.experimental import io_callback
 
 from autopm.backend.emitter import Emitter
 from autopm.backend.kernels import Arrays, run_kernel
+from autopm.backend.nests import Counts, run_with_ghosts
 from autopm.backend.registry import Env
 from autopm.driver.program import Program
 from autopm.runtime.blocks import position
@@ -26,8 +27,10 @@ from planner.ir import ops
 from planner.ir.graph import Op
 from planner.ir.tensor import Source
 from planner.kernel.builder import Kernel
+from planner.lower.nests.ghosts import GhostNest
 from planner.lower.particles.counters import counting_kernels
 from planner.lower.particles.region import Region, halo_of
+from planner.words import in_bytes, table
 
 
 @dataclass(frozen=True)
@@ -61,6 +64,25 @@ class Site:
 
 
 @dataclass(frozen=True)
+class GhostExchange:
+    """The loops over neighbours of one source line, summed over all iterations of the loops around it.
+
+    Attributes:
+        source: The line.
+        rounds: The rounds in which the devices ran their rows. There are more if ghosts overflow their buffer.
+        sent_bytes: The bytes that each device sent. Messages have fixed sizes, so all devices send equally many.
+        ghosts: For each device, the entries of other devices that it fetched or added to.
+        load: For each device, the rows that it ran. A row that had to wait for ghosts counts again.
+    """
+
+    source: Source
+    rounds: int
+    sent_bytes: int
+    ghosts: tuple[int, ...]
+    load: tuple[int, ...]
+
+
+@dataclass(frozen=True)
 class Profile:
     """What `profile` measured. Printing it gives a table with a line for each site.
 
@@ -68,11 +90,13 @@ class Profile:
         name: The function's name.
         sites: The source lines that paint or read a large grid.
         seconds: The time of one ordinary call, without compilation.
+        exchanges: The source lines that use ghosts.
     """
 
     name: str
     sites: tuple[Site, ...]
     seconds: float
+    exchanges: tuple[GhostExchange, ...] = ()
 
     @property
     def strays(self) -> int:
@@ -105,9 +129,13 @@ class Profile:
             halo, reach = ("×".join(map(str, each)) for each in (site.width, site.reach))
             load = f"{min(site.load):,} to {max(site.load):,}"
             rows.append((str(site.source), site.kind, f"{site.indices:,}", strays, halo, reach, load))
-        widths = [max(map(len, column)) for column in zip(*rows)]
-        lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-        return "\n".join([head, "", *lines] if self.sites else [head])
+        exchanges: list[tuple[str, ...]] = [
+            ("line", "rounds", "sent by a device", "ghosts on a device", "rows on a device")
+        ]
+        for each in self.exchanges:
+            counts = (f"{min(own):,} to {max(own):,}" for own in (each.ghosts, each.load))
+            exchanges.append((str(each.source), f"{each.rounds:,}", in_bytes(each.sent_bytes), *counts))
+        return "\n\n".join([head, *("\n".join(table(own)) for own in (rows, exchanges) if len(own) > 1)])
 
     __repr__ = __str__
 
@@ -134,6 +162,14 @@ class _CountingEmitter(Emitter):
     def lower(self, op: Op, blocks: list[Array], env: Env) -> Sequence[Array]:
         if isinstance(op, Region):
             self._count(op, blocks)
+        if isinstance(op, GhostNest):
+            results, counts = run_with_ghosts(op, blocks, self.settings)
+            mesh = self.settings.mesh
+            gathered = lax.all_gather(counts, mesh.axis_names)
+            io_callback(
+                functools.partial(self._tally.add_ghosts, op), None, position(mesh, mesh.live_axes), gathered
+            )
+            return results
         return super().lower(op, blocks, env)
 
     def _count(self, region: Region, blocks: Sequence[Array]) -> None:
@@ -166,6 +202,27 @@ class _Tally:
         self._sites: dict[_SiteKey, Site] = {}
         # For each site, and each pair of a block's and a box's length: the sum of the distances, and their number.
         self._distances: dict[_SiteKey, dict[tuple[int, int], np.ndarray]] = {}
+        self.exchanges: dict[Source, GhostExchange] = {}
+
+    def add_ghosts(self, op: GhostNest, device: Array, counts: Counts) -> None:
+        """Each count has an element for each device."""
+        if int(device) != self._reporter:
+            return
+        pagings, (rounds, rows, pages, messages) = op.pagings.values(), jax.tree.map(np.int64, counts)
+        sent = sum(int(own[0]) * each.message_bytes for each, own in zip(pagings, messages))
+        ghosts = sum(own * each.entries for each, own in zip(pagings, pages))
+        with self._lock:
+            old = self.exchanges.get(op.source) or GhostExchange(
+                op.source, 0, 0, (0,) * len(rows), (0,) * len(rows)
+            )
+            self.exchanges[op.source] = GhostExchange(
+                op.source,
+                # The last round only finds that all rows are complete.
+                rounds=old.rounds + int(rounds[0]) - 1,
+                sent_bytes=old.sent_bytes + sent,
+                ghosts=tuple(np.add(old.ghosts, ghosts).tolist()),
+                load=tuple(np.add(old.load, rows).tolist()),
+            )
 
     def add(
         self, op: ops.Indexing, device: Array, strays: Array, load: Array, distance: Any = None, reach: Any = None
@@ -213,4 +270,5 @@ def profile_of(program: Program, args: Sequence[Any]) -> Profile:
     jax.effects_barrier()
     start = time.perf_counter()
     jax.block_until_ready(program(*args, executable=plain))
-    return Profile(compiled.traced.name, tally.sites(), time.perf_counter() - start)
+    seconds, exchanges = time.perf_counter() - start, tuple(each for _, each in sorted(tally.exchanges.items()))
+    return Profile(compiled.traced.name, tally.sites(), seconds, exchanges)

@@ -1,23 +1,254 @@
-"""Runs loop nests."""
+"""Runs loop nests: in one launch if their tables and grids are whole, and otherwise in rounds, with ghosts."""
 
 from __future__ import annotations
 
-from jax import Array
+import functools
+import operator
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
-from autopm.backend.kernels import Arrays, run_kernel
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from autopm import compat
+from autopm.backend.kernels import Arrays, run_kernel, types_used
 from autopm.backend.registry import Scope, lowering
+from autopm.runtime import ghosts
+from autopm.runtime.attempts import Window, active_rows, next_window
+from autopm.runtime.combine import max_over_devices
+from autopm.settings import Settings
+from planner.kernel.builder import Kernel
+from planner.kernel.program import index_type
+from planner.lower.nests.ghosts import GhostNest
 from planner.lower.nests.launch import NestLaunch
+from planner.lower.nests.paged import ACTIVE, DONE, FLAG, Directory, Result, Wanted
+from planner.lower.nests.stepping import FIRST_ROW
+
+# The name under which the rounds appear in XLA's profiles.
+SCOPE = "ghosts"
+# A schedule marks the pages with which it was built, and those that have been added since.
+BUILT, ADDED = 1, 2
+# It is built anew once it has grown by this share, since it may then list many pages that no row needs any more.
+STALE_GROWTH = 0.25
 
 
 @lowering(NestLaunch, with_scope=True)
 def loop_nest(scope: Scope, op: NestLaunch, *blocks: Array) -> list[Array]:
     assert op.kernel
-    # The kernel knows a painted grid by its position among the outputs, which may also be that of an input.
-    grids = {name: blocks[name - len(op.outputs)] for name in op.kernel.paints if isinstance(name, int)}
-    kernel = op.kernel._replace(paints=tuple(("grid", name) for name in grids))
-    arrays: Arrays = dict(enumerate(blocks)) | {("grid", name): grid for name, grid in grids.items()}
-    results = run_kernel(kernel, arrays, scope.settings, op.xla_tile)
-    return [
-        results[("grid", i) if i in grids else i].reshape(tensor.layout.local_shape)
-        for i, tensor in enumerate(op.outputs)
-    ]
+    # The kernel names a grid by its position among the inputs, which may also be that of a row output.
+    kernel = op.kernel._replace(stores=tuple(map(Result, op.kernel.stores)))  # type: ignore[arg-type]
+    return _outputs(op, run_kernel(kernel, dict(enumerate(blocks)), scope.settings, op.xla_tile), len(blocks))
+
+
+@lowering(GhostNest, with_scope=True)
+def ghost_nest(scope: Scope, op: GhostNest, *blocks: Array) -> list[Array]:
+    return run_with_ghosts(op, blocks, scope.settings)[0]
+
+
+def _outputs(op: NestLaunch, results: Arrays, inputs: int) -> list[Array]:
+    """The nest's own outputs, given the kernel's results and the number of the nest's own inputs."""
+    rows = (name for name in results if isinstance(name, Result))
+    names = (*sorted(rows, key=lambda name: name.output), *range(inputs - op.grids, inputs))
+    return [results[name].reshape(tensor.layout.local_shape) for name, tensor in zip(names, op.outputs)]
+
+
+class Counts(NamedTuple):
+    """What one device has done for a nest.
+
+    Attributes:
+        rounds: The rounds, which are the same on all devices.
+        rows: The rows that it has attempted. A row counts again each time.
+        pages: For each split array, the ghosts that it has made room for.
+        messages: For each split array, the messages that it has sent. These too are the same on all devices.
+    """
+
+    rounds: Array
+    rows: Array
+    pages: list[Array]
+    messages: list[Array]
+
+
+def run_with_ghosts(op: GhostNest, blocks: Sequence[Array], settings: Settings) -> tuple[list[Array], Counts]:
+    assert op.kernel
+    with compat.keeping(types_used(op.kernel.program)), jax.named_scope(SCOPE):
+        return _Rounds(op, op.kernel, blocks, settings).run()
+
+
+class _State(NamedTuple):
+    """What passes from one round to the next. The lists have an item for each split array.
+
+    Attributes:
+        goes_on: Whether any device had rows to run in the last round.
+        window: This device's rows in the last round.
+        caches: Its pages.
+        wanted: The pages that those rows missed.
+        kept: The ghosts that it had when it completed its rows, if it did so in one window.
+        results: The other arrays that the kernels update in place, in the order of `_Rounds.names`.
+        counts: What it has done so far.
+    """
+
+    goes_on: Array
+    window: Window
+    caches: list[ghosts.Cache]
+    wanted: list[Array]
+    kept: list[Array]
+    results: list[Array]
+    counts: Counts
+
+
+class _Rounds:
+    """In a round, each device makes room for the pages that it has missed, fetches them, and attempts its rows.
+
+    Attributes:
+        inputs: The blocks of the nest's own inputs, by their positions.
+        schedule: The block of the schedule, if there is one.
+        hows: The reduction of each split array, or "" for a table.
+        names: The names of the row outputs, the whole grids, the flags of complete rows, and what rows save.
+    """
+
+    def __init__(self, op: GhostNest, kernel: Kernel, blocks: Sequence[Array], settings: Settings) -> None:
+        self.op, self.kernel, self.settings = op, kernel, settings
+        self.inputs: Arrays = dict(enumerate(blocks[: len(blocks) - op.has_schedule]))
+        self.schedule = blocks[-1] if op.has_schedule else None
+        self.rows, self.batch = kernel.program.rows, op.stepping.program.rows if op.stepping else 0
+        self.pagings = list(op.pagings.values())
+        hows = {name: paint.how for name, paint in zip(kernel.paints, kernel.program.paints)}
+        self.hows = [hows.get(position, "") for position in op.pagings]
+        longest = op.stepping or kernel
+        self.outputs = dict(zip(longest.stores, longest.program.outputs))
+        self.names = [*self.outputs, *(name for name in hows if name in self.inputs and name not in op.pagings)]
+
+    def run(self) -> tuple[list[Array], Counts]:
+        last = lax.while_loop(lambda state: state.goes_on, self._round, self._first_state())
+        results: Arrays = dict(zip(self.names, last.results))
+        for (position, paging), cache in zip(self.op.pagings.items(), last.caches):
+            results[position] = cache.buffer[: paging.own_pages].ravel()[: paging.layout.local_size]
+        outputs = _outputs(self.op, results, len(self.inputs))
+        if self.schedule is not None:
+            outputs.append(_next_schedule(self.schedule, jnp.concatenate(last.kept)))
+        return outputs, last.counts
+
+    def _first_state(self) -> _State:
+        zero, index = np.int32(0), index_type(self.rows).type
+        nothing = [jnp.zeros(each.pages, bool) for each in self.pagings]
+        wanted, is_sample = nothing, jnp.asarray(self.op.samples_rows)
+        if self.schedule is not None:
+            wanted = jnp.split(self.schedule != 0, np.cumsum([each.pages for each in self.pagings])[:-1])
+            is_sample &= ~self.schedule.any()
+        caches = [
+            ghosts.empty_cache(paging, self.inputs[position], how, index_type(paging.slots * paging.page_size))
+            for (position, paging), how in zip(self.op.pagings.items(), self.hows)
+        ]
+        results = [
+            (lax.empty if isinstance(name, Result) else jnp.zeros)(buffer.shape, buffer.dtype)
+            for name, buffer in self.outputs.items()
+        ]
+        results += [self.inputs[name] for name in self.names[len(results) :]]
+        window = Window(index(0), index(self.rows), is_sample, np.False_)
+        counts = Counts(zero, np.float32(0), [np.float32(0)] * len(caches), [zero] * len(caches))
+        return jax.tree.map(jnp.asarray, _State(np.True_, window, caches, wanted, nothing, results, counts))
+
+    def _round(self, state: _State) -> _State:
+        wanted = self._with_read_ahead(state)
+        counts = list(map(ghosts.counts_by_owner, self.pagings, wanted))
+        totals = [own.sum(dtype=np.int32) for own in counts]
+        fills = [
+            (cache.ghosts, total, each.capacity) for each, cache, total in zip(self.pagings, state.caches, totals)
+        ]
+        overflows = _any(held + more > capacity for held, more, capacity in fills)
+        is_complete = ~_any(total > 0 for total in totals) & (state.counts.rounds > 0)
+        is_roomy = ~_any(
+            held > capacity // 3
+            for (held, _, capacity), each in zip(fills, self.pagings)
+            if capacity < each.remote_pages
+        )
+        window, evicts = next_window(state.window, self.rows, self.batch, is_complete, overflows, is_roomy)
+        held = [ghosts.ghost_pages(*pair) & evicts for pair in zip(self.pagings, state.caches)]
+        kept = [
+            old | (new & is_complete & (window.size == self.rows) & (state.window.start == 0))
+            for old, new in zip(state.kept, held)
+        ]
+
+        # A table sends the pages that are admitted, and a grid those that are evicted.
+        wanted, counts = [own & ~overflows for own in wanted], [jnp.where(overflows, 0, own) for own in counts]
+        sent = [
+            ghosts.counts_by_owner(paging, old) if how else new
+            for paging, how, old, new in zip(self.pagings, self.hows, held, counts)
+        ]
+        goes_on, *messages = self._agreed(
+            [(window.start < self.rows)[None], *map(ghosts.messages_for, self.pagings, sent)]
+        )
+        caches = []
+        for i, (paging, how, cache) in enumerate(zip(self.pagings, self.hows, state.caches)):
+            cache = ghosts.flush(paging, cache, held[i], sent[i], messages[i], how) if how else cache
+            cache = ghosts.evicted(paging, cache, evicts)
+            caches.append(ghosts.admit(paging, cache, wanted[i], counts[i], None if how else messages[i]))
+
+        arrays, attempted = self._attempt(window, caches, state.results)
+        return _State(
+            goes_on[0] > 0,
+            window,
+            [cache._replace(buffer=arrays[position]) for position, cache in zip(self.op.pagings, caches)],
+            [arrays[Wanted(position)] != 0 for position in self.op.pagings],
+            kept,
+            [arrays[name] for name in self.names],
+            Counts(
+                state.counts.rounds + 1,
+                state.counts.rows + attempted,
+                [old + new.sum(dtype=np.int32) for old, new in zip(state.counts.pages, counts)],
+                [old + new.sum(dtype=np.int32) for old, new in zip(state.counts.messages, messages)],
+            ),
+        )
+
+    def _with_read_ahead(self, state: _State) -> list[Array]:
+        """Rows that step read ahead. In the rounds that one step takes, that fills at most half a buffer."""
+        if not self.batch:
+            return state.wanted
+        rounds = sum(self.op.pages_per_step.values())
+
+        def read_ahead() -> list[Array]:
+            arrays = zip(self.pagings, state.caches, state.wanted)
+            return [
+                ghosts.with_following(each, cache, own, each.capacity // (2 * rounds))
+                for each, cache, own in arrays
+            ]
+
+        return lax.cond(state.window.is_stepping, read_ahead, lambda: state.wanted)
+
+    def _agreed(self, vectors: Sequence[Array]) -> list[Array]:
+        """The maxima over all devices, from one collective."""
+        maxima = max_over_devices(jnp.concatenate([each.astype(np.int32) for each in vectors]), self.settings.mesh)
+        return jnp.split(maxima, np.cumsum(list(map(len, vectors)))[:-1])
+
+    def _attempt(
+        self, window: Window, caches: Sequence[ghosts.Cache], results: Sequence[Array]
+    ) -> tuple[Arrays, Array]:
+        """Runs both kernels, one of them on no rows. Returns all arrays, and how many rows the main kernel ran."""
+        arrays = self.inputs | dict(zip(self.names, results))
+        for (position, paging), cache in zip(self.op.pagings.items(), caches):
+            arrays |= {position: cache.buffer, Directory(position): cache.directory}
+            arrays[Wanted(position)] = jnp.zeros(paging.pages, FLAG)
+        active = active_rows(window, arrays[DONE], jnp.where(window.is_stepping, 0, window.size))
+        arrays |= self._run(self.kernel, arrays | {ACTIVE: active})
+        if self.op.stepping:
+            stepping = active_rows(window, arrays[DONE], jnp.where(window.is_stepping, self.batch, 0))
+            first = jnp.minimum(window.start, self.rows - self.batch)[None]
+            arrays |= self._run(self.op.stepping, arrays | {ACTIVE: stepping, FIRST_ROW: first})
+        return arrays, active.sum(dtype=np.float32)
+
+    def _run(self, kernel: Kernel, arrays: Arrays) -> Arrays:
+        tile = self.op.xla_tile and min(self.op.xla_tile, kernel.program.rows)
+        results = run_kernel(kernel, arrays, self.settings, tile)
+        return {name: result.reshape(arrays[name].shape) for name, result in results.items()}
+
+
+def _any(flags: Iterable[Array]) -> Array:
+    return functools.reduce(operator.or_, flags, jnp.asarray(False))
+
+
+def _next_schedule(schedule: Array, kept: Array) -> Array:
+    marks = jnp.where(schedule.any() & (schedule != BUILT), FLAG.type(ADDED), FLAG.type(BUILT))
+    built, added = ((kept & (marks == each)).sum(dtype=np.float32) for each in (BUILT, ADDED))
+    return jnp.where(kept & (added <= STALE_GROWTH * built), marks, FLAG.type(0))

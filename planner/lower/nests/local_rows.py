@@ -20,7 +20,10 @@ from planner.sharding.layout import Layout
 
 
 def local_kernel(nest: LoopNest) -> Kernel:
-    """The kernel for the rows of one device. Padding rows are guarded off, since they might loop for ever."""
+    """The kernel for the rows of one device. It names each grid by its position among the inputs.
+
+    Padding rows are guarded off, since they might loop for ever.
+    """
     program, layout = nest.kernel.program, nest.inputs[0].layout
     rows = layout.local_shape[0]
 
@@ -38,7 +41,9 @@ def local_kernel(nest: LoopNest) -> Kernel:
         stores=tuple(store._replace(buffer=local(store.buffer)) for store in program.stores),
         outputs=tuple(map(local, program.outputs)),
     )
-    kernel = nest.kernel._replace(program=program)
+    shift = len(nest.inputs) - len(nest.outputs)
+    grids = tuple(name + shift for name in nest.kernel.paints if isinstance(name, int))
+    kernel = nest.kernel._replace(program=program, paints=grids)
     return _without_padding(kernel, layout) if layout.is_padded(0) else kernel
 
 

@@ -13,27 +13,46 @@ from planner.kernel.launch import Launch
 from planner.kernel.nest import LoopNest
 from planner.kernel.program import Apply, KernelProgram
 from planner.kernel.support import KernelSupport
+from planner.lower.nests.attempts import attempt_kernel
+from planner.lower.nests.ghosts import (
+    GhostNest,
+    expected_traffic,
+    pagings_of,
+    split_arrays,
+    stepping_batch,
+    with_capacities,
+)
 from planner.lower.nests.launch import NestLaunch
 from planner.lower.nests.local_rows import local_kernel
+from planner.lower.nests.paged import as_statements
+from planner.lower.nests.schedules import with_schedules
+from planner.lower.nests.stepping import pages_per_step, stepping_kernel
 from planner.lower.particles.region import MIN_TILES, CountOnce
 from planner.passes.rewriting import Context, graph_pass
 from planner.sharding.layout import ceil_div
 
+# A sample of the rows is attempted first if a row may need this many pages of one array.
+SAMPLED_PAGES = 8
+
 
 @functools.partial(graph_pass, required=True)
 def launch_loop_nests(graph: Graph, context: Context) -> Graph:
-    """Each loop nest gets the kernel for a device's own rows.
+    """Each loop nest gets the kernel for a device's own rows, and ghosts if a table or a grid is split.
 
-    Exact: every row runs the same program as before.
+    Exact: every row runs the same program as before, on the same entries, and updates grids only once.
     """
     if not any(isinstance(op, LoopNest) for op, _ in graph.walk()):
         return graph
+    return with_schedules(_lowered(graph, context))
+
+
+def _lowered(graph: Graph, context: Context) -> Graph:
     lowered: list[Op] = []
     for op in graph.ops:
         if isinstance(op, LoopNest):
             lowered += _launched(op, context)
         elif op.bodies and not isinstance(op, Launch):
-            lowered.append(op.but(bodies=tuple(launch_loop_nests(body, context) for body in op.bodies)))
+            lowered.append(op.but(bodies=tuple(_lowered(body, context) for body in op.bodies)))
         else:
             lowered.append(op)
     return Graph(graph.inputs, tuple(lowered), graph.outputs)
@@ -47,17 +66,34 @@ def _launched(nest: LoopNest, context: Context) -> Iterator[Op]:
             yield (once := on_behalf_of(nest, count_once, [start], [placed_like(start, start.layout)]))
             inputs[position] = once.output
     kernel = local_kernel(nest)
-    launch = NestLaunch(
-        nest.grids,
-        nest.steps_per_row,
-        _xla_tile(kernel.program, context),
+    launch = NestLaunch(nest.grids, nest.steps_per_row, _xla_tile(kernel.program, context), kernel=kernel)
+    if split_arrays(nest):
+        launch = _with_ghosts(nest, launch, context.tiny_buffers)
+    described = {name: getattr(nest, name) for name in ("name", "note", "implementation", "implementation_index")}
+    yield on_behalf_of(nest, launch.but(**described), inputs, nest.outputs)
+
+
+def _with_ghosts(nest: LoopNest, plain: NestLaunch, are_tiny: bool) -> GhostNest:
+    assert plain.kernel
+    source = as_statements(plain.kernel)
+    pagings = pagings_of(nest, source, are_tiny)
+    per_step = pages_per_step(source, pagings)
+    pagings = with_capacities(nest, pagings, per_step, are_tiny)
+    kernel, per_row = attempt_kernel(source, pagings)
+    stepping = None
+    if any(each.capacity < min(per_row[i], each.remote_pages) for i, each in pagings.items()):
+        stepping = stepping_kernel(source, pagings, stepping_batch(source.program.rows, pagings, per_step))
+    return GhostNest(
+        plain.grids,
+        plain.steps_per_row,
+        plain.xla_tile,
+        pagings,
+        stepping,
+        per_step,
+        samples_rows=max(per_row.values()) >= SAMPLED_PAGES,
         kernel=kernel,
-        name=nest.name,
-        note=nest.note,
-        implementation=nest.implementation,
-        implementation_index=nest.implementation_index,
+        traffic=expected_traffic(nest, pagings),
     )
-    yield on_behalf_of(nest, launch, inputs, nest.outputs)
 
 
 def _xla_tile(program: KernelProgram, context: Context) -> int | None:

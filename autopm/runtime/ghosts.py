@@ -1,0 +1,191 @@
+"""Keeps ghosts of other devices' pages behind a device's own.
+
+`planner.comm.pages` explains pages, ghosts and directories. A set of pages is a flag for each page of the array.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from autopm.runtime.blocks import on_bits, position
+from autopm.runtime.combine import gather, identity, scatter
+from autopm.runtime.routing import NOWHERE, all_to_all, rounds_for
+from planner.comm.pages import Paging
+
+# The direction of a message: to the device that owns its pages, or back from there.
+OUT, BACK = 1, -1
+
+
+class Cache(NamedTuple):
+    """One device's own pages of an array, and its ghosts.
+
+    Attributes:
+        buffer: The pages, one in each row.
+        directory: For each page of the whole array, the number of its first entry in the buffer, or -1.
+        ghosts: How many ghosts there are.
+    """
+
+    buffer: Array
+    directory: Array
+    ghosts: Array
+
+
+def _own_directory(paging: Paging, dtype: np.dtype) -> Array:
+    slots = lax.iota(np.int32, paging.pages) - position(paging.mesh, paging.axes) * np.int32(paging.own_pages)
+    return jnp.where((slots >= 0) & (slots < paging.own_pages), slots.astype(dtype) * paging.entries, NOWHERE)
+
+
+def empty_cache(paging: Paging, block: Array, how: str, index: np.dtype) -> Cache:
+    """A cache without ghosts. For a grid, `how` is its reduction, whose identity fills the room for them."""
+    spare = paging.slots * paging.page_size - block.size
+    buffer = lax.pad(block.ravel(), identity(how or "sum", block.dtype), [(0, spare, 0)])
+    return Cache(buffer.reshape(paging.slots, -1), _own_directory(paging, index), np.int32(0))
+
+
+def ghost_pages(paging: Paging, cache: Cache) -> Array:
+    return cache.directory >= paging.own_pages * paging.entries
+
+
+def evicted(paging: Paging, cache: Cache, is_due: Array) -> Cache:
+    """The cache without its ghosts, if that `is_due`."""
+    directory = jnp.where(is_due & ghost_pages(paging, cache), NOWHERE, cache.directory)
+    return Cache(cache.buffer, directory, jnp.where(is_due, 0, cache.ghosts))
+
+
+def counts_by_owner(paging: Paging, pages: Array) -> Array:
+    return pages.reshape(paging.devices, -1).sum(1, dtype=np.int32)
+
+
+def messages_for(paging: Paging, counts: Array) -> Array:
+    """How many messages these counts take: for each neighbour, and then for all other devices together."""
+    neighbours = _neighbours(paging)
+    messages = rounds_for(gather(counts, neighbours), paging.message)
+    if paging.has_far_devices:
+        most = counts.at[neighbours].set(0).max(keepdims=True)
+        messages = jnp.concatenate([messages, rounds_for(most, paging.message // paging.devices)])
+    return messages
+
+
+def with_following(paging: Paging, cache: Cache, pages: Array, room: int) -> Array:
+    """Adds up to `room` missing pages that follow these. A row that steps through a range needs them next."""
+    numbers = lax.iota(np.int32, paging.pages)
+    latest = lax.cummax(jnp.where(pages, numbers, NOWHERE))
+    reach = room // jnp.maximum(pages.sum(dtype=np.int32), 1)
+    return (latest >= 0) & (numbers - latest <= reach) & (cache.directory < 0)
+
+
+class _Listed(NamedTuple):
+    """A set of pages as a list.
+
+    Attributes:
+        ranks: For each page of the array, how many pages of the set come before it.
+        pages: The numbers of the set's pages, in order.
+    """
+
+    ranks: Array
+    pages: Array
+
+
+def _listed(paging: Paging, pages: Array, counts: Array) -> _Listed:
+    nothing = _Listed(jnp.zeros(paging.pages, np.int32), jnp.zeros(paging.capacity, np.int32))
+
+    def listed() -> _Listed:
+        ranks = jnp.cumsum(pages, dtype=np.int32) - 1
+        numbers = lax.iota(np.int32, paging.pages)
+        return _Listed(ranks, scatter(nothing.pages, jnp.where(pages, ranks, NOWHERE), numbers, "set"))
+
+    return lax.cond(counts.any(), listed, lambda: nothing)
+
+
+def admit(paging: Paging, cache: Cache, pages: Array, counts: Array, messages: Array | None) -> Cache:
+    """Gives room to a set of missing pages, which must fit. If `messages` is given, fetches their contents.
+
+    `counts` are the set's counts by owner, and `messages` the most that any device needs for its own set.
+    """
+    listed, first = _listed(paging, pages, counts), cache.ghosts + paging.own_pages
+    entries = (first + listed.ranks).astype(cache.directory.dtype) * paging.entries
+
+    def fetch(buffer: Array, ranks: Array, _: Array, asked: Array, send: Callable[[int, Array], Array]) -> Array:
+        slots = jnp.where(ranks == NOWHERE, NOWHERE, first + ranks)
+        return scatter(buffer, slots, send(BACK, _take_pages(buffer, asked)), "set")
+
+    buffer = cache.buffer if messages is None else _exchange(paging, listed, counts, messages, fetch, cache.buffer)
+    return Cache(buffer, jnp.where(pages, entries, cache.directory), cache.ghosts + counts.sum(dtype=np.int32))
+
+
+def flush(paging: Paging, cache: Cache, pages: Array, counts: Array, messages: Array, how: str) -> Cache:
+    """Combines a set of a grid's ghosts into their owners' pages, and resets them to the reduction's identity."""
+
+    def deliver(
+        buffer: Array, ranks: Array, own: Array, asked: Array, send: Callable[[int, Array], Array]
+    ) -> Array:
+        slots = jnp.where(ranks == NOWHERE, NOWHERE, lax.div(gather(cache.directory, own), entries))
+        arrived = send(OUT, _take_pages(buffer, slots))
+        buffer = scatter(buffer, asked, arrived, how)
+        return scatter(buffer, slots, jnp.full_like(arrived, identity(how, buffer.dtype)), "set")
+
+    entries, listed = cache.directory.dtype.type(paging.entries), _listed(paging, pages, counts)
+    return cache._replace(buffer=_exchange(paging, listed, counts, messages, deliver, cache.buffer))
+
+
+def _take_pages(buffer: Array, slots: Array) -> Array:
+    numbers = lax.GatherDimensionNumbers((1,), (0,), (0,))
+    return lax.gather(buffer, slots[:, None], numbers, (1, buffer.shape[1]), mode="clip")
+
+
+def _exchange(
+    paging: Paging, listed: _Listed, counts: Array, messages: Array, body: Callable[..., Array], buffer: Array
+) -> Array:
+    """Calls `body` for each message, equally often on all devices.
+
+    It gets the buffer; the rank and the number of each page of this device's message; the slot of each page that
+    another device's message names; and a function that sends pages either way. Unused places have `NOWHERE`.
+    """
+    neighbours, starts, ends = _neighbours(paging), jnp.cumsum(counts) - counts, jnp.cumsum(messages)
+    places, share = lax.iota(np.int32, paging.message), max(paging.message // paging.devices, 1)
+    for_far_devices = counts.at[neighbours].set(0)
+
+    def one_message(number: Array, buffer: Array) -> Array:
+        kind = (ends <= number).sum(dtype=np.int32)
+        ordinal, is_far = number - gather(ends - messages, kind), kind == len(paging.shifts)
+        owners = jnp.where(is_far, places // share, gather(neighbours, kind))
+        within = jnp.where(is_far, ordinal * share + places % share, ordinal * paging.message + places)
+        is_used = within < gather(jnp.where(is_far, for_far_devices, counts), owners)
+        ranks = jnp.where(is_used, gather(starts, owners) + within, NOWHERE)
+        pages, send = gather(listed.pages, ranks), functools.partial(_send, paging, kind)
+        asked = send(OUT, jnp.where(is_used, pages - owners * paging.own_pages, NOWHERE))
+        return body(buffer, ranks, pages, asked, send)
+
+    return lax.fori_loop(np.int32(0), ends[-1], one_message, buffer)
+
+
+def _partners(paging: Paging, direction: int) -> np.ndarray:
+    """For each shift, the device to which each device sends in that direction."""
+    numbers = np.arange(paging.devices, dtype=np.int32).reshape([paging.mesh.shape[axis] for axis in paging.axes])
+    dims = tuple(range(numbers.ndim))
+    return np.stack(
+        [np.roll(numbers, [-direction * each for each in shift], dims).ravel() for shift in paging.shifts]
+    )
+
+
+def _neighbours(paging: Paging) -> Array:
+    return lax.dynamic_index_in_dim(_partners(paging, OUT), position(paging.mesh, paging.axes), 1, keepdims=False)
+
+
+def _send(paging: Paging, kind: Array, direction: int, message: Array) -> Array:
+    """Sends a message to neighbour number `kind` or, if there is none, in parts to all devices."""
+    mesh, axes = paging.mesh, sorted(paging.axes)
+    # A ppermute numbers the devices with the axes in the mesh's order, which may not be the array's.
+    numbers = np.arange(paging.devices).reshape([mesh.shape[axis] for axis in axes])
+    numbers = numbers.transpose([axes.index(axis) for axis in paging.axes]).ravel()
+    pairs = (list(zip(numbers.tolist(), numbers[own].tolist())) for own in _partners(paging, direction))
+    branches = [functools.partial(lax.ppermute, axis_name=mesh.names(axes), perm=each) for each in pairs]
+    if paging.has_far_devices:
+        branches.append(functools.partial(all_to_all, mesh=mesh, axes=paging.axes))
+    return on_bits(functools.partial(lax.switch, kind, branches), [message])
