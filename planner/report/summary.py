@@ -24,6 +24,7 @@ NOUNS = {
     "all_gather": "all-gather",
     "permute": "permutation",
     "route": "routed reshard",
+    "ghost_nest": "ghost exchange",
 }
 
 
@@ -145,6 +146,9 @@ def remarks(plan: PlanRecord) -> list[str]:
         f"A while loop counts as {WHILE_TRIPS} trips.": any(map(is_guessed, plan.ops)),
         "The total has the most expensive branch of each cond.": "cond" in kinds,
         "The total has no reordering.": any(op.kind in REORDER_KINDS and op.collectives for op in plan.ops),
+        "The bytes for ghosts are an estimate: profile() measures them.": any(
+            op.kind == "ghost_nest" for op in plan.ops
+        ),
         "The total has no strays.": any(op.stray_bytes and not op.expected_stray_bytes for op in plan.ops),
     }
     if size := sum(math.prod(port.tensor.shape) * port.tensor.itemsize for port in plan.constants):

@@ -150,7 +150,7 @@ WITH_LOOPS = [ranges, until_converged, nested_with_branches, orbits]
 
 
 def nests_of(run, *args):
-    return [op for op in planned_ops(run, *args) if op.kind == "loop_nest"]
+    return [op for op in planned_ops(run, *args) if op.kind in ("loop_nest", "ghost_nest")]
 
 
 def statements(body):
