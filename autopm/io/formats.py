@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import importlib
+import io
 import math
 import os
 from abc import ABC, abstractmethod
@@ -104,6 +105,36 @@ class Npy(Format):
             file.write(npy.header(*datasets[()][:2]))
 
 
+class _FileWithLateErrors(io.FileIO):
+    """A file that keeps a failure to write to itself, and raises it at the end of its `with` block.
+
+    The HDF5 library cannot close a file once it has seen the disk full, and later crashes the process.
+    """
+
+    _failure: BaseException | None = None
+
+    def write(self, data: Any) -> int:
+        rest = whole = memoryview(data).cast("B")
+        try:
+            while rest and not self._failure:
+                rest = rest[super().write(rest) :]
+        except BaseException as error:
+            self._failure = error.with_traceback(None)  # The traceback would keep a view of HDF5's buffer.
+        return len(whole)
+
+    def truncate(self, size: Any = None) -> int:
+        try:
+            super().truncate(size)
+        except OSError as error:
+            self._failure = self._failure or error
+        return size
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+        if self._failure:
+            raise self._failure
+
+
 class Hdf5(Format):
     """Datasets are contiguous and uncompressed."""
 
@@ -114,13 +145,18 @@ class Hdf5(Format):
         return _imported("h5py", "hdf5")
 
     def create(self, path: Path, datasets: Datasets) -> None:
-        with self.library().File(path, "w", locking=False) as file:
+        with self._draft(path, "w") as file:
             for key, (shape, dtype, _) in datasets.items():
                 file.create_dataset("/".join(key), shape, dtype)
 
     def opened(self, path: Path, mode: str, new: Datasets | None = None) -> contextlib.AbstractContextManager[Any]:
-        # A draft needs no lock, which many parallel file systems lack: only the writer whose turn it is opens it.
-        return self.library().File(path, mode, locking=None if new is None else False)
+        return self.library().File(path, mode) if new is None else self._draft(path, mode)
+
+    @contextlib.contextmanager
+    def _draft(self, path: Path, mode: str) -> Iterator[Any]:
+        """Opens a draft. It needs no lock, since only the writer whose turn it is does so."""
+        with _FileWithLateErrors(path, "r+") as raw, self.library().File(raw, mode) as file:
+            yield file
 
     def seal(self, path: Path, datasets: Datasets) -> None:
         _sync(path)

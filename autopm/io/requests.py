@@ -142,7 +142,8 @@ def parse(
 ) -> tuple[Request, list[Array | Padded | np.ndarray], list[Array]]:
     """Returns the request, the value of each of its entries, and the value of each `Number`."""
     options = _Options(source)
-    arrays = jax.tree.map(_as_dict, arrays)
+    if any(map(records.has_fields, jax.tree.leaves(arrays))):
+        arrays = jax.tree.map(_as_dict, arrays)
     region_of = options.for_each_array("regions", regions, arrays, _is_region, options.region)
     rows_of = options.for_each_array("rows", rows, arrays, _is_leaf, options.count)
     entries, values = [], []

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import mmap
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import numpy as np
@@ -39,12 +39,7 @@ def is_memory_map(target: Any) -> bool:
 def check_target(name: str, given: np.dtype, target: Any) -> None:
     """Raises unless `target` is a dataset that can store an array of the type `given`."""
     kind = type(target).__name__
-    if hasattr(target, "keys") and not hasattr(target, "shape"):
-        raise TypeError(
-            f"The target of {name} is a {kind}, which takes no slice assignment. Pass one of its datasets, or "
-            "give the array a name, as in {'density': x}."
-        )
-    if isinstance(target, Array | Mapping | Sequence) or not hasattr(_whole(target), "__setitem__"):
+    if isinstance(target, Array | Sequence) or not hasattr(_whole(target), "__setitem__"):
         raise TypeError(
             f"The target of {name} is a {kind}, which takes no slice assignment. Pass a path or a dataset."
         )
@@ -80,14 +75,23 @@ def member(name: str, target: Any, key: Sequence[str]) -> Any:
     for part in key:
         if records.has_fields(target) and part in target.dtype.names:
             target = target[part] if isinstance(target, np.ndarray) else records.Field(target, part)
-        elif hasattr(target, "keys") and not hasattr(target, "shape") and part in target:
+        elif _is_group(target) and part in target:
             target = target[part]
         else:
             raise ValueError(
                 f"The target of {name} has no dataset or field {'/'.join(key)!r}. Create that first, or pass a "
                 "target for each array."
             )
+    if _is_group(target):
+        raise TypeError(
+            f"The target of {name} is a {type(target).__name__}, which takes no slice assignment. Pass one of its "
+            "datasets, or give the array a name, as in {'density': x}."
+        )
     return target
+
+
+def _is_group(target: Any) -> bool:
+    return hasattr(target, "keys") and not hasattr(target, "shape")
 
 
 def check_sharing(name: str, target: Any, processes: int, is_on_first_host: bool) -> None:
