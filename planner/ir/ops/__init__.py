@@ -11,6 +11,7 @@ from planner.ir.ops.host import (
     GlobalOperator,
     HostOperator,
     ShardedOperator,
+    Store,
     Unrepeatable,
     UsersOperator,
 )
@@ -103,6 +104,7 @@ __all__ = [
     "Sliding",
     "Sort",
     "Sorting",
+    "Store",
     "Take",
     "TopK",
     "Transpose",
