@@ -101,7 +101,7 @@ def fill_by_slabs(
 
     # The last slab overlaps the one before it, so as not to run past the end.
     length = storage.shape[dim]
-    starts = np.minimum(np.arange(0, length, thickness, dtype=np.int32), length - thickness)
+    starts = jnp.asarray(np.minimum(np.arange(0, length, thickness, dtype=np.int32), length - thickness))
     return lax.scan(fill, (list(buffers), jnp.zeros((), np.float32)), starts)[0]
 
 
