@@ -57,7 +57,7 @@ class Settings:
     @property
     def reordering(self) -> str:
         """Which loops may sort their particles. A lattice may if its `reach` is beyond the usual halo."""
-        if self.forces_reordering:
+        if self.forces_reordering or self.tiny_buffers:
             return "forced"
         return "any" if (self.target.reach or 0) > NARROWEST else "unless a lattice"
 

@@ -5,6 +5,7 @@ from planner.lower.collectives import expose_collectives
 from planner.lower.launches import build_region_kernels
 from planner.lower.nests.lowering import launch_loop_nests
 from planner.lower.regions import form_regions, form_remaining_regions
+from planner.lower.reorders import prepare_reorders
 from planner.lower.sorts import sort_by_radix
 from planner.lower.stencils.fusion import fuse_stencils
 from planner.lower.strays import route_strays
