@@ -8,9 +8,10 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from autopm.runtime.blocks import masked, on_bits, position
-from autopm.runtime.combine import BINARY, identity
+from autopm.runtime.combine import BINARY
 from planner.sharding.layout import Layout
 from planner.sharding.mesh import Axes, ProcessMesh
+from planner.sharding.reductions import identity
 
 
 def on_columns(

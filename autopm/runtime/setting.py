@@ -60,9 +60,13 @@ def set_across(
     state = write((cells, nobody), owners == position(rounds.mesh, rounds.axes), messages)
     owners, order = sorter(owners)
     runs = Runs(rounds, order, cuts_of(owners, rounds.devices))
-    cells, _ = runs.deliver(
-        messages, runs.outboxes(messages), lambda state, slots, sent: write(state, slots != NOWHERE, sent), state
-    )
+    # As bits, the parts of a message that have one width share an all-to-all.
+    sent = [as_bits(each) for each in messages]
+
+    def receive(state: tuple[Array, Array], slots: Array, arrived: list[Array]) -> tuple[Array, Array]:
+        return write(state, slots != NOWHERE, [from_bits(x, like.dtype) for x, like in zip(arrived, messages)])
+
+    cells, _ = runs.deliver(sent, runs.outboxes(sent), receive, state)
     return from_bits(cells, block.dtype).reshape([block.shape[dim] for dim in dims]).transpose(np.argsort(dims))
 
 

@@ -95,12 +95,18 @@ def _is_worth_sending(builder: Builder, op: ops.Put) -> bool:
         return False
     if max(index.size for index in op.indices) < points:
         return False
-    sources = list(op.indices)
-    for tensor in sources:
+    return not any(is_inexact(x.dtype) and not scale.is_small(x.size) for x in _index_sources(builder, op))
+
+
+def _index_sources(builder: Builder, op: ops.Put) -> set[Tensor]:
+    """The numbers from which the indices are computed row by row, and the indices themselves."""
+    found, waiting = set[Tensor](), list(op.indices)
+    while waiting:
+        found.add(tensor := waiting.pop())
         producer = builder.producers.get(tensor)
         if producer and (producer.is_fusible or isinstance(producer, ops.Reduce | ops.Dot | ops.Annotation)):
-            sources += [each for each in producer.inputs if each.dtype != bool and each not in sources]
-    return not any(is_inexact(tensor.dtype) and not scale.is_small(tensor.size) for tensor in sources)
+            waiting += [each for each in producer.inputs if each.dtype != bool and each not in found]
+    return found
 
 
 def by_max_and_add(builder: Builder, op: ops.Put) -> Tensor:
