@@ -117,7 +117,8 @@ class _Rounds:
         hows = {name: paint.how for name, paint in zip(kernel.paints, kernel.program.paints)}
         self.hows = [hows.get(position, "") for position in op.pagings]
         longest = op.stepping or kernel
-        self.outputs = dict(zip(longest.stores, longest.program.outputs))
+        outputs = zip(longest.stores, longest.program.outputs)
+        self.outputs = {name: buffer for name, buffer in outputs if not isinstance(name, Wanted)}
         self.names = [*self.outputs, *(name for name in hows if name in self.inputs and name not in op.pagings)]
 
     def run(self) -> tuple[list[Array], Counts]:
@@ -138,7 +139,7 @@ class _Rounds:
             wanted = jnp.split(self.schedule != 0, np.cumsum([each.pages for each in self.pagings])[:-1])
             is_sample &= ~self.schedule.any()
         caches = [
-            ghosts.empty_cache(paging, self.inputs[position], how, index_type(paging.slots * paging.page_size))
+            ghosts.empty_cache(paging, self.inputs[position], how)
             for (position, paging), how in zip(self.op.pagings.items(), self.hows)
         ]
         results = [

@@ -27,7 +27,7 @@ class Cache(NamedTuple):
 
     Attributes:
         buffer: The pages, one in each row.
-        directory: For each page of the whole array, the number of its first entry in the buffer, or -1.
+        directory: For each page of the whole array, its row of the buffer, which is called its slot, or -1.
         ghosts: How many ghosts there are.
     """
 
@@ -36,20 +36,17 @@ class Cache(NamedTuple):
     ghosts: Array
 
 
-def _own_directory(paging: Paging, dtype: np.dtype) -> Array:
-    slots = lax.iota(np.int32, paging.pages) - position(paging.mesh, paging.axes) * np.int32(paging.own_pages)
-    return jnp.where((slots >= 0) & (slots < paging.own_pages), slots.astype(dtype) * paging.entries, NOWHERE)
-
-
-def empty_cache(paging: Paging, block: Array, how: str, index: np.dtype) -> Cache:
+def empty_cache(paging: Paging, block: Array, how: str) -> Cache:
     """A cache without ghosts. For a grid, `how` is its reduction, whose identity fills the room for them."""
     spare = paging.slots * paging.page_size - block.size
     buffer = lax.pad(block.ravel(), identity(how or "sum", block.dtype), [(0, spare, 0)])
-    return Cache(buffer.reshape(paging.slots, -1), _own_directory(paging, index), np.int32(0))
+    slots = lax.iota(np.int32, paging.pages) - position(paging.mesh, paging.axes) * np.int32(paging.own_pages)
+    directory = jnp.where((slots >= 0) & (slots < paging.own_pages), slots, NOWHERE)
+    return Cache(buffer.reshape(paging.slots, -1), directory, jnp.zeros((), np.int32))
 
 
 def ghost_pages(paging: Paging, cache: Cache) -> Array:
-    return cache.directory >= paging.own_pages * paging.entries
+    return cache.directory >= paging.own_pages
 
 
 def evicted(paging: Paging, cache: Cache, is_due: Array) -> Cache:
@@ -109,14 +106,14 @@ def admit(paging: Paging, cache: Cache, pages: Array, counts: Array, messages: A
     `counts` are the set's counts by owner, and `messages` the most that any device needs for its own set.
     """
     listed, first = _listed(paging, pages, counts), cache.ghosts + paging.own_pages
-    entries = (first + listed.ranks).astype(cache.directory.dtype) * paging.entries
 
     def fetch(buffer: Array, ranks: Array, _: Array, asked: Array, send: Callable[[int, Array], Array]) -> Array:
         slots = jnp.where(ranks == NOWHERE, NOWHERE, first + ranks)
         return scatter(buffer, slots, send(BACK, _take_pages(buffer, asked)), "set")
 
     buffer = cache.buffer if messages is None else _exchange(paging, listed, counts, messages, fetch, cache.buffer)
-    return Cache(buffer, jnp.where(pages, entries, cache.directory), cache.ghosts + counts.sum(dtype=np.int32))
+    directory = jnp.where(pages, first + listed.ranks, cache.directory)
+    return Cache(buffer, directory, cache.ghosts + counts.sum(dtype=np.int32))
 
 
 def flush(paging: Paging, cache: Cache, pages: Array, counts: Array, messages: Array, how: str) -> Cache:
@@ -125,12 +122,12 @@ def flush(paging: Paging, cache: Cache, pages: Array, counts: Array, messages: A
     def deliver(
         buffer: Array, ranks: Array, own: Array, asked: Array, send: Callable[[int, Array], Array]
     ) -> Array:
-        slots = jnp.where(ranks == NOWHERE, NOWHERE, lax.div(gather(cache.directory, own), entries))
+        slots = jnp.where(ranks == NOWHERE, NOWHERE, gather(cache.directory, own))
         arrived = send(OUT, _take_pages(buffer, slots))
         buffer = scatter(buffer, asked, arrived, how)
         return scatter(buffer, slots, jnp.full_like(arrived, identity(how, buffer.dtype)), "set")
 
-    entries, listed = cache.directory.dtype.type(paging.entries), _listed(paging, pages, counts)
+    listed = _listed(paging, pages, counts)
     return cache._replace(buffer=_exchange(paging, listed, counts, messages, deliver, cache.buffer))
 
 

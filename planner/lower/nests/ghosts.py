@@ -19,7 +19,8 @@ from planner.words import in_bytes
 
 # A device has room for at least this many blocks' worth of ghosts.
 MIN_BLOCKS = 2
-# It has room for more if that takes no more than this many times the memory of the nest's row inputs and outputs.
+# If the rows' own arrays are far larger than the blocks, as a list of neighbours is, ghosts may take this many
+# times the difference.
 ROW_MEMORY = 2
 # Rows step in at least this many batches, so that their saved variables take little memory.
 MIN_BATCHES = 8
@@ -99,8 +100,8 @@ def with_capacities(
 ) -> dict[int, Paging]:
     """Gives each array room for the same number of blocks, but at least for two steps of one row."""
     by_row = (*nest.inputs[: nest.row_inputs], *nest.outputs[: len(nest.outputs) - nest.grids])
-    spare = ROW_MEMORY * sum(tensor.local_bytes for tensor in by_row)
-    blocks = 0.5 if are_tiny else max(MIN_BLOCKS, spare / sum(nest.inputs[i].local_bytes for i in pagings))
+    ratio = sum(tensor.local_bytes for tensor in by_row) / sum(nest.inputs[i].local_bytes for i in pagings)
+    blocks = 0.5 if are_tiny else max(MIN_BLOCKS, ROW_MEMORY * (ratio - 1))
     wanted = {i: max(math.ceil(blocks * each.own_pages), 2 * pages_per_step[i]) for i, each in pagings.items()}
     return {i: replace(each, capacity=min(wanted[i], each.remote_pages)) for i, each in pagings.items()}
 

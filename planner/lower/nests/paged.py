@@ -50,7 +50,7 @@ FLAG = np.dtype(np.uint8)
 
 @dataclass(frozen=True)
 class Directory:
-    """Names the directory of the input at this position. It has each page's first entry in the buffer, or -1."""
+    """Names the directory of the input at this position. It has each page's slot in the buffer, or -1."""
 
     input: int
 
@@ -145,6 +145,7 @@ class PagedBuilder(KernelBuilder):
         pagings: The pages of each split table or grid, by its position among the inputs.
         offsets: The analysis of its offsets.
         new: The copy of each old value so far. A subclass enters those of variables and reads.
+        done: The flags of the rows that are complete.
         row: The new value of the row's number.
     """
 
@@ -158,7 +159,8 @@ class PagedBuilder(KernelBuilder):
         for name, buffer in zip(source.stores, self.old.outputs):
             assert isinstance(name, int)
             self.output(Result(name), buffer)
-        self._done = self.output(DONE, Buffer(FLAG, (self.old.rows,)))
+        self.done = self.output(DONE, Buffer(FLAG, (self.old.rows,)))
+        self._wanted = {i: self.output(Wanted(i), Buffer(FLAG, (each.pages,))) for i, each in pagings.items()}
 
     def operands(self, value: Value) -> tuple[Value, ...]:
         """What an old value is computed from. A read has been carried out by its own statement."""
@@ -167,10 +169,11 @@ class PagedBuilder(KernelBuilder):
     def copy(self, value: Value) -> Value:
         """The new value of an old one."""
         for each in operands_first([value], self.operands, self.new):
-            self.new[each] = self._copied(each)
+            self.new[each] = self.copied(each)
         return self.new[value]
 
-    def _copied(self, value: Value) -> Value:
+    def copied(self, value: Value) -> Value:
+        """Copies one old value, whose operands have been copied."""
         match step := self.old.steps[value]:
             case Apply():
                 return self.add(replace(step, operands=tuple(self.new[each] for each in step.operands)))
@@ -217,16 +220,28 @@ class PagedBuilder(KernelBuilder):
     def place(self, position: int, offset: Value) -> Place:
         """Translates an old offset. One that is out of range stands for the last entry."""
         paging, parts = self.pagings[position], self.split(position, offset)
-        index, size = index_type(paging.slots * paging.page_size), math.prod(paging.layout.shape)
-        signed = index_type(size)
-        entry = self.convert(self._summed(parts[0], signed), f"uint{8 * signed.itemsize}")
-        page, within = self._page_of(self.by("min", entry, size // paging.width - 1), paging)
-        page = self.convert(page, np.int32)
-        first = self.load(Directory(position), Buffer(index, (paging.pages,)), page)
-        start = self.by("mul", self.apply("add", first, self.convert(within, index)), paging.width)
-        return Place(
-            position, page, self.by("ge", first, 0), self.apply("add", start, self._summed(parts[1], index))
-        )
+        size = math.prod(paging.layout.shape)
+        entry = self.convert(self._summed(parts[0], index_type(size)), f"uint{8 * index_type(size).itemsize}")
+        number = self._renumbered(self.by("min", entry, size // paging.width - 1), paging)
+        page = self.convert(self.by("div", number, paging.entries), np.int32)
+        # In a narrower type the number and the shift may both wrap around, and still have the right sum.
+        index = index_type(paging.slots * paging.page_size)
+        held = self.apply("add", self.convert(number, index), self.shift(position, page, parts[0].terms))
+        offset = self.apply("add", self.by("mul", held, paging.width), self._summed(parts[1], index))
+        return Place(position, page, self.by("ge", held, 0), offset)
+
+    def shift(self, position: int, page: Value, origins: Iterable[Value]) -> Value:
+        """How many entries further on a page is in the buffer than among all pages.
+
+        `origins` are the old values from which the page was computed.
+        """
+        paging = self.pagings[position]
+        index = index_type(paging.slots * paging.page_size)
+        slot = self.convert(self.slot(position, page), index)
+        return self.by("mul", self.apply("sub", slot, self.convert(page, index)), paging.entries)
+
+    def slot(self, position: int, page: Value) -> Value:
+        return self.load(Directory(position), Buffer(np.dtype(np.int32), (self.pagings[position].pages,)), page)
 
     def _summed(self, parts: Sum, dtype: np.dtype) -> Value:
         terms = (
@@ -235,12 +250,13 @@ class PagedBuilder(KernelBuilder):
         total = functools.reduce(functools.partial(self.apply, "add"), terms, self.literal(0, dtype))
         return self.by("add", total, parts.constant)
 
-    def _page_of(self, entry: Value, paging: Paging) -> tuple[Value, Value]:
-        """The page that has an entry, and the entry's position in that page."""
+    def _renumbered(self, entry: Value, paging: Paging) -> Value:
+        """The number of an entry if the devices' blocks follow one another, each padded to whole pages."""
         *factors, run = flat_factors(paging.layout)
         count, own = factors[0].stride * factors[0].size // paging.width, run.size // paging.width
-        if len(factors) == 1 and factors[0].block * own % paging.entries == 0:
-            return self.by("div", entry, paging.entries), self.by("rem", entry, paging.entries)
+        is_in_order = len(factors) == 1 and factors[0].block * own % paging.entries == 0
+        if is_in_order:
+            return entry
         owner = local = self.like(0, entry)
         for stride, size, axes, block in factors:
             digit = self.digit(entry, stride // paging.width, size, count)
@@ -254,8 +270,7 @@ class PagedBuilder(KernelBuilder):
                 )
         if own > 1:
             local = self.apply("add", self.by("mul", local, own), self.by("rem", entry, own))
-        page = self.apply("add", self.by("mul", owner, paging.own_pages), self.by("div", local, paging.entries))
-        return page, self.by("rem", local, paging.entries)
+        return self.apply("add", self.by("mul", owner, paging.own_pages * paging.entries), local)
 
     def is_in_grid(self, update: Update, offset: Value) -> Value:
         """Whether an old offset is within the whole grid of an update."""
@@ -263,10 +278,9 @@ class PagedBuilder(KernelBuilder):
         is_below = self.by("le", new, min(size - 1, np.iinfo(self.dtype(new)).max))
         return self.all_of([self.by("ge", new, 0), is_below])
 
-    def request(self, place: Place, is_missing: Value) -> Statement:
-        """The statement that asks for a page."""
-        wanted = Memory("paints", len(self.old.paints) + list(self.pagings).index(place.input))
-        return When(is_missing, (Update(wanted, place.page, self.literal(1, FLAG), "set"),))
+    def request(self, position: int, page: Value) -> Statement:
+        """The statement that asks for a page. Rows may race to set one flag, since they all write the same."""
+        return Update(self._wanted[position], page, self.literal(1, FLAG), "set")
 
     def effect(self, statement: Write | Update) -> Statement:
         """Copies a statement that changes memory."""
@@ -279,7 +293,7 @@ class PagedBuilder(KernelBuilder):
 
     def completion(self) -> Statement:
         """The statement that marks the row as complete."""
-        return Write(self._done, self.row, self.literal(1, FLAG))
+        return Write(self.done, self.row, self.literal(1, FLAG))
 
     def finished(self, rows: int, statements: Sequence[Statement], guard: Value | None) -> Kernel:
         """The kernel that runs these statements for the active rows. Its outputs are updated in place."""
@@ -287,9 +301,6 @@ class PagedBuilder(KernelBuilder):
         paints: dict[Hashable, Paint] = {
             name: paint._replace(buffer=self._buffer(name, paint.buffer))
             for name, paint in zip(self.source.paints, self.old.paints)
-        }
-        paints |= {
-            Wanted(i): Paint(Buffer(FLAG, (each.pages,)), "set", (), ()) for i, each in self.pagings.items()
         }
         self._blocks[0].statements = list(pruned(self.steps, statements))
         kernel = self.kernel(rows, {}, paints, guard=self.all_of([is_active, *([] if guard is None else [guard])]))

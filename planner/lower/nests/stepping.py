@@ -53,7 +53,7 @@ class Saved:
 
 
 def stepping_kernel(source: Kernel, pagings: Mapping[int, Paging], batch: int) -> Kernel:
-    """The kernel for `batch` consecutive rows. A row that becomes complete leaves its slot ready for another."""
+    """The kernel for `batch` consecutive rows. A row that becomes complete leaves its place ready for another."""
     return _Stepping(source, pagings, batch).build()
 
 
@@ -132,15 +132,15 @@ class _Stepping(PagedBuilder):
 
     Attributes:
         batch: The number of rows.
-        slot: The row's position in the batch.
+        member: The row's position in the batch.
         state: The present value of each old variable or read, and of `_NEXT` and `_RUNS`.
     """
 
     def __init__(self, source: Kernel, pagings: Mapping[int, Paging], batch: int) -> None:
         super().__init__(source, pagings)
         index = index_type(self.old.rows)
-        self.batch, self.slot = batch, self.add(Coordinate(index, 1, batch))
-        self.row = self.apply("add", self.load(FIRST_ROW, Buffer(index, (1,)), self.literal(0, _INT)), self.slot)
+        self.batch, self.member = batch, self.add(Coordinate(index, 1, batch))
+        self.row = self.apply("add", self.load(FIRST_ROW, Buffer(index, (1,)), self.literal(0, _INT)), self.member)
         self.state: dict[Value, Value] = {}
 
     def component(self, name: Hashable, buffer: Buffer, step: Column) -> Value:
@@ -175,7 +175,7 @@ class _Stepping(PagedBuilder):
             own = [key for key in types if types[key] == dtype]
             memory = self.output(Saved(dtype.name), Buffer(dtype, (self.batch * len(own),)))
             for i, key in enumerate(own):
-                places[key] = memory, self.offset([self.slot, self.literal(i, _INT)], (self.batch, len(own)))
+                places[key] = memory, self.offset([self.member, self.literal(i, _INT)], (self.batch, len(own)))
         return places
 
     def _lasting(self, memory: Memory, offset: Value) -> tuple[Memory, Value]:
@@ -184,7 +184,7 @@ class _Stepping(PagedBuilder):
             return memory, offset
         buffer = self.old.buffer(memory)
         saved = self.output(Saved(memory), Buffer(buffer.dtype, (self.batch * buffer.size,)))
-        moved = self.offset([self.slot, offset], (self.batch, buffer.size))
+        moved = self.offset([self.member, offset], (self.batch, buffer.size))
         is_inside = self.all_of([self.by("ge", offset, 0), self.by("lt", offset, buffer.size)])
         return saved, self.where(is_inside, moved, self.like(-1, moved))
 
@@ -241,7 +241,7 @@ class _Stepping(PagedBuilder):
                 is_missing = self.all_of(
                     [*(each.is_held for each in before if each), self.apply("not", place.is_held)]
                 )
-                requests[position, place.page] = self.request(place, is_missing)
+                requests[position, place.page] = When(is_missing, (self.request(position, place.page),))
                 held.append(place.is_held)
         return list(requests.values()), self.all_of(held)
 

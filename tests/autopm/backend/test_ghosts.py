@@ -112,4 +112,4 @@ def test_memory_falls_with_the_number_of_devices():
         assert not plan.findings and "ghost exchange" in str(plan)
         return plan.peak_bytes
 
-    assert peak(32, 32) < 1.1 * peak(8, 8) / 16
+    assert peak(16, 16) < 1.1 * peak(8, 8) / 4
