@@ -23,7 +23,7 @@ from planner.passes.indexing.static_indexing import static_indexing
 from planner.passes.indexing.stencils import shift_stencils
 from planner.passes.nests.fusion import fuse_loop_nests
 from planner.passes.nests.preparing import shrink_scatters
-from planner.passes.remat.checkpoints import recompute_iterations
+from planner.passes.remat.checkpoints import recompute_iterations, recompute_pairs
 from planner.passes.remat.segments import recompute_segments, recompute_within_iterations
 from planner.passes.rewriting import Context, Pass
 from planner.passes.simplify.arithmetic import mask_products, reduce_components_first
@@ -79,6 +79,8 @@ BEFORE_LAYOUTS = (
     recompute_segments,
     recompute_iterations,
     recompute_within_iterations,
+    # Pairs of particles are recomputed even without a limit, if the passes above have left any to be stacked.
+    recompute_pairs,
     # 5. Join slices of the particles. `unchunk` leaves such slices behind when there is a remainder, and the
     # pieces of a backward pass can be joined only once they are recomputed and not read from separate stacks.
     join_pieces,

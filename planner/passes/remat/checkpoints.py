@@ -6,6 +6,7 @@ for every iteration. These *residuals* can be recomputed from the much smaller c
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 
@@ -17,6 +18,7 @@ from planner.ir.graph import Graph, Op
 from planner.ir.rows import RowOp
 from planner.ir.tensor import Tensor, Type
 from planner.passes.remat import revolve
+from planner.passes.remat.pairs import pair_tensors
 from planner.passes.remat.repeating import ops_to_recompute
 from planner.passes.rewriting import Context, graph_pass, rewritten
 from planner.passes.simplify.prune import prune
@@ -32,25 +34,52 @@ def recompute_iterations(graph: Graph, context: Context) -> Graph:
     """
     if not context.memory_policy.recomputes:
         return graph
-    done: set[int] = set()
+    return _recomputing(graph, context, lambda _, forward, backward: _ScanPair(forward, backward, context))
+
+
+@graph_pass
+def recompute_pairs(graph: Graph, context: Context) -> Graph:
+    """A backward scan recomputes what the forward scan would stack for each pair of particles, with no limit too.
+
+    The forward scan stacks only what the pairs are computed from, such as the positions. A loop nest in the
+    backward scan then sees the whole computation, and stores no pair. Exact: the same ops run on the same values.
+    """
+    tensors_of_pairs = functools.lru_cache(1)(pair_tensors)
+    return _recomputing(
+        graph, context, lambda current, *scans: _ScanPair(*scans, context, only=tensors_of_pairs(current))
+    )
+
+
+def _recomputing(
+    graph: Graph, context: Context, decide: Callable[[Graph, ops.Scan, ops.Scan], _ScanPair]
+) -> Graph:
+    """Rewrites each forward scan and its backward scan as `decide` says, wherever that saves memory."""
+    original, done = graph, set[tuple[int, int]]()
     # One pair at a time, since a scan can be the backward scan of one pair and the forward scan of the next.
-    while found := next((each for each in _scan_pairs(graph, context) if each[1].origin not in done), None):
-        done.add(found[1].origin)
-        if (pair := _ScanPair(*found, context)).saves_memory:
+    while found := next((each for each in _scan_pairs(graph, context) if each[0] not in done), None):
+        key, forward, backward = found
+        done.add(key)
+        if (pair := decide(graph, forward, backward)).saves_memory:
             graph = prune(pair.applied_to(graph, context), context)
-    return rewritten(graph, context, lambda builder, op: builder.canonicalized(op)) if done else graph
+    return graph if graph is original else rewritten(graph, context, lambda builder, op: builder.canonicalized(op))
 
 
-def _scan_pairs(graph: Graph, context: Context) -> Iterator[tuple[ops.Scan, ops.Scan]]:
-    """Each pair of a forward scan and a backward scan that takes large stacks from it, outer graphs first."""
+def _scan_pairs(
+    graph: Graph, context: Context, depth: int = 0
+) -> Iterator[tuple[tuple[int, int], ops.Scan, ops.Scan]]:
+    """Each pair of a forward scan and a backward scan that takes large stacks from it, outer graphs first.
+
+    A key comes before them, which names the pair even after a rewrite. It includes the depth, since a loop has the
+    same origin as the last op of its body.
+    """
     scans = [op for op in graph.ops if isinstance(op, ops.Scan)]
     producers = {y: op for op in scans for y in op.outputs[op.carries :]}
     for later in scans:
         stacks = [x for x in later.inputs[later.carries :] if x in producers and context.scale.is_large(x.size)]
         if stacks and (earlier := producers[max(stacks, key=lambda x: x.nbytes)]).reverse != later.reverse:
-            yield earlier, later
+            yield (later.origin, depth), earlier, later
     for body in (body for op in graph.ops for body in op.bodies):
-        yield from _scan_pairs(body, context)
+        yield from _scan_pairs(body, context, depth + 1)
 
 
 class _ScanPair:
@@ -67,7 +96,10 @@ class _ScanPair:
         saves_memory: Whether this stores less than the original scans do.
     """
 
-    def __init__(self, forward: ops.Scan, backward: ops.Scan, context: Context) -> None:
+    def __init__(
+        self, forward: ops.Scan, backward: ops.Scan, context: Context, only: set[Tensor] | None = None
+    ) -> None:
+        """Recomputes `only` these tensors of the forward body, or by default as much as the memory policy says."""
         self.forward, self.backward, (self.body,), count = forward, backward, forward.bodies, forward.carries
         memory_policy, stacked = (
             context.memory_policy,
@@ -85,10 +117,13 @@ class _ScanPair:
             if (memory_policy.keeps_grids and (isinstance(op, ops.Put) or not isinstance(op, RowOp)))
             or (all(context.scale.is_small(t.size) for t in op.outputs) and _has_big_operand(op, context))
         }
+        if only is not None:
+            self.residuals = {port: tensor for port, tensor in self.residuals.items() if tensor in only}
+            self.kept = {op for op in self.body.ops if only.isdisjoint(op.outputs) and not op.is_relabelling}
         self.ends = dict(zip(self.body.inputs[:count], self.body.outputs))
         self.state, self.stored_values = self._needs([])
         self.schedule: revolve.Schedule | None = None
-        if memory_policy.slots is not None and self.state:
+        if only is None and memory_policy.slots is not None and self.state:
             state, stored_values = self._needs_to_advance()
             if memory_policy.slots * sum(t.nbytes for t in state) < forward.length * sum(
                 t.nbytes for t in self.state
