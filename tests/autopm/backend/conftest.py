@@ -1,6 +1,6 @@
 import pytest
 
-from autopm.backend.targets.llvm import body, ffi, host, memory, nests, ptx
+from autopm.backend.targets.llvm import body, ffi, host, memory, nests, ptx, shared_grids
 from autopm.backend.targets.llvm.code import Code
 from planner.kernel.program import Fetch, Write
 
@@ -33,7 +33,7 @@ def written_as(monkeypatch):
         monkeypatch.setattr(host, "threads_for", lambda _: 3 if way == "three threads" else 1)
         for limit in ("THREAD_ROWS", "BAND_CELLS", "TILE_VECTORS"):
             monkeypatch.setattr(host, limit, 2)
-        monkeypatch.setattr(nests, "LOG_ENTRIES", 64)
+        monkeypatch.setattr(shared_grids, "LOG_BYTES", 512)
         monkeypatch.setattr(nests, "MIN_ROW_VECTORS", 1)
         monkeypatch.setattr(memory, "CACHED_CELLS", 0)
         monkeypatch.setattr(host, "EFFORTS", (host.EFFORTS[0]._replace(rows=16), host.EFFORTS[-1]))

@@ -45,8 +45,8 @@ from planner.kernel.program import (
     values_used,
 )
 
-# Takes offsets, values and a mask, and combines the lanes of the mask into a shared grid.
-Painter = Callable[[Vec, Number, Vec], None]
+# Takes offsets, values and a mask. Each lane of the mask combines its values into consecutive cells of a grid.
+Painter = Callable[[Vec, Sequence[Number], Vec], None]
 
 
 class Body(RowMemory):
@@ -152,7 +152,7 @@ class Body(RowMemory):
         return code.op("urem", code.op("udiv", rows, step.stride), step.size)
 
     def _run(self, statements: Sequence[Statement]) -> None:
-        for each in statements:
+        for each, *others in updates.update_groups(self.program, statements):
             match each:
                 case Fetch():
                     step = self.program.steps[each.value]
@@ -161,7 +161,7 @@ class Body(RowMemory):
                 case Write():
                     self._access(each.memory, each.offset).write(self._computed(each.value), self._mask)
                 case Update():
-                    self._update(each)
+                    self._update(each, [other.value for other in others if isinstance(other, Update)])
                 case Prefetch() if not self.code.for_cuda:
                     self._access(each.memory, each.offset).prefetch()
                 case When():
@@ -171,13 +171,15 @@ class Body(RowMemory):
                 case While():
                     self._while(each)
 
-    def _update(self, update: Update) -> None:
+    def _update(self, update: Update, following: Sequence[Value] = ()) -> None:
+        """The `following` values go into the next cells of a shared grid."""
         code, buffer = self.code, self.program.buffer(update.memory)
-        (offsets,), number = (self._spread(self._computed(x), self._width) for x in (update.offset, update.value))
-        mask = code.op("icmp ult", offsets, min(buffer.size, 2 ** (int(offsets.element[1:]) - 1)))
+        values = (update.offset, update.value, *following)
+        (offsets,), number, *others = (self._spread(self._computed(each), self._width) for each in values)
+        mask = code.op("icmp ult", offsets, min(buffer.size - len(others), 2 ** (int(offsets.element[1:]) - 1)))
         mask = mask if self._mask is None else code.op("and", mask, self._mask)
         if update.memory.space == "paints":
-            self._painters[update.memory.number](offsets, number, mask)
+            self._painters[update.memory.number](offsets, [number, *others], mask)
         else:
             pointer, offsets = (
                 self._pointers[update.memory.space][update.memory.number],
@@ -291,12 +293,12 @@ class Body(RowMemory):
 
         # A running total is computed just before the first statement that reads it, where no lane is masked off.
         running = loops.running_totals(program, loop)
-        for statement in loop.body:
-            read = loops.needed(program, values_used([statement])) if running else set()
+        for group in updates.update_groups(program, loop.body):
+            read = loops.needed(program, values_used(group)) if running else set()
             for carry in running:
                 if carry.variable in read and carry.variable not in self._values:
                     add_term(carry)
-            self._run([statement])
+            self._run(group)
         for carry in dict.fromkeys([*running, *loop.carries]):
             if carry.variable not in self._values:
                 add_term(carry)

@@ -92,6 +92,12 @@ class Code:
         text = f"call {result} @{name}({', '.join(map(str, operands))})"
         return self.emit(text) if result != "void" else self.do(text) or ""  # type: ignore[func-returns-value]
 
+    def constant_bytes(self, name: str, contents: bytes) -> str:
+        """Defines a constant array, once for the module, and returns the pointer to it."""
+        text = "".join(f"\\{byte:02x}" for byte in contents)
+        self._declarations[name] = f'@{name} = private constant [{len(contents)} x i8] c"{text}"'
+        return f"@{name}"
+
     def at(self, kind: str, base: str, index: Any) -> str:
         return self.emit(f"getelementptr {kind}, ptr {base}, i64 {index}")
 

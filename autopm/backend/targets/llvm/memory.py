@@ -12,7 +12,7 @@ from typing import Any
 from autopm.backend.targets.llvm import adjacency, numbers
 from autopm.backend.targets.llvm.code import Code, Vec
 from autopm.backend.targets.llvm.numbers import Number
-from autopm.backend.targets.llvm.vectors import concatenated, each_set_lane, interleaved, offsets_of, splat
+from autopm.backend.targets.llvm.vectors import concatenated, each_set_lane, interleaved, offsets_by_stack, splat
 from planner.kernel.program import Buffer, Column, Coordinate, KernelProgram, Load, Value
 from planner.sharding.layout import ceil_div
 
@@ -87,7 +87,7 @@ class RowMemory(ABC):
         components = wide.lanes // self.lanes // numbers.parts(dtype)
         if wide.lanes > MAX_INTERLEAVED * self.lanes or self.lanes == 1:
             offsets = code.op("add", code.op("mul", self.rows("i32", "0"), components), after)
-            return self._gather([(start, dtype)], offsets_of(code, offsets))[0]
+            return self._gather([(start, dtype)], offsets_by_stack(code, offsets))[0]
         return self._strided_load(start, dtype, components, after)
 
     def _strided_load(self, start: str, dtype: Any, components: int, component: int) -> Number:
@@ -190,7 +190,7 @@ class RowMemory(ABC):
         operands = [load.operand for load in loads] if offsets.lanes > 1 else []
         read_at = [offset for offset, steps in self._loads.items() if any(x.operand in operands for x in steps)]
         distances = [self.prefetch_distance(self.program.operands[operand], read_at) for operand in operands]
-        for lane, offset in enumerate(offsets_of(self.code, offsets)):
+        for lane, offset in enumerate(offsets_by_stack(self.code, offsets)):
             if lane * cells % CELLS_PER_PREFETCH == 0:
                 for operand, distance in zip(operands, distances):
                     grid = self.program.operands[operand]

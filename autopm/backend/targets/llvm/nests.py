@@ -2,15 +2,12 @@
 
 The rows are split into *tasks*, which the threads take in order as they become free. The lanes of a vector go to a
 row's parallel loops if these do most of the work, and to consecutive rows otherwise.
-
-A thread does not update a shared grid at once. It logs the updates, and replays the log when all earlier tasks
-have replayed theirs. So each cell gets its terms in the same order on every run and for any number of threads.
 """
 
 from __future__ import annotations
 
+import contextlib
 import itertools
-from collections.abc import Sequence
 
 from autopm.backend.targets import loops
 from autopm.backend.targets.llvm import ffi, host
@@ -19,19 +16,15 @@ from autopm.backend.targets.llvm.code import Code
 from autopm.backend.targets.llvm.handlers import features, handlers
 from autopm.backend.targets.llvm.lanes import LanePlan
 from autopm.backend.targets.llvm.memory import CACHE_LINE
+from autopm.backend.targets.llvm.shared_grids import SharedGrid
 from autopm.backend.targets.llvm.threads import PARALLEL_LOOP
-from autopm.backend.targets.llvm.updates import Log
-from planner.kernel.program import KernelProgram, Loop, Statement, Update, When, While
+from planner.kernel.program import KernelProgram
 from planner.sharding.layout import ceil_div
 
 # This many instructions count as one row of a kernel without loops, in choosing the effort and the threads.
 ROW_WORK = 64
-# A task runs about this many instructions, or fewer if its updates would fill more than half a log.
-TASK_WORK = 2**19
-# The entries of one thread's log for one grid.
-LOG_ENTRIES = 2**15
-# The most lanes that are given to rows. The slowest of these rows holds up the others.
-ROW_LANES = 16
+# A task runs about this many instructions, unless that leaves fewer tasks than this or a shared grid objects.
+TASK_WORK, MIN_TASKS = 2**19, 64
 # Lanes go to rows only if these fill this many vectors.
 MIN_ROW_VECTORS = 4
 
@@ -60,30 +53,22 @@ class Writer:
         self.plan, self.lanes = LanePlan(program, widest), 1
         in_lanes = sum(own for loop, own in work.items() if loop and loop.counter in self.plan.lanes)
         if 2 * in_lanes < work[None] and program.rows >= widest * MIN_ROW_VECTORS:
-            self.plan, self.lanes = LanePlan(program), min(widest, ROW_LANES)
+            self.plan, self.lanes = LanePlan(program), widest
 
-        self.logs = [Log(paint, f"replay{i}", LOG_ENTRIES) for i, paint in enumerate(program.paints)]
-        updates = sum(len(paint.offsets) for paint in program.paints) + self._shared_updates(program.statements)
-        task_rows = min(TASK_WORK // work[None], LOG_ENTRIES // (2 * max(updates, 1)), program.rows // 64)
+        self.grids = [SharedGrid(self.code, program, i) for i in range(len(program.paints))]
+        most = (grid.task_rows for grid in self.grids if not grid.has_copy)
+        task_rows = min(TASK_WORK // work[None], program.rows // MIN_TASKS, *most)
+        task_rows = max([task_rows, *(grid.task_rows for grid in self.grids if grid.has_copy)])
         self.vectors = ceil_div(program.rows, self.lanes)
         # A last vector that overlaps the one before it must be in the same task.
         self.task_vectors = max(task_rows // self.lanes, 2 if program.rows % self.lanes else 1)
         self.tasks = max(self.vectors // self.task_vectors, 1)
         self.threads = max(min(threads, plain_rows // host.THREAD_ROWS, self.tasks), 1)
 
-    def _shared_updates(self, statements: Sequence[Statement]) -> int:
-        """Estimates how many updates of shared grids the statements make."""
-        return sum(
-            loops.usual_trips(self.program, each) * self._shared_updates(each.body)
-            if isinstance(each, Loop | When | While)
-            else isinstance(each, Update) and each.memory.space == "paints"
-            for each in statements
-        )
-
     def module(self) -> Code:
         code, program = self.code, self.program
-        for log in self.logs:
-            log.define(code)
+        for grid in self.grids:
+            grid.define_replay()
         self._define_task()
         self._define_thread()
         with ffi.handler(code, len(program.operands), len(program.results)) as pointers:
@@ -101,7 +86,7 @@ class Writer:
         """Defines `thread(job, _)`, which allocates scratch memory and logs, and takes tasks while any is left."""
         code = self.code
         sizes = [self.lanes * each.size * each.dtype.itemsize for each in self.program.scratch]
-        sizes += [log.bytes for log in self.logs]
+        sizes += [grid.bytes for grid in self.grids]
         starts = [0, *itertools.accumulate(CACHE_LINE * ceil_div(size, CACHE_LINE) for size in sizes)]
         with code.function("internal void @thread(ptr %job, i64 %number)"):
             memory = code.call("ptr", "aligned_alloc", f"i64 {CACHE_LINE}", f"i64 {max(starts[-1], CACHE_LINE)}")
@@ -117,7 +102,7 @@ class Writer:
 
             with code.repeat([("i64", take())], exists) as ((task,), following):
                 code.do(f"call void @task({', '.join(f'ptr {each}' for each in (*given, turn))}, i64 {task})")
-                if any(log.is_ordered for log in self.logs):
+                if any(grid.is_ordered for grid in self.grids):
                     code.do(f"store atomic i64 {code.emit(f'add i64 {task}, 1')}, ptr {turn} release, align 8")
                 following.append(take())
             code.call("void", "free", f"ptr {memory}")
@@ -125,21 +110,19 @@ class Writer:
     def _define_task(self) -> None:
         code, program = self.code, self.program
         pointers = [f"%buffer{i}" for i in range(self.buffers + len(program.scratch))]
-        memories = [f"%log{i}" for i in range(len(self.logs))]
-        grids = pointers[len(program.operands) + len(program.stores) :][: len(self.logs)]
+        memories = [f"%memory{i}" for i in range(len(self.grids))]
+        shared = pointers[len(program.operands) + len(program.stores) :][: len(self.grids)]
         # Other threads write to the grids while this function runs.
-        signature = ", ".join(f"ptr {'noalias ' * (each not in grids)}{each}" for each in (*pointers, *memories))
-        with code.function(f"internal void @task({signature}, ptr %turn, i64 %task) noinline"):
-            for log, grid, memory in zip(self.logs, grids, memories):
-                log.open(code, grid, memory, code.at("i64", "%turn", int(not log.is_ordered)), "%task")
-            with code.count(
-                *host.vectors_of(code, "%task", self.task_vectors, self.tasks, self.vectors)
-            ) as vector:
+        signature = ", ".join(f"ptr {'noalias ' * (each not in shared)}{each}" for each in (*pointers, *memories))
+        head = f"internal void @task({signature}, ptr %turn, i64 %task) noinline"
+        with code.function(head), contextlib.ExitStack() as opened:
+            for grid, pointer, memory in zip(self.grids, shared, memories):
+                opened.enter_context(grid.opened(pointer, memory, "%turn", code.at("i64", "%turn", 1), "%task"))
+            vectors = host.vectors_of(code, "%task", self.task_vectors, self.tasks, self.vectors)
+            with code.count(*vectors) as vector:
                 first, is_new = host.rows_of(code, vector, self.lanes, program.rows)
-                painters = [log.append for log in self.logs]
+                painters = [grid.update for grid in self.grids]
                 Body(code, program, pointers, first, self.lanes, self.plan, painters).run(is_new)
-            for log in self.logs:
-                log.replay()
 
 
 def _register_lanes(program: KernelProgram) -> int:

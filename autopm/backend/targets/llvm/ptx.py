@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -70,9 +71,9 @@ def assembly(program: KernelProgram) -> str:
 def one_row(code: Code, program: KernelProgram, pointers: Sequence[str], row: str) -> None:
     """Emits the work of the thread that has this row."""
 
-    def update(paint: Paint, grid: str, offset: Vec, number: Number, mask: Vec) -> None:
+    def update(paint: Paint, grid: str, offset: Vec, components: Sequence[Number], mask: Vec) -> None:
         with code.when(code.lane(mask)):
-            for i, part in enumerate(number):
+            for i, part in enumerate(itertools.chain(*components)):
                 _paint(code, paint, body.address(grid, paint.buffer.dtype, offset, i), part)
 
     with code.when(code.emit(f"icmp ult i64 {row}, {program.rows}")):

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator, Sequence
 
 from autopm.backend.targets.llvm.code import Code, Vec
+from autopm.backend.targets.llvm.handlers import features
 
 
 def lane_bits(code: Code, mask: Vec) -> str:
@@ -19,15 +21,44 @@ def count_set(code: Code, mask: Vec) -> str:
 
 
 def compressed(code: Code, x: Vec, mask: Vec) -> Vec:
-    """Moves the lanes in which the mask is true to the front. Zeros follow them."""
-    return x if x.lanes == 1 else code.intrinsic("experimental.vector.compress", x, mask, x.constant(0))
+    """Moves the lanes in which the mask is true to the front. What follows them has no meaning.
+
+    LLVM's own instruction for this is experimental, and aborts the process for some types.
+    """
+    if x.lanes == 1:
+        return x
+    counting = Vec.counting("i32", x.lanes)
+    if features().get("avx512vl") and x.lanes >= 4:
+        if x.element in ("i32", "float") or (x.element in ("i64", "double") and x.lanes <= 8):
+            return code.intrinsic("x86.avx512.mask.compress", x, x.constant(0), mask)
+        order = compressed(code, counting, mask)
+    else:
+        table = code.constant_bytes(f"compressing{x.lanes}", _compressing_orders(x.lanes))
+        place, kind = code.at(f"[{x.lanes} x i8]", table, lane_bits(code, mask)), counting._replace(element="i8")
+        order = code.cast("zext", kind._replace(name=code.emit(f"load {kind.type}, ptr {place}, align 1")), "i32")
+    picked = (code.emit(f"extractelement {x}, i32 {code.lane(order, lane)}") for lane in range(x.lanes))
+    return code.vector(x.element, *picked)
+
+
+@functools.cache
+def _compressing_orders(lanes: int) -> bytes:
+    """For each mask, as a number, the lanes that are set and then the others."""
+    orders = (sorted(range(lanes), key=lambda lane: ~bits >> lane & 1) for bits in range(2**lanes))
+    return b"".join(map(bytes, orders))
 
 
 def offsets_of(code: Code, offsets: Vec) -> Iterator[str]:
-    """Each lane, unsigned, as an i64. They go through the stack, since loading is cheaper than extracting."""
+    """Each lane, unsigned, as an i64."""
+    for lane in range(offsets.lanes):
+        offset = code.lane(offsets, lane)
+        yield offset if offsets.element == "i64" else code.emit(f"zext {offsets.element} {offset} to i64")
+
+
+def offsets_by_stack(code: Code, offsets: Vec) -> Iterator[str]:
+    """As `offsets_of`, but by loads from the stack. That takes longer, but leaves the vector units free."""
     element = offsets.element
     if offsets.lanes == 1:
-        yield code.lane(code.cast("zext", offsets, "i64"))
+        yield from offsets_of(code, offsets)
         return
     place = code.stack(offsets.type)
     code.do(f"store {offsets}, ptr {place}")
