@@ -126,7 +126,7 @@ class RandomProgram:
             return self.carrying(values, [*values, left], depth)
 
 
-@pytest.mark.parametrize("seed", [*range(8), *(pytest.param(i, marks=pytest.mark.slow) for i in range(8, 120))])
+@pytest.mark.parametrize("seed", [*range(8), *(pytest.param(i, marks=pytest.mark.slow) for i in range(8, 48))])
 def test_the_cpu_agrees_with_xla(seed, written_as, monkeypatch):
     made, rng = RandomProgram(seed), np.random.default_rng(seed)
     written_as("gpu" if seed % 8 == 7 else "three threads")

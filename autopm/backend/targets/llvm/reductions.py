@@ -7,8 +7,8 @@ from typing import Any
 from autopm.backend.targets.llvm import arithmetic, numbers
 from autopm.backend.targets.llvm.code import Code, Slot, Vec
 from autopm.backend.targets.llvm.numbers import Number
-from autopm.runtime.combine import identity
 from planner.ir.ops import COMBINERS
+from planner.sharding.reductions import identity
 
 
 def selected(code: Code, mask: Vec | None, number: Number, otherwise: Number) -> Number:
