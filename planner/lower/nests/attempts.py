@@ -12,7 +12,7 @@ is then *incomplete*, and will be run again:
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -242,7 +242,7 @@ class _Attempts(PagedBuilder):
         return flag._replace(update=self.all_of([flag.variable, flag.update]), how="") if flag.how else flag
 
     def _check_early(self, when: When) -> None:
-        """If only pages are being looked for, asks for a body's even if it does not run, to spare a cutoff test."""
+        """In a search for missing pages, asks for those of a body whether it runs or not, to spare its test."""
         effects = [each for each in when.body if isinstance(each, Write | Update)]
         is_costly = any(is_inexact(self.old.steps[each].dtype) for each in self.paged_loads([when.condition]))
         if self.paints or not is_costly or len(effects) < len(when.body):
