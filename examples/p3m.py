@@ -165,6 +165,7 @@ def draw(found: dict[str, np.ndarray], universe: Universe, n: int, path: Path) -
     counts.loglog(mass[shown], sheth_tormen(universe, mass[shown]), color="grey", label="Sheth and Tormen")
     counts.errorbar(mass[shown], above / box**3, np.sqrt(above) / box**3, fmt="o", label="Friends-of-friends")
     counts.set(title="Mass function", xlabel="M (solar masses / h)", ylabel="haloes above M in a (Mpc/h)³")
+    counts.tick_params(which="minor", labelbottom=False, labelleft=False)
     counts.legend(frameon=False)
     figure.savefig(path, dpi=100)
 
