@@ -142,6 +142,7 @@ def _planner(imported: Imported) -> Callable[[MemoryPolicy], Attempt]:
         platform=settings.platform,
         merges_constants=compat.MERGES_CONSTANTS,
         tiny_buffers=settings.tiny_buffers,
+        reordering=settings.reordering,
     )
     attempts: dict[MemoryPolicy, Attempt] = {}
 

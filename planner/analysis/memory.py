@@ -18,6 +18,7 @@ from planner.analysis.offloading import on_host
 from planner.ir import ops
 from planner.ir.findings import Alive
 from planner.ir.graph import Graph, Op
+from planner.ir.ops.reordering import MovesRows
 from planner.ir.tensor import Source, Tensor, is_inexact
 from planner.kernel.launch import Launch
 from planner.sharding.scale import SHORT
@@ -179,7 +180,7 @@ class _Estimate(NamedTuple):
 
     def peak(self, graph: Graph, placed: Collection[Tensor]) -> list[Alive]:
         """The most that the graph's own ops hold at once. The `placed` tensors are counted elsewhere."""
-        steps = stored(graph, self.unfused)
+        steps, placed = stored(graph, self.unfused), _through_moved_rows(graph, placed)
         last = {tensor: i for i, (_, reads) in enumerate(steps) for tensor in reads}
         last |= dict.fromkeys(graph.outputs, len(steps))
         held: dict[Tensor, Alive] = {}
@@ -213,6 +214,13 @@ class _Estimate(NamedTuple):
             # cuFFT works in a buffer as large as the spectrum, and an inverse real FFT overwrites a copy of it.
             size += max(op.inputs[0].local_bytes, op.output.local_bytes) * (1 + (op.transform == "irfft"))
         return [Alive(op.source, size, f"work space of {op.name}")]
+
+
+def _through_moved_rows(graph: Graph, placed: Collection[Tensor]) -> set[Tensor]:
+    """Adds the tensors that share a carry's or a result's buffer, because rows are reordered in place."""
+    pairs = [pair for op in graph.ops if isinstance(op, MovesRows) for pair in zip(op.arrays, op.moved)]
+    carried = {new for old, new in pairs if old in graph.inputs and not old.parameter}
+    return {*placed, *carried, *(old for old, new in pairs if new in placed)}
 
 
 def _line_of(op: Op, position: int) -> Source:

@@ -12,6 +12,8 @@ from planner.lower.strays import route_strays
 from planner.lower.tiles.tiling import tile_rows
 
 AFTER_LAYOUTS = (
+    # This follows rows through single ops, which tiles and regions would hide.
+    prepare_reorders,
     # A region would store a wide tensor that it hands to XLA. So tiles come first, and regions may form in them.
     tile_rows,
     # Regions come next, since they gain most from the arithmetic that both they and stencils could absorb.

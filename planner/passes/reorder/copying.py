@@ -22,9 +22,12 @@ from planner.ir.builder import Builder, Place
 from planner.ir.graph import Graph, Op, needed
 from planner.ir.ops.reordering import HISTORY, Permute, Reorder, Rows
 from planner.ir.tensor import Tensor, Type
+from planner.kernel.nest import LoopNest
 from planner.kernel.program import index_type
 from planner.passes.reorder.anchors import Anchor
+from planner.passes.reorder.neighbours import moved_values, order_of_sort
 from planner.passes.reorder.orders import Form, Frame, Order, all_dims, counting, depth_of
+from planner.passes.reorder.renumbering import is_kept, renumbered
 from planner.passes.reorder.symmetry import passage
 
 # A loop reads or writes up to one in this many rows where they are, instead of putting all back in order.
@@ -79,12 +82,24 @@ class Copier:
 
     Attributes:
         anchors: For each loop whose particles may be sorted, the paint or read that gives their cells.
+        nests: For each loop nest whose rows may be sorted, the program's own sort that gives their order.
+        renumbers: Whether nests may get new numbers for the particles.
         is_forced: Whether to sort whatever the cost.
         trails: The trail that each backward scan has to retrace.
     """
 
-    def __init__(self, builder: Builder, graph: Graph, anchors: dict[Op, Anchor], is_forced: bool) -> None:
-        self.builder, self.program, self.anchors, self.is_forced = builder, graph, anchors, is_forced
+    def __init__(
+        self,
+        builder: Builder,
+        graph: Graph,
+        anchors: dict[Op, Anchor],
+        nests: dict[Op, Op],
+        renumbers: bool,
+        is_forced: bool,
+    ) -> None:
+        self.builder, self.program, self.anchors, self.nests = builder, graph, anchors, nests
+        self.renumbers, self.is_forced = renumbers, is_forced
+        self._starts = {*anchors, *nests, *nests.values()}
         self.trails: dict[Op, Trail] = {}
         graphs = [graph, *(body for op, _ in graph.walk() for body in op.bodies)]
         self._returned = {tensor for each in graphs for tensor in each.outputs}
@@ -105,12 +120,13 @@ class Copier:
         for op in graph.ops:
             with self.builder.at(Place.of(op)):
                 self._copy_op(frame, op)
-            frame.producers.update(dict.fromkeys(op.outputs, op))
+                frame.producers.update(dict.fromkeys(op.outputs, op))
+                self._renumber(frame, op)
 
     def _copy_op(self, frame: Frame, op: Op) -> None:
         inside = (inner for body in op.bodies for inner, _ in body.walk())
         is_affected = op in self.trails or any(next(iter(frame.known(x).items())) != (None, x) for x in op.reads)
-        if not is_affected and not any(each in self.anchors for each in (op, *inside)):
+        if not is_affected and not any(each in self._starts for each in (op, *inside)):
             self._add(frame, op, [None] * len(op.outputs))
         elif op in self.trails:
             self._changing_loop(frame, op, self.trails[op])
@@ -122,6 +138,8 @@ class Copier:
         elif isinstance(op, ops.Barrier):
             forms = list(map(frame.form_of, op.inputs))
             self._add(frame, op.but(inputs=tuple(map(frame.get, op.inputs, forms))), forms)
+        elif op in self.nests and self.nests[op] in frame.sorts and passage(op, 0, (0,)):
+            self._nest(frame, op, frame.sorts[self.nests[op]])
         elif not self._passed_through(frame, op) and not (frame.is_loop and self._picked(frame, op)):
             inputs = frame.get_all([(x, None) for x in op.inputs])
             self._add(frame, op.but(inputs=tuple(inputs)), [None] * len(op.outputs))
@@ -165,6 +183,65 @@ class Copier:
         passed = [None if each == dim else each for each in range(len(shape))]
         frame.define(op.output, make.take(builder, frame.get(source, form), [index], passed, shape))
         return True
+
+    def _renumber(self, frame: Frame, op: Op) -> None:
+        """After a sort, or an op that moves particles' numbers, adds a twin of the result that has new numbers."""
+        if op in self._starts and isinstance(op, ops.Sort):
+            keys, numbers = frame.get(op.inputs[0]), frame.get(op.outputs[1])
+            order, twin = order_of_sort(self.builder, keys, numbers, self.is_forced)
+            frame.sorts[op] = order
+            frame.define(twin, twin)
+            if self.renumbers:
+                frame.renumbered[op.outputs[1]] = order, twin
+            return
+        positions = moved_values(op)
+        found = {i: frame.renumbered[op.inputs[i]] for i in positions if op.inputs[i] in frame.renumbered}
+        if len(orders := {order for order, _ in found.values()}) != 1:
+            return
+        (order,) = orders
+        constants = [self.builder.uniform_value(op.inputs[i]) for i in positions if i not in found]
+        if all(value is not None and is_kept(int(value), order.numbers.size) for value in constants):
+            inputs = tuple(found[i][1] if i in found else x for i, x in enumerate(op.inputs))
+            copy = op.but(inputs=inputs, outputs=(Tensor(*op.output.type),))
+            self._copy_op(frame, copy)
+            frame.producers[copy.output], frame.renumbered[op.output] = copy, (order, copy.output)
+
+    def _nest(self, frame: Frame, op: Op, order: Order) -> None:
+        """Runs a nest's rows in a sort's order. A list is made twice: with old numbers, and with new ones."""
+        assert isinstance(op, LoopNest)
+        form, first_grid = Form(order, (0,)), len(op.outputs) - op.grids
+        twins = {
+            i: own[1] for i, x in enumerate(op.inputs) if (own := frame.renumbered.get(x)) and own[0] is order
+        }
+        # In the new order, a row's new number is its position, just as its old number was in the old order.
+        iotas = [i for i, x in enumerate(op.inputs[: op.row_inputs]) if x.size == op.rows and self._counts_rows(x)]
+        change = renumbered(op, {*twins, *iotas}) if twins else None
+        if change and any(i not in range(len(op.inputs) - op.grids) for i in twins):
+            change = None
+
+        def add(requests: Sequence[tuple[Tensor, Form | None]]) -> Sequence[Tensor]:
+            return self.builder.add(op, frame.get_all(requests), [x.type for x in op.outputs])
+
+        requests = [(x, form if i < op.row_inputs else None) for i, x in enumerate(op.inputs)]
+        results = add(requests) if not change or change.outputs else ()
+        if change:
+            requests = [
+                (twins.get(i, x), form if i in change.tables else own) for i, (x, own) in enumerate(requests)
+            ]
+            new = add([(x, None if i in iotas else own) for i, (x, own) in enumerate(requests)])
+        for i, tensor in enumerate(op.outputs):
+            if change and i in change.outputs:
+                frame.define(new[i], new[i], form)
+                frame.renumbered[tensor] = order, new[i]
+            is_new = change and i not in change.outputs
+            is_sorted = i < first_grid or (change and i + len(op.inputs) - len(op.outputs) in change.tables)
+            frame.define(tensor, new[i] if is_new else results[i], form if is_sorted else None)
+
+    def _counts_rows(self, tensor: Tensor) -> bool:
+        """Whether the tensor is an iota of signed integers, in any shape."""
+        while isinstance(op := self.program.producers.get(tensor), ops.Reshape | ops.Copy):
+            (tensor,) = op.inputs
+        return isinstance(op, ops.Iota) and tensor.dtype in (np.int32, np.int64)
 
     def _outlasting(self, form: Form | None) -> Form | None:
         """The form, unless its order is that of a body that has just been copied."""

@@ -63,6 +63,8 @@ class Frame:
         producers: The ops of the original graph that it has copied so far, by their results.
         wanted: The conversions of its inputs and of outer tensors, which might have been done before a loop.
         places: The inverse of each order, once it has been computed.
+        sorts: The order of each `argsort` that it has copied, for the nests that follow.
+        renumbered: For each array of particles' numbers, an order, and the tensor that has their numbers in that.
         picked: The orders in which it looks up a few rows by their numbers.
     """
 
@@ -73,7 +75,13 @@ class Frame:
     producers: dict[Tensor, Op] = field(default_factory=dict)
     wanted: dict[tuple[Tensor, Form | None], None] = field(default_factory=dict)
     places: dict[Order, Tensor] = field(default_factory=dict)
+    sorts: dict[Op, Order] = field(default_factory=dict)
+    renumbered: dict[Tensor, tuple[Order, Tensor]] = field(default_factory=dict)
     picked: set[Order] = field(default_factory=set)
+
+    def __post_init__(self) -> None:
+        if self.outer:
+            self.sorts, self.renumbered = dict(self.outer.sorts), dict(self.outer.renumbered)
 
     def define(self, tensor: Tensor, copy: Tensor, form: Form | None = None) -> None:
         self.versions.setdefault(tensor, {})[form] = copy

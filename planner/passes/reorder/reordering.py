@@ -5,9 +5,12 @@ from __future__ import annotations
 from planner.ir import ops
 from planner.ir.builder import Builder
 from planner.ir.graph import Graph, Op
+from planner.ir.tensor import Tensor
+from planner.kernel.nest import LoopNest
 from planner.passes.reorder.anchors import Anchor, first_anchor
 from planner.passes.reorder.copying import Copier
 from planner.passes.reorder.lattices import on_lattices
+from planner.passes.reorder.neighbours import sorts_behind_nests
 from planner.passes.rewriting import Context, graph_pass
 from planner.passes.simplify.prune import prune
 
@@ -23,25 +26,35 @@ def reorder_particles(graph: Graph, context: Context) -> Graph:
     op can see it. A loop is left alone if it would have to restore the order in every iteration, or if the program
     itself makes its positions from a lattice, unless they are expected to leave their sites.
 
+    Loops over neighbours run in the order of the program's own sort by cell.
+
     Exact up to the order in which sums and paints add their terms.
     """
-    anchors = _anchors(graph, context)
-    if not anchors:
+    lattices = on_lattices(graph, context.scale) if context.reordering == "unless a lattice" else set()
+    anchors, nests = _anchors(graph, context, lattices), sorts_behind_nests(graph, context.scale, lattices)
+    if not anchors and not nests:
         return graph
-    copier = Copier(Builder(context.scale), graph, anchors, context.reordering == "forced")
-    return prune(copier.copied(), context)
+
+    def copied(renumbers: bool) -> Graph:
+        copier = Copier(Builder(context.scale), graph, anchors, nests, renumbers, context.reordering == "forced")
+        return prune(copier.copied(), context)
+
+    # If the program can see a list's numbers, the list would have to be made twice.
+    with_new_numbers = copied(renumbers=True)
+    return with_new_numbers if _lists(with_new_numbers) <= _lists(graph) else copied(renumbers=False)
 
 
-def _anchors(graph: Graph, context: Context) -> dict[Op, Anchor]:
+def _lists(graph: Graph) -> int:
+    return sum(isinstance(op, LoopNest | ops.Put) for op, _ in graph.walk())
+
+
+def _anchors(graph: Graph, context: Context, lattices: set[Tensor]) -> dict[Op, Anchor]:
     anchors: dict[Op, Anchor] = {}
     for op, _ in graph.walk():
         is_short = isinstance(op, ops.Scan) and op.length < (1 if context.reordering == "forced" else MIN_TRIPS)
         if isinstance(op, ops.Loop) and not is_short:
             step = op.bodies[-1]
             anchor = first_anchor(step.ops, step.inputs[: op.carries], context.scale)
-            if anchor and set(anchor.sources).isdisjoint(step.inputs[op.carries :]):
+            if anchor and set(anchor.sources).isdisjoint([*step.inputs[op.carries :], *lattices]):
                 anchors[op] = anchor
-    if anchors and context.reordering == "unless a lattice":
-        lattices = on_lattices(graph, context.scale)
-        return {op: anchor for op, anchor in anchors.items() if lattices.isdisjoint(anchor.sources)}
     return anchors
