@@ -39,4 +39,6 @@ def compiler_options(settings: Settings, graph: Graph) -> dict[str, Any]:
         # XLA shares every FFT and matrix product between all cores. If the other cores are busy with their own
         # devices, that only adds waiting, and moves data from one core's cache to another's.
         defaults["xla_cpu_multi_thread_eigen"] = False
+        # The same holds for its other large loops.
+        defaults["xla_disable_hlo_passes"] = "cpu-parallel-task-assigner"
     return defaults | dict(settings.compiler_options)

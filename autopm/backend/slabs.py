@@ -118,21 +118,22 @@ class SlabFfts:
         storage, largest = self._storage_for(op), max(blocks, key=lambda tensor: tensor.local_bytes)
         source = self._stored[largest][1][0] if largest in self._stored else blocks[largest]
         with compat.keeping(tensor.dtype for tensor in needed):
-            buffers = self._allocated(storage, op.output.dtype, self._token + token_of(source))
+            buffers = self._allocated(storage, op.output.dtype, source)
             buffers, self._token = fill_by_slabs(storage, buffers, *self._slabs[op], transformed)
         return storage, buffers
 
-    def _allocated(self, storage: Storage, dtype: np.dtype, token: Array) -> list[Array]:
-        """Returns buffers with undefined contents, which XLA cannot allocate until the token is computed.
+    def _allocated(self, storage: Storage, dtype: np.dtype, source: Array) -> list[Array]:
+        """Returns buffers with undefined contents, which must wait for the `source` and for the latest loop.
 
-        Otherwise it would allocate the results of all loops at the start, and run them in an order that keeps more
-        of them alive than the plan's. XLA can only allocate by filling, so a kernel that does nothing is faster.
+        Otherwise XLA would allocate the results of all loops at the start, and run them in an order that keeps
+        more of them alive than the plan's. It can only allocate by filling, which an empty kernel saves.
         """
         if self._settings.kernels == "xla" or CpuTarget().obstacle(None):
-            return [jnp.full(storage.buffer_shape, token, dtype)] * storage.pieces
-        results = (Buffer(dtype, storage.buffer_shape),) * storage.pieces
-        nothing = KernelProgram(1, (Buffer(np.dtype(np.float32), ()),), (), (), (), outputs=results)
-        return CpuTarget().run(nothing, [token])
+            return [jnp.full(storage.buffer_shape, self._token + token_of(source), dtype)] * storage.pieces
+        # The kernel reads neither operand, so their types do not matter, and equal results share one kernel.
+        unread, results = Buffer(np.dtype(np.uint8), ()), (Buffer(dtype, storage.buffer_shape),) * storage.pieces
+        nothing = KernelProgram(1, (unread, unread), (), (), (), outputs=results)
+        return CpuTarget().run(nothing, [source, jnp.asarray(self._token, np.float32)])
 
 
 def _fused_into(ffts: Collection[Op], graph: Graph) -> dict[Tensor, Op]:
