@@ -27,6 +27,7 @@ from planner.ir import ops
 from planner.ir.graph import Graph, Op
 from planner.ir.tensor import Tensor
 from planner.kernel.program import index_type
+from planner.lower.nests.launch import NestLaunch
 
 
 def calls_host(graph: Graph) -> bool:
@@ -118,7 +119,9 @@ class Emitter:
 
 
 def _may_loop(op: Op) -> bool:
-    """Whether the op binds a JAX primitive whose bodies the planner has not opened."""
+    """Whether the op has a kernel with while loops, or binds a primitive whose bodies were not opened."""
+    if isinstance(op, NestLaunch):
+        return op.has_while_loops
     inner = op.each if isinstance(op, ops.Map) else op
     return isinstance(inner, ops.Bind) and inner.primitive.has_bodies
 

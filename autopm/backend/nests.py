@@ -154,37 +154,25 @@ class _Rounds:
     def _round(self, state: _State) -> _State:
         wanted = self._with_read_ahead(state)
         counts = list(map(ghosts.counts_by_owner, self.pagings, wanted))
-        totals = [own.sum(dtype=np.int32) for own in counts]
-        fills = [
-            (cache.ghosts, total, each.capacity) for each, cache, total in zip(self.pagings, state.caches, totals)
-        ]
-        overflows = _any(held + more > capacity for held, more, capacity in fills)
-        is_complete = ~_any(total > 0 for total in totals) & (state.counts.rounds > 0)
-        is_roomy = ~_any(
-            held > capacity // 3
-            for (held, _, capacity), each in zip(fills, self.pagings)
-            if capacity < each.remote_pages
-        )
-        window, evicts = next_window(state.window, self.rows, self.batch, is_complete, overflows, is_roomy)
-        held = [ghosts.ghost_pages(*pair) & evicts for pair in zip(self.pagings, state.caches)]
-        kept = [
-            old | (new & is_complete & (window.size == self.rows) & (state.window.start == 0))
-            for old, new in zip(state.kept, held)
-        ]
+        window, overflows, evicts = self._next_window(state, [own.sum(dtype=np.int32) for own in counts])
+        wanted, counts = [own & ~overflows for own in wanted], [jnp.where(overflows, 0, own) for own in counts]
+        is_last = evicts & (window.start == self.rows)
+        due = [evicts if each.can_overflow else is_last for each in self.pagings]
+        leaving = [ghosts.ghost_pages(*each) & is_due for *each, is_due in zip(self.pagings, state.caches, due)]
+        had_one_window = is_last & (state.window.size == self.rows) & ~state.window.is_stepping
+        kept = [old | (new & had_one_window) for old, new in zip(state.kept, leaving)]
 
         # A table sends the pages that are admitted, and a grid those that are evicted.
-        wanted, counts = [own & ~overflows for own in wanted], [jnp.where(overflows, 0, own) for own in counts]
         sent = [
             ghosts.counts_by_owner(paging, old) if how else new
-            for paging, how, old, new in zip(self.pagings, self.hows, held, counts)
+            for paging, how, old, new in zip(self.pagings, self.hows, leaving, counts)
         ]
-        goes_on, *messages = self._agreed(
-            [(window.start < self.rows)[None], *map(ghosts.messages_for, self.pagings, sent)]
-        )
+        has_rows = (window.start < self.rows)[None]
+        goes_on, *messages = self._agreed([has_rows, *map(ghosts.messages_for, self.pagings, sent)])
         caches = []
         for i, (paging, how, cache) in enumerate(zip(self.pagings, self.hows, state.caches)):
-            cache = ghosts.flush(paging, cache, held[i], sent[i], messages[i], how) if how else cache
-            cache = ghosts.evicted(paging, cache, evicts)
+            cache = ghosts.flush(paging, cache, leaving[i], sent[i], messages[i], how) if how else cache
+            cache = ghosts.evicted(paging, cache, due[i])
             caches.append(ghosts.admit(paging, cache, wanted[i], counts[i], None if how else messages[i]))
 
         arrays, attempted = self._attempt(window, caches, state.results)
@@ -202,6 +190,15 @@ class _Rounds:
                 [old + new.sum(dtype=np.int32) for old, new in zip(state.counts.messages, messages)],
             ),
         )
+
+    def _next_window(self, state: _State, missed: Sequence[Array]) -> tuple[Window, Array, Array]:
+        """Returns the next window, whether the `missed` numbers of pages overflow, and whether to evict."""
+        fills = [each for each in zip(self.pagings, state.caches, missed) if each[0].can_overflow]
+        overflows = _any(cache.ghosts + more > paging.capacity for paging, cache, more in fills)
+        is_roomy = ~_any(cache.ghosts > paging.capacity // 3 for paging, cache, _ in fills)
+        is_complete = ~_any(count > 0 for count in missed) & (state.counts.rounds > 0)
+        window, evicts = next_window(state.window, self.rows, self.batch, is_complete, overflows, is_roomy)
+        return window, overflows, evicts
 
     def _with_read_ahead(self, state: _State) -> list[Array]:
         """Rows that step read ahead. In the rounds that one step takes, that fills at most half a buffer."""

@@ -90,6 +90,10 @@ class Paging:
         return self.pages - self.own_pages
 
     @property
+    def can_overflow(self) -> bool:
+        return self.capacity < self.remote_pages
+
+    @property
     def slots(self) -> int:
         """The pages in a device's buffer: its own, and then its ghosts."""
         return self.own_pages + self.capacity

@@ -24,13 +24,13 @@ class LoopNest(Op):
     | Row input | `(rows, width)` | By `Column`, or by `Load` at `row * width + k` from a flat buffer |
     | Row output | `(rows, width)` | As a store, or as an output at `row * width + k` |
     | Table | Any | By `Load`, at any row-major offset in the whole table |
-    | Grid | Any | By `Update` of a paint, at any row-major offset in the whole grid |
+    | Grid | Any | By `Update` of a paint that does not "set", at any row-major offset in the whole grid |
 
     `row` is the kernel's only `Coordinate`, and serves only in those offsets. A program that uses a row's number
     gets it from a row input. So the rows may be split between devices, and may be put in any order.
 
     Attributes:
-        kernel: The kernel for all the rows.
+        kernel: The kernel for all the rows. It has no guard.
         row_inputs: How many of the inputs are row inputs. There is at least one.
         grids: How many of the last inputs and outputs are grids.
         steps_per_row: An estimate of the instructions that a row runs.
@@ -64,6 +64,8 @@ class LoopNest(Op):
         positions = [set(kernel.stores), set(kernel.paints)]
         if positions != [set(range(first_grid)), set(range(first_grid, len(self.outputs)))]:
             yield "the kernel does not store each row output and paint each grid"
+        if program.guard is not None or any(paint.how == "set" for paint in program.paints):
+            yield "the kernel has a guard, or sets the cells of a grid, of which copies could not be combined"
         if any(self.inputs[i].type != self.outputs[i].type for i in range(-self.grids, 0)):
             yield "a grid changes its type"
         results = (*kernel.stores[: len(program.stores)], *kernel.paints, *kernel.stores[len(program.stores) :])

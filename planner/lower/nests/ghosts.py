@@ -98,17 +98,25 @@ def pagings_of(nest: LoopNest, source: Kernel, are_tiny: bool) -> dict[int, Pagi
 def with_capacities(
     nest: LoopNest, pagings: Mapping[int, Paging], pages_per_step: Mapping[int, int], are_tiny: bool
 ) -> dict[int, Paging]:
-    """Gives each array room for the same number of blocks, but at least for two steps of one row."""
+    """Gives each array room for the same number of blocks, but at least for two steps of one row.
+
+    A smaller array may always take as much as the largest block, so that it does not limit the rows of a round.
+    """
     by_row = (*nest.inputs[: nest.row_inputs], *nest.outputs[: len(nest.outputs) - nest.grids])
     ratio = sum(tensor.local_bytes for tensor in by_row) / sum(nest.inputs[i].local_bytes for i in pagings)
     blocks = 0.5 if are_tiny else max(MIN_BLOCKS, ROW_MEMORY * (ratio - 1))
-    wanted = {i: max(math.ceil(blocks * each.own_pages), 2 * pages_per_step[i]) for i, each in pagings.items()}
-    return {i: replace(each, capacity=min(wanted[i], each.remote_pages)) for i, each in pagings.items()}
+    least = 0 if are_tiny else max(nest.inputs[i].local_bytes for i in pagings)
+
+    def capacity(position: int, paging: Paging) -> int:
+        wanted = math.ceil(blocks * paging.own_pages), least // paging.page_bytes, 2 * pages_per_step[position]
+        return min(max(wanted), paging.remote_pages)
+
+    return {i: replace(each, capacity=capacity(i, each)) for i, each in pagings.items()}
 
 
 def stepping_batch(rows: int, pagings: Mapping[int, Paging], pages_per_step: Mapping[int, int]) -> int:
     """How many rows step together. One step of each fits in half of an empty buffer, so some always advance."""
-    tight = [i for i, each in pagings.items() if each.capacity < each.remote_pages and pages_per_step[i]]
+    tight = [i for i, each in pagings.items() if each.can_overflow and pages_per_step[i]]
     return min([ceil_div(rows, MIN_BATCHES), *(pagings[i].capacity // (2 * pages_per_step[i]) for i in tight)])
 
 

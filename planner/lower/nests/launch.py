@@ -7,6 +7,8 @@ from dataclasses import dataclass
 
 from planner.ir.tensor import Tensor
 from planner.kernel.launch import Launch
+from planner.kernel.offsets import walk
+from planner.kernel.program import While
 from planner.lower.particles.region import TILE_ROW_BYTES
 from planner.sharding.layout import Layout
 
@@ -29,6 +31,11 @@ class NestLaunch(Launch):
     @property
     def in_place_results(self) -> Sequence[Tensor]:
         return self.outputs[len(self.outputs) - self.grids :]
+
+    @property
+    def has_while_loops(self) -> bool:
+        assert self.kernel
+        return any(isinstance(each, While) for each in walk(self.kernel.program.statements))
 
     def flops(self, inputs: Sequence[Layout], outputs: Sequence[Layout]) -> float:
         return inputs[0].local_shape[0] * self.steps_per_row

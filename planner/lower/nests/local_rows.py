@@ -63,15 +63,12 @@ def is_real_row(builder: KernelBuilder, layout: Layout) -> Value:
 
 
 def _without_padding(kernel: Kernel, layout: Layout) -> Kernel:
-    """Appends the test for padding to the kernel's program, and adds it to the guard."""
+    """Appends the test for padding to the kernel's program, as its guard."""
     program, builder = kernel.program, KernelBuilder()
     test = builder.kernel(program.rows, {}, {}, guard=is_real_row(builder, layout))
     assert test.program.guard is not None and all(isinstance(name, Position) for name in test.operands)
     steps = [*program.steps, *(_shifted(step, program) for step in test.program.steps)]
     guard = len(program.steps) + test.program.guard
-    if program.guard is not None:
-        steps.append(Apply(steps[guard].dtype, "and", (guard, program.guard)))
-        guard = len(steps) - 1
     guarded = replace(program, operands=program.operands + test.program.operands, steps=tuple(steps), guard=guard)
     return kernel._replace(program=guarded, operands=kernel.operands + test.operands)
 

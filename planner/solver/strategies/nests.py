@@ -9,11 +9,9 @@ import numpy as np
 
 from planner.comm.costs import WORK, Costs
 from planner.comm.pages import Paging, are_aligned
-from planner.ir.ordering import operands_first
 from planner.ir.tensor import Tensor
 from planner.kernel.nest import LoopNest
 from planner.kernel.offsets import Offsets
-from planner.kernel.program import Load, operands_of
 from planner.sharding.layout import Layout
 from planner.solver.model import Model
 from planner.solver.placement import Placement
@@ -50,7 +48,7 @@ class LoopNestStrategy(Strategy[LoopNest]):
         for position, tensor in enumerate(op.inputs[op.row_inputs :], op.row_inputs):
             how = op.how_painted(position - len(op.inputs)) if position >= first_grid else ""
             choice = model.fixed(Layout(model.mesh, tensor.shape))
-            if model.scale.is_reported(tensor.size) and self._can_have_ghosts(position, how):
+            if model.scale.is_reported(tensor.size) and not self._is_swept(position):
                 layouts = [*model.candidates(tensor.shape), *model.layouts_of([tensor])]
                 choice = problem.choice(filter(_has_whole_entries, layouts), tensor.dtype.itemsize, trips)
             price = functools.partial(_sharing_cost, costs, tensor.dtype.itemsize, how)
@@ -64,8 +62,7 @@ class LoopNestStrategy(Strategy[LoopNest]):
     def _row_layouts(self, model: Model) -> Iterator[Layout]:
         """Yield layouts for a vector with an element for each row."""
         shape = (self.op.rows,)
-        if not all(model.scale.is_small(x.size) for x in self._by_row) or model.layouts_of(self._by_row):
-            yield from model.candidates(shape)
+        yield from model.candidates(shape)
         for layout in (*model.layouts_of(self._by_row), Layout(model.mesh, shape)):
             yield Layout.of(model.mesh, shape, layout.splits_of(0))
 
@@ -80,18 +77,11 @@ class LoopNestStrategy(Strategy[LoopNest]):
         held = sum(costs.holding(_like(rows, tensor), tensor.dtype.itemsize) for tensor in self._by_row)
         return held + WORK * rows.local_size * self.op.steps_per_row
 
-    def _can_have_ghosts(self, position: int, how: str) -> bool:
-        """Ghosts cannot tell which cells were set, and save nothing if every row runs through the same entries."""
-        if how:
-            return how != "set"
-        kernel, program = self.op.kernel, self.op.kernel.program
-        operands = [i for i, name in enumerate(kernel.operands) if name == position]
-        guards = [] if program.guard is None else [program.guard]
-        for value in operands_first(guards, lambda each: operands_of(program.steps[each])):
-            if isinstance(step := program.steps[value], Load) and step.operand in operands:
-                return False
-        offsets = Offsets(program)
-        return not any(offsets.is_same_for_all_rows(each) for i in operands for each in offsets.loaded(i))
+    def _is_swept(self, position: int) -> bool:
+        """Whether every row runs through the same entries of a table, so that ghosts would save nothing."""
+        kernel, offsets = self.op.kernel, Offsets(self.op.kernel.program)
+        operands = (i for i, name in enumerate(kernel.operands) if name == position)
+        return any(offsets.is_same_for_all_rows(each) for i in operands for each in offsets.loaded(i))
 
     def _placement(self, rows: Layout, shared: list[Layout]) -> tuple[int, Placement]:
         op = self.op
@@ -118,8 +108,7 @@ def _has_whole_entries(layout: Layout) -> bool:
 
 def _sharing_cost(costs: Costs, itemsize: int, how: str, layout: Layout, rows: Layout) -> float:
     """Return the cost of the ghosts of a table or a grid, and of combining the copies of a grid."""
-    # Copies of a grid in which cells are set cannot be combined, and rows that two devices run must count once.
-    if (how == "set" and rows.axes) or (how and not set(layout.axes) <= set(rows.axes)):
+    if how and not set(layout.axes) <= set(rows.axes):  # A row that two devices run would count twice.
         return IMPOSSIBLE
     cost = costs.resharding(_painted(layout, rows, how), layout, itemsize) if how else 0.0
     if layout.splits:

@@ -113,3 +113,12 @@ def test_memory_falls_with_the_number_of_devices():
         return plan.peak_bytes
 
     assert peak(16, 16) < 1.1 * peak(8, 8) / 4
+
+
+def test_a_few_rows_leave_a_large_grid_split():
+    def deposit(grid, centres, radii):
+        add = lambda k, grid: grid.at[(centres + 37 * k) % len(grid)].add(jnp.where(k < radii, 1.0, 0))  # noqa: E731
+        return lax.fori_loop(0, 40, add, grid)
+
+    args = noise(4096), np.arange(64) * 61, np.arange(64) % 40
+    assert not assert_same(deposit, *args).plan(*args).findings
