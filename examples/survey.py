@@ -77,7 +77,7 @@ def multipoles(galaxies: Table, count: Array, box: float, side: int) -> Table:
     position = galaxies["position"].at[:, 2].add(galaxies["velocity"][:, 2] / HUBBLE)
     weight = (jnp.arange(len(position)) < count) / jnp.maximum(count, 1).astype(jnp.float32)
     cells, shares = simulation.cloud(position * (side / box), side)
-    modes = jnp.fft.rfftn(jnp.zeros((side,) * 3, jnp.float32).at[cells].add(weight[:, None] * shares))
+    modes = jnp.fft.rfftn(jnp.zeros((side,) * 3, shares.dtype).at[cells].add(weight[:, None] * shares))
 
     kx, ky, kz = (each.astype(jnp.float32) for each in simulation.wavevectors(side))
     k = jnp.sqrt(kx**2 + ky**2 + kz**2)

@@ -36,7 +36,7 @@ def test_the_catalogue_has_scipys_haloes_and_equals_that_of_one_device(tmp_path)
     jax.effects_barrier()
     got, want = contents(tmp_path / "many.h5"), contents(tmp_path / "one.h5")
     assert_close([got["haloes"], got["galaxies"]], [want["haloes"], want["galaxies"]])
-    for name, values in want["multipoles"].items():  # the grid is in float32
+    for name, values in want["multipoles"].items():  # their weights are in float32
         np.testing.assert_allclose(got["multipoles"][name], values, atol=1e-4 * np.nanmax(np.abs(values)))
 
     tree = KDTree(position, boxsize=BOX)
