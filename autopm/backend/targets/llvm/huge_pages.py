@@ -5,8 +5,8 @@ so the first touch of each 4 KiB page is a page fault, and those faults can take
 With huge pages there are 512 times fewer, but many systems grant them only on request (`madvise`).
 
 XLA does not tell where its allocations are. So the program starts with a custom call that has a few one-byte
-results which nothing reads. XLA reuses each result's allocation for one of them, and puts the last at the start
-of its temporaries. The handler then finds glibc's header in the same page, which gives the size of the mapping.
+results which nothing reads. XLA reuses each result's allocation for one of them, and puts the last near the start
+of its temporaries. The handler then finds glibc's header just before it, which gives the size of the mapping.
 
 If XLA places those bytes elsewhere, or `malloc` is not glibc's, no header is found and nothing happens. The
 advice ends with the mapping, when XLA frees it, so the process keeps no memory and no setting.
@@ -22,7 +22,7 @@ import contextlib
 import mmap
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -40,6 +40,10 @@ from autopm.backend.targets.llvm.handlers import handlers
 HUGE_PAGE_BYTES = 2**21
 # The low bits of the size in the header of a block that glibc has mapped by itself (its `IS_MMAPPED`).
 _IS_MAPPED = 2
+# XLA may put small temporaries before the request's, so the header is looked for in this many pages.
+_SEARCHED_PAGES = 16
+# Linux has this advice from 5.14 on, and refuses it before. Python does not name it.
+_MADV_POPULATE_READ = 22
 # Under free page reporting: the longest time from one call of a program to the next that counts as often.
 OFTEN_SECONDS = 1.0
 # Requests that are closer than this come from the devices of one call.
@@ -70,21 +74,36 @@ def requested_for(results: Sequence[Array], program: str) -> list[Array]:
 
 
 def _handler(allocations: int) -> Code:
-    code, page = Code(), mmap.PAGESIZE
+    code = Code()
     code.do("@call_times = internal global [2 x i64] zeroinitializer")
     with (
         ffi.handler(code, 0, allocations) as pointers,
         code.when(_is_called_often(code) if reports_free_pages() else "true"),
     ):
         for pointer in pointers:
-            # The header is two words: zero, and the size with its flags. This page is mapped, so it can be read.
-            start = code.call("ptr", "llvm.ptrmask.p0.i64", f"ptr {pointer}", f"i64 {-page}")
+            with _mapping_of(code, pointer) as (start, size):
+                code.call("i32", "madvise", f"ptr {start}", f"i64 {size}", f"i32 {mmap.MADV_HUGEPAGE}")
+    return code
+
+
+@contextlib.contextmanager
+def _mapping_of(code: Code, pointer: str) -> Iterator[tuple[str, str]]:
+    """Yields the start and size of the block that glibc has mapped around a pointer, if its header is found."""
+    page = mmap.PAGESIZE
+    own = code.call("ptr", "llvm.ptrmask.p0.i64", f"ptr {pointer}", f"i64 {-page}")
+    with code.count(0, _SEARCHED_PAGES * page, page) as distance:
+        start = code.at("i8", own, code.emit(f"sub i64 0, {distance}"))
+        # The pointer's own page can be read. For an earlier one, this advice fails unless it can be.
+        failure = code.call("i32", "madvise", f"ptr {start}", f"i64 {page}", f"i32 {_MADV_POPULATE_READ}")
+        flags = code.emit(f"icmp eq i32 {failure}, 0"), code.emit(f"icmp eq i64 {distance}, 0")
+        with code.when(code.emit(f"or i1 {flags[0]}, {flags[1]}")):
+            # The header is two words: zero, and the size with its flags.
             zero, word = (code.emit(f"load i64, ptr {code.at('i64', start, i)}") for i in range(2))
             size = code.emit(f"xor i64 {word}, {_IS_MAPPED}")
             wrong_bits = code.emit(f"or i64 {zero}, {code.emit(f'and i64 {size}, {page - 1}')}")
-            with code.when(code.emit(f"icmp eq i64 {wrong_bits}, 0")):
-                code.call("i32", "madvise", f"ptr {start}", f"i64 {size}", f"i32 {mmap.MADV_HUGEPAGE}")
-    return code
+            flags = code.emit(f"icmp eq i64 {wrong_bits}, 0"), code.emit(f"icmp ugt i64 {size}, {distance}")
+            with code.when(code.emit(f"and i1 {flags[0]}, {flags[1]}")):
+                yield start, size
 
 
 def _is_called_often(code: Code) -> str:
