@@ -65,3 +65,33 @@ def test_pairs_that_wrap_are_clamped_or_fall_outside(way, size, written_as):
     grid = np.arange(size) * 5 % 7
     for got, want in zip(autopm.parallelize(fn, mesh_of(1))(grid, at), jax.jit(fn)(grid, at), strict=True):
         np.testing.assert_array_equal(got, want)
+
+
+def test_rows_painted_out_of_order_give_the_same_bits_on_any_number_of_threads(written_as):
+    cells, weights = np.arange(403) // 3, np.random.default_rng(0).normal(size=(403, 2)).astype("float32")
+
+    def paint(way):
+        written_as(way)
+
+        def fn(at, weights):
+            return jnp.zeros(101, weights.dtype).at[(at[:, None] + np.arange(2)) % 101].add(weights)
+
+        return autopm.parallelize(fn, mesh_of(1))(cells, weights), jax.jit(fn)(cells, weights)
+
+    (one, want), (three, _) = paint("one thread"), paint("three threads")
+    np.testing.assert_array_equal(one, three)
+    np.testing.assert_allclose(one, want, atol=1e-5)
+
+
+def test_lookups_in_tables_that_fit_in_registers(written_as):
+    written_as("one thread")
+    at = np.random.default_rng(0).integers(-140, 140, 2003, np.int32)
+    tables = [
+        (np.arange(size) * 7 + 1).astype(dtype) for size in (48, 70, 100, 129) for dtype in ("float32", "int32")
+    ]
+
+    def fn(tables, at):
+        return [table[table[at].astype("int32") % table.size] for table in tables]
+
+    for got, want in zip(autopm.parallelize(fn, mesh_of(1))(tables, at), jax.jit(fn)(tables, at), strict=True):
+        np.testing.assert_array_equal(got, want)

@@ -9,7 +9,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from autopm.backend.targets.llvm import adjacency, numbers
+from autopm.backend.targets.llvm import adjacency, numbers, small_tables
 from autopm.backend.targets.llvm.code import Code, Vec
 from autopm.backend.targets.llvm.numbers import Number
 from autopm.backend.targets.llvm.vectors import concatenated, each_set_lane, interleaved, offsets_by_stack, splat
@@ -106,6 +106,10 @@ class RowMemory(ABC):
             if self._is_consecutive(step.offset, size):
                 start = self.address(self.operands[step.operand], step.dtype, at)
                 self._loaded[step] = self._strided_load(start, step.dtype, 1, 0)
+            elif small_tables.is_small(table := self.program.operands[step.operand], at):
+                inside = self.code.intrinsic("umin", at, at.constant(size - 1))
+                found = small_tables.looked_up(self.code, self.operands[step.operand], table, inside)
+                self._loaded[step] = (numbers.from_memory(self.code, found, step.dtype),)
             elif at.lanes > 1 and size > 1 and step in (pairable := self._pairable(loads)):
                 self._load_pairs(pairable, size)
             else:

@@ -1,7 +1,7 @@
 """Paints one vector of rows on a CPU.
 
 Offsets and values are computed in vectors and spilled to the stack. Rows may hit the same cell, so they are then
-painted one after another, which also gives each cell its terms in the order of the rows.
+painted one after another. Their order is fixed, so each cell gets its terms in the same order on every run.
 """
 
 from __future__ import annotations
@@ -18,6 +18,10 @@ from planner.kernel.program import Paint
 
 # A row with more corners than this paints them in a loop, which keeps the code small.
 MAX_UNROLLED_CORNERS = 64
+# A vector of rows is painted without a loop over its lanes if that takes no more updates than this.
+MAX_UNROLLED_UPDATES = 64
+# This many other rows are painted between one row and the next, if they paint pairs of cells.
+ROWS_BETWEEN = 3
 
 
 def paint_rows(
@@ -53,7 +57,8 @@ def paint_rows(
             for group in groups
             if len(group) == 2
         ]
-        regular_bits = lane_bits(code, _fold(code, "and", [*is_inside.values(), *adjacent]))
+        is_regular = _fold(code, "and", [*is_inside.values(), *adjacent])
+        regular_bits = lane_bits(code, is_regular)
         group_offsets = _spill(code, [offsets[group[0]] for group in groups])
         group_values = [
             [_spill(code, [interleaved(code, part)]) for part in zip(*(values[corner] for corner in group))]
@@ -78,15 +83,45 @@ def paint_rows(
             with code.when(code.lane(code.op("icmp sge", offset, 0))):
                 _update(body, grid, paint, offset, [_reload(code, part, index) for part in corner_values])
 
-    with each_set_lane(code, is_wanted) as (lane, _, _):
+    order = _lane_order(body.lanes) if has_fast_path and len(groups) < len(corners) else range(body.lanes)
+    needs_loop = "true"
+    if (
+        order != range(body.lanes)
+        and body.lanes * len(groups) <= MAX_UNROLLED_UPDATES
+        and body.program.guard is None
+    ):
+        are_all_regular = code.reduced("and", code.op("and", is_wanted, is_regular))
+        needs_loop = code.emit(f"xor i1 {are_all_regular}, true")
+        with code.when(are_all_regular):
+            for number in order:
+                paint_regular(str(number))
+    with code.when(needs_loop), each_set_lane(code, code.shuffle(is_wanted, None, order)) as (turn, _, _):
+        lane = turn if order == range(body.lanes) else _entry(code, order, turn)
         if has_fast_path:
-            is_regular = code.emit(f"trunc i64 {code.emit(f'lshr i64 {regular_bits}, {lane}')} to i1")
-            with code.when(is_regular):
+            is_fast = code.emit(f"trunc i64 {code.emit(f'lshr i64 {regular_bits}, {lane}')} to i1")
+            with code.when(is_fast):
                 paint_regular(lane)
-            with code.when(code.emit(f"xor i1 {is_regular}, true")):
+            with code.when(code.emit(f"xor i1 {is_fast}, true")):
                 paint_irregular(lane)
         else:
             paint_irregular(lane)
+
+
+def _lane_order(lanes: int) -> Sequence[int]:
+    """The order in which to paint rows that update pairs of cells, such as 0, 4, 8, 12, 1, 5, … for 16 lanes.
+
+    Neighbouring rows often update overlapping pairs. A CPU cannot forward half of a store to a load, so the load
+    waits until the store has reached the cache. In this order other rows are painted meanwhile.
+    """
+    step = lanes // (ROWS_BETWEEN + 1)
+    return [lane for first in range(step) for lane in range(first, lanes, step)] if step > 1 else range(lanes)
+
+
+def _entry(code: Code, order: Sequence[int], position: str) -> str:
+    """`order[position]`, for at most 16 numbers below 16, which fit in one word."""
+    word = sum(number << 4 * at for at, number in enumerate(order))
+    shifted = code.emit(f"lshr i64 {word}, {code.emit(f'shl i64 {position}, 2')}")
+    return code.emit(f"and i64 {shifted}, 15")
 
 
 def _corner_groups(body: RowMemory, paint: Paint) -> list[tuple[int, ...]]:
