@@ -71,7 +71,7 @@ class Draft:
         self.path = self.final.with_name(f"{self._stem}{call_id}.partial")
         # While `publish_all` runs, what was at the final path has this name too.
         self._earlier = self.path.with_suffix(".earlier")
-        self._was_new = False
+        self._was_new = False  # Whether `publish` has found nothing at the final path that is worth keeping.
 
     @contextlib.contextmanager
     def explaining_errors(self) -> Iterator[None]:
@@ -120,18 +120,21 @@ class Draft:
                 if match[2] == "earlier" and not self.final.exists():
                     leftover.rename(self.final)
                 elif _has_died(match[1]) or time.time() - leftover.stat().st_mtime > ABANDONED_AFTER:
-                    leftover.rename(self.path)  # A writer then finds all of a folder gone, never a part.
-                    _remove(self.path)
+                    # It is renamed first, so that a writer finds all of a folder gone, never a part.
+                    _remove(leftover.rename(leftover.with_name(f"{self._stem}{new_call_id()}.partial")))
 
     def publish(self) -> None:
         """Moves the draft to the final path. What was there is kept until `discard`, so that `revert` works."""
         self._copy_permissions()
-        self._was_new = not self.final.exists()
-        if self._was_new or not self.path.is_dir():
-            with contextlib.suppress(OSError):  # There may be no such file, or no hard links.
-                os.link(self.final, self._earlier)
+        self._was_new = not self.final.is_file()
+        with contextlib.suppress(OSError):  # There may be no such file, or no hard links.
+            os.link(self.final, self._earlier)
+        try:
             os.replace(self.path, self.final)
-        else:
+        except OSError:  # A folder can take the place of another only if that is empty.
+            if not (self.path.is_dir() and self.final.is_dir()):
+                raise
+            self._was_new = False
             self._swap_folders()
 
     def revert(self) -> None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -21,7 +21,9 @@ from planner.sharding.layout import Shape
 def store(request: Request, values: Sequence[Array | Padded | np.ndarray], numbers: Sequence[Any]) -> None:
     """Writes the values of the request's entries. `numbers` are those of its JAX scalars."""
     arrays = [each.padded if isinstance(each, Padded) else each for each in values]
-    devices = [device for each in arrays if isinstance(each, Array) for device in each.sharding.device_set]
+    devices: list[Any] = [
+        device for each in arrays if isinstance(each, Array) for device in each.sharding.device_set
+    ]
     group = tuple(sorted({jax.process_index(), *(device.process_index for device in devices)}))
     me, numbers = group.index(jax.process_index()), list(map(np.asarray, numbers))
     agreement.compare("store", group, lambda: [Part(text, digest(text)) for text in request.described(numbers)])
@@ -32,19 +34,22 @@ def store(request: Request, values: Sequence[Array | Padded | np.ndarray], numbe
         if not isinstance(array := arrays[position], Array):
             return array
         shape = request.entries[position].shape
-        return np.asarray(next(s.data for s in array.addressable_shards if _inside(s.index, shape) == block.index))
+        return np.asarray(next(s.data for s in array.addressable_shards if _inside(s.index, shape) == block.box))
 
     def prepare() -> tuple[Writing, list[int]]:
         writing = Writing(request, numbers, blocks, call_id, len(group))
         writing.check(me, read)
         return writing, writing.turns(group)
 
+    def on_first(action: Callable[[], None]) -> None:
+        agreement.on_all(group, action if me == 0 else lambda: None)
+
     writing, turns = agreement.on_all(group, prepare)
     try:
-        agreement.on_all(group, lambda: me == 0 and writing.begin())
+        on_first(writing.begin)
         before = [rank for rank, turn in enumerate(turns) if 0 <= turn == turns[me] - 1]
         agreement.on_all(group, lambda: writing.write(me, read), before)
-        agreement.on_all(group, lambda: me == 0 and _publish(writing))
+        on_first(lambda: _publish(writing))
     finally:
         if me == 0:
             writing.discard()
@@ -65,8 +70,9 @@ def _blocks(array: Array | np.ndarray, shape: Shape, group: tuple[int, ...]) -> 
     """Returns the distinct blocks of an array, without padding. If each process has it all, the first writes."""
     if not isinstance(array, Array):
         return [Block(0, tuple(slice(0, size) for size in shape))]
-    ranks, found = {process: rank for rank, process in enumerate(group)}, {}
-    indices = array.sharding.devices_indices_map(array.shape)
+    ranks = {process: rank for rank, process in enumerate(group)}
+    found: dict[str, Block] = {}
+    indices: Any = array.sharding.devices_indices_map(array.shape)
     for device in sorted(indices, key=lambda device: device.id):
         index = _inside(indices[device], shape)
         found.setdefault(

@@ -187,7 +187,7 @@ def _children(what: str, given: Any, arrays: Any, source: Source) -> Iterator[tu
         jax.tree.flatten_with_path(node, is_leaf=lambda each, node=node: each is not node)  # type: ignore[misc]
         for node in (arrays, given)
     )
-    if tree != other_tree:
+    if tree != other_tree:  # type: ignore[operator]
         raise ValueError(
             f"{source}: store needs {what} for each array, in their structure {jax.tree.structure(arrays)}, "
             f"not {given!r:.80}."

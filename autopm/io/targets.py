@@ -18,7 +18,7 @@ ONE_WRITER = ("h5py", "h5netcdf", "netCDF4", "tables")
 # none.
 COMPUTING = ("__array_ufunc__", "__array_function__", "__array_namespace__", "__dlpack__", "__dask_graph__")
 # Writers of datasets that nothing is known about all take turns, since the datasets may be in one file.
-ANY_DATASET = "any dataset"
+ANY_DATASET: Hashable = "any dataset"
 
 
 def library_of(target: Any) -> str:

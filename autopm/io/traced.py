@@ -34,7 +34,7 @@ from autopm.io.writing import Block, Writing
 from autopm.runtime import host
 from autopm.runtime.blocks import position
 from autopm.runtime.combine import from_device
-from planner.ir.ops.host import Store
+from planner.ir import ops
 from planner.ir.tensor import Tensor, Type
 from planner.sharding.layout import Layout
 
@@ -121,13 +121,13 @@ compat.register_batching(store_p, _batch)
 def _translate(builder: Builder, equation: Equation) -> Sequence[Tensor]:
     if not already_ran(builder, equation):
         call = equation.params["callback"]
-        op = Store(call, len(equation.inputs), repr(call), effectful=True, note="each host writes its blocks")
+        op = ops.Store(call, len(equation.inputs), repr(call), effectful=True, note="each host writes its blocks")
         builder.add(op, [*equation.inputs, *preceding_effect(builder)], [Type((), np.dtype(np.int32))])
     return []
 
 
-@lowering(Store, with_scope=True)
-def _emit(scope: Scope, op: Store, *blocks: Array) -> Array:
+@lowering(ops.Store, with_scope=True)
+def _emit(scope: Scope, op: ops.Store, *blocks: Array) -> Array:
     emitter, devices = scope.emitter, scope.settings.devices
     assert emitter.status is not None
     layouts = [tensor.layout for tensor in op.inputs[: op.call.arrays]]

@@ -33,15 +33,15 @@ class Block(NamedTuple):
 
     Attributes:
         writer: The number of that writer.
-        index: Where the part is in the array.
+        box: Where the part is in the array.
     """
 
     writer: int
-    index: tuple[slice, ...]
+    box: tuple[slice, ...]
 
     @property
     def shape(self) -> Shape:
-        return tuple(span.stop - span.start for span in self.index)
+        return tuple(span.stop - span.start for span in self.box)
 
 
 # Returns the values of one of this writer's blocks, given the position of its array. Padding may follow them.
@@ -258,10 +258,10 @@ def _existing_shares(job: _Job, datasets: Sequence[Any]) -> list[_Share]:
 
 def _pieces(shares: Sequence[_Share], block: Block) -> Iterator[tuple[int, Any, Index]]:
     """Yields the position of each share that a block reaches, with indices into the block and the dataset."""
-    if not block.index:
+    if not block.box:
         yield from ((at, ..., regions.index_of(share.region, ())) for at, share in enumerate(shares))
         return
-    own, *others = block.index
+    own, *others = block.box
     first = bisect.bisect_right(shares, own.start, key=lambda share: share.rows.stop)
     for at in range(first, bisect.bisect_left(shares, own.stop, key=lambda share: share.rows.start)):
         _, rows, region = shares[at]

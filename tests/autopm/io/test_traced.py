@@ -113,6 +113,7 @@ def with_own_rule(fn):
         (lambda f: jax.jit(jax.grad(f)), jax.checkpoint),
         (lambda f: parallel(jax.grad(f)), jax.checkpoint),
         (lambda f: jax.grad(parallel(f)), lambda f: f),
+        (lambda f: jax.grad(parallel(f)), parallel),
         (lambda f: jax.jit(jax.grad(parallel(f))), with_own_rule),
     ],
 )

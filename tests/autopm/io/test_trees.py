@@ -261,6 +261,14 @@ def test_a_folder_that_a_killed_run_had_moved_aside_is_put_back():
     assert os.listdir() == ["x.zarr"]
 
 
+def test_a_leftover_that_cannot_be_deleted_is_not_in_the_way(monkeypatch):
+    os.mkdir(draft := ".x.zarr.00000000-1-000000000000.partial")
+    os.utime(draft, (0, 0))
+    monkeypatch.setattr(drafts, "_remove", lambda _: None)
+    autopm.store(GRID, "x.zarr")
+    assert_close(load("x.zarr"), GRID)
+
+
 @all_formats
 def test_a_draft_that_is_deleted_while_in_use_is_never_published(path, monkeypatch):
     autopm.store(POINTS, path)
