@@ -21,6 +21,7 @@ from planner.passes.indexing.overflow import check_overflow
 from planner.passes.indexing.searches import find_searches, reuse_sorted_keys
 from planner.passes.indexing.static_indexing import static_indexing
 from planner.passes.indexing.stencils import shift_stencils
+from planner.passes.nests.chunks import unchunk_pairs
 from planner.passes.nests.fusion import fuse_loop_nests
 from planner.passes.nests.preparing import shrink_scatters
 from planner.passes.remat.checkpoints import recompute_iterations, recompute_pairs
@@ -66,6 +67,8 @@ BEFORE_LAYOUTS = (
     unflatten_corners,
     # A loop over corners is usually the innermost, and the loops around it can go only once it has gone.
     unroll_stencils,
+    # The next three would keep a loop over chunks of pairs, in a form that no nest can fuse.
+    unchunk_pairs,
     # This calls the next two itself, and keeps its rewrite only if one of them succeeds.
     loop_to_scan,
     # A scan over chunks would suit `split_maps` too, which would keep the chunks as a dimension of their own.

@@ -14,4 +14,5 @@ computed by `LoopNest` ops, which evaluate whatever else they need element by el
 | `roots` | Writes what a row stores and scatters, and builds the op |
 | `scheduling`, `masks` | Turn expressions into statements: merge loops, split them, and skip work under masks |
 | `fusion` | The pass |
+| `chunks` | An earlier pass, which removes loops over chunks of rows where a nest makes them needless |
 """

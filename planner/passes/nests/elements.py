@@ -215,7 +215,8 @@ class Elements:
         lengths = {(each.length, each.to_step, each.to % each.length) for each in op.segments}
         # Equal pieces are told apart by a quotient, by which the loop over this dimension will be split.
         is_tiled = len(op.segments) > 1 and lengths == {(op.segments[0].length, 1, 0)}
-        value = (yield op.fill, ()) if op.fill else None
+        # For each source, whether the element comes from it, and from which index.
+        sources: dict[int, tuple[Value, Value]] = {}
         for source, start, to, length, step, to_step in op.segments:
             if is_tiled:
                 piece, place = code.split(index, (-(-result.shape[op.axis] // length), length))
@@ -230,8 +231,12 @@ class Elements:
             if (known := code.known(is_inside)) is None or known:
                 own = code.convert(place, index_type(op.inputs[source].shape[op.axis]))
                 own = code.by("add", code.by("mul", own, step), start)
-                found = yield op.inputs[source], (*at[: op.axis], own, *at[op.axis + 1 :])
-                value = found if value is None else code.where(is_inside, found, value)
+                earlier, other = sources.get(source, (is_inside, own))
+                sources[source] = code.any_of([earlier, is_inside]), code.where(is_inside, own, other)
+        value = (yield op.fill, ()) if op.fill else None
+        for source, (is_inside, own) in sources.items():
+            found = yield op.inputs[source], (*at[: op.axis], own, *at[op.axis + 1 :])
+            value = found if value is None else code.where(is_inside, found, value)
         # An index that no segment covers is out of range, and only occurs in a case that a `where` discards.
         return code.literal(0, result.dtype) if value is None else value
 

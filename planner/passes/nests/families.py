@@ -98,6 +98,10 @@ class Families:
         """Whether each row picks among its own elements, as `take_along_axis` does."""
         return self._entries(op) * rows <= op.inputs[0].size
 
+    def _picks(self, op: ops.Take, rows: int) -> bool:
+        """Whether computing the elements that the op reads takes less work than storing all of them."""
+        return self.stays_in_row(op, rows) or WIDE * op.output.size <= op.inputs[0].size
+
     def _is_on_grid(self, op: Op, rows: int) -> bool:
         """Whether the op reads or paints a grid at rounded positions."""
         if not isinstance(op, ops.Indexing) or self._cells.isdisjoint(op.indices):
@@ -176,7 +180,7 @@ class Families:
         if isinstance(op, ops.Put):
             return row_run(op.rows.shape, rows) is not None
         if not isinstance(op, ops.Loop):
-            return not _moves_rows(op, rows)
+            return not _moves_rows(op, rows) or (isinstance(op, ops.Move) and op.output.size >= WIDE * rows)
         scattered = scattered_carries(op, self.uses).values()
         puts = {part for each in scattered for part in each.parts if isinstance(part, ops.Put)}
         changing = {port for body in op.bodies for port in body.inputs}
@@ -201,8 +205,10 @@ class Families:
         """What the op reads, apart from a grid that it scatters into or in which it visits other rows."""
         grids = {each.start for each in scattered_carries(op, self.uses).values()}
         for each in (op, *(inner for inner, _ in _inner_ops(op))):
-            if isinstance(each, ops.Put) or (isinstance(each, ops.Take) and not self.stays_in_row(each, rows)):
+            if isinstance(each, ops.Put) or (isinstance(each, ops.Take) and not self._picks(each, rows)):
                 grids.add(each.inputs[0])
+        if _moves_rows(op, rows):  # a roll of a table of cells is index arithmetic on the stored table
+            grids.update(x for x in op.inputs if not isinstance(self.graph.producers.get(x), ops.Move))
         return [tensor for tensor in op.reads if tensor not in grids]
 
     def _family(self, seed: Op, rows: int) -> list[Op]:
@@ -223,7 +229,11 @@ class Families:
                 if tensor not in seen and not self.is_generated(tensor):
                     seen.add(tensor)
                     users = (x for x in self.graph.users.get(tensor, ()) if tensor in self.row_operands(x, rows))
-                    pending += [*reversed(list(users)), *filter(None, [self.graph.producers.get(tensor)])]
+                    source = self.graph.producers.get(tensor)
+                    pending += [
+                        *reversed(list(users)),
+                        *([source] if source and not isinstance(source, ops.Put) else []),
+                    ]
         return family
 
     def is_generated(self, tensor: Tensor) -> bool:
@@ -235,11 +245,32 @@ class Families:
         tensors = (*self.row_operands(op, rows), *(() if isinstance(op, ops.Put) else op.outputs))
         return [tensor for tensor in tensors if tensor.size >= WIDE * rows]
 
+    def _running_sum(self, term: Tensor, rows: int) -> Op | None:
+        """The op that adds a family's only result to another tensor, as a Python loop over 27 cells does.
+
+        The nest does that too, or XLA would keep all 27 terms for one sum at the end.
+        """
+        op, source = next(iter(self.graph.users.get(term, ())), None), self.graph.producers[term]
+        is_sum = isinstance(op, ops.Elementwise) and op.function in ("add", "add_any", "sub")
+        if (
+            not op
+            or not is_sum
+            or op in self.rows
+            or self.uses[term] > 1
+            or not isinstance(source, ops.Reduce | ops.Dot)
+        ):
+            return None
+        return op if op.output.shape == term.shape and row_run(term.shape, rows) and self._fits(op, rows) else None
+
     def _join(self, family: list[Op], rows: int) -> None:
         for op in family:
             self._inside_loops.update(inner for inner, _ in _inner_ops(op))
             self.rows[op] = rows
             self.wide.update(self._wide_tensors(op, rows))
+        ends = [x for op in family for x in op.outputs if x not in self.wide and self.uses[x]]
+        if len(ends) == 1 and (total := self._running_sum(ends[0], rows)):
+            self.rows[total] = rows
+            self.wide.add(ends[0])
         self.rows = {op: own for op, own in self.rows.items() if op not in self._inside_loops}
 
 

@@ -26,6 +26,10 @@ from planner.passes.nests.shapes import long_size, row_run
 from planner.passes.rewriting import Context, graph_pass, rewritten
 from planner.passes.simplify.prune import prune
 
+# Without a loop or a gather, a nest must keep a tensor out of memory that is this many times as large as any in
+# it.
+MIN_SAVING = 4
+
 
 @graph_pass
 def fuse_loop_nests(graph: Graph, context: Context) -> Graph:
@@ -160,15 +164,21 @@ class _Fusion:
         return cone, list(dict.fromkeys(loaded))
 
     def _gains(self, root: Root) -> bool:
-        """Whether a nest is better than XLA: it loops, visits other particles, or stores nothing wide."""
+        """Whether a nest is better than XLA: it loops, visits other particles, or stores much less."""
         cone, loaded = self._cone(root.op)
         if root.sums_rows and max(x.size for x in root.op.inputs) == root.rows * root.tensor.size:
             return False  # nothing is reduced within a row
         if any(isinstance(op, ops.Loop) or op in self.families.visits for op in cone):
             return True
-        wide, grid = self.families.wide, root.accumulation and root.accumulation.start
-        is_stored_wide = root.tensor in wide and not root.accumulation
-        return not is_stored_wide and not any(x in wide and x is not grid for x in loaded)
+        grid = root.accumulation and root.accumulation.start
+        in_memory = [
+            x.size
+            for x in (*loaded, *([] if grid else [root.tensor]))
+            if x in self.families.wide and x is not grid
+        ]
+        return max((x.size for op in cone for x in op.inputs), default=0) >= MIN_SAVING * max(
+            [root.rows, *in_memory]
+        )
 
     @functools.cached_property
     def _ordered(self) -> set[Op]:

@@ -1,18 +1,22 @@
 """Turns expressions into the statements of a kernel program.
 
-A fold runs in the outermost place where all that it needs is known. Folds that have the same trip count there
-share one loop, and so share their work.
+A fold runs in the outermost place where all that it needs is known. Folds that have the same trip count there, and
+that have work in common, share one loop.
 """
 
 from __future__ import annotations
 
 import contextlib
+from collections import defaultdict
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
+import networkx as nx
+import numpy as np
+
 from planner.ir import ops
 from planner.ir.tensor import is_inexact
-from planner.kernel.program import Memory, Value
+from planner.kernel.program import Load, Memory, Value
 from planner.passes.nests.elements import MAX_UNROLLED
 from planner.passes.nests.expressions import Change, Expressions, Fold, Recurrence, Unfusable
 from planner.passes.nests.masks import BRANCH_COST, Costs, best_shortcut
@@ -136,9 +140,28 @@ class Scheduler:
                     waits[value] = True
             if not groups:
                 return list(values)
-            for group in groups.values():
+            for group in (part for each in groups.values() for part in self._sharing(each)):
                 results = dict(zip(group, self._loop(group)))
                 self.computed |= results
+
+    def _sharing(self, group: Sequence[Value]) -> list[list[Value]]:
+        """Divides folds of equal trip counts into those that come from one op, or would load the same elements."""
+        code, sets = self.code, nx.utils.UnionFind()
+        first = code.steps[group[0]]
+        counter = code.variable(np.int32) if first.is_while else code.counter(first.stop)
+        for value in group:
+            fold = code.steps[value]
+            sets.union(value, fold.origin)
+            if len(group) > 1 and not fold.is_while:
+                inside = code.substituted(
+                    fold.inside, {fold.counter: code.convert(counter, code.dtype(fold.counter))}
+                )
+                loads = (each for each in code.reachable(inside) if isinstance(code.steps[each], Load))
+                sets.union(value, *(("load", each) for each in loads if counter in code.free(each)))
+        parts = defaultdict(list)
+        for value in group:
+            parts[sets[value]].append(value)
+        return list(parts.values())
 
     def _loop(self, group: Sequence[Value]) -> list[Value]:
         """Runs folds of equal trip counts as one loop, and returns their results."""

@@ -9,6 +9,9 @@ from typing import NamedTuple
 from planner.sharding.layout import Shape
 from planner.sharding.scale import SHORT
 
+# A first dimension holds the rows if it is this long, and no other is this many times as long.
+MIN_ROWS = 32
+
 
 class RowRun(NamedTuple):
     """Adjacent dimensions that number the rows. A flat `(rows * k,)` has `extra = k` elements for each."""
@@ -40,7 +43,7 @@ def rows_of_list(shape: Sequence[int], entries: int) -> int | None:
     """The number of rows, if indices of this shape into a table of `entries` list several for each row.
 
     A row usually has an entry itself, and a table may have one more that stands for no particle. Otherwise the
-    rows are a much longer dimension than the others, or a lattice of cells.
+    rows are a lattice of cells, or the first dimension unless that is very short.
     """
     shape = [size for size in shape if size > 1]
     if len(shape) < 2:
@@ -50,5 +53,9 @@ def rows_of_list(shape: Sequence[int], entries: int) -> int | None:
         is_side_of_grid = len(shape) > 2 and rows <= longest <= 2 * second
         if rows > SHORT and (run := row_run(shape, rows)) and run.extra == 1 and not is_side_of_grid:
             return rows
-    rows = longest if longest > 2 * second else math.prod(shape[:3])
+    is_lattice = len(shape) > 3 and max(shape[:3]) <= 2 * min(shape[:3])
+    if is_lattice or (len(shape) == 3 and longest <= 2 * second):
+        rows = math.prod(shape[:3])
+    else:
+        rows = shape[0] if shape[0] >= MIN_ROWS and longest <= MIN_ROWS * shape[0] else longest
     return rows if rows <= 64 * entries else None

@@ -25,12 +25,17 @@ def loop_to_scan(builder: Builder, op: ops.Scan) -> Sequence[Tensor] | None:
     Exact if the slices follow each other without a gap and none is clamped. The loop is first written as a scan
     over those slices. If neither `unchunk` nor `split_maps` can remove that scan, the loop stays as it was.
     """
+    return all_slices_at_once(builder, op)
+
+
+def all_slices_at_once(builder: Builder, op: ops.Scan, any_width: bool = False) -> Sequence[Tensor] | None:
+    """Adds what replaces the loop and returns its results, or returns `None` if `loop_to_scan` does not apply."""
     if op.effectful or not any(isinstance(each, ops.Indexing) for each in op.bodies[0].ops):
         return None
     loop = _CountedLoop(builder, op)
     if not loop.inputs or (scan := loop.as_scan()) is None:
         return None
-    outputs = all_chunks_at_once(builder, scan) or all_iterations_at_once(builder, scan)
+    outputs = all_chunks_at_once(builder, scan, any_width) or all_iterations_at_once(builder, scan, any_width)
     return outputs and loop.results(outputs)
 
 

@@ -28,8 +28,11 @@ def split_maps(builder: Builder, op: ops.Scan) -> Sequence[Tensor] | None:
     return all_iterations_at_once(builder, op)
 
 
-def all_iterations_at_once(builder: Builder, op: ops.Scan) -> Sequence[Tensor] | None:
-    """Adds what replaces the scan and returns its results, or returns `None` if `split_maps` does not apply."""
+def all_iterations_at_once(builder: Builder, op: ops.Scan, any_width: bool = False) -> Sequence[Tensor] | None:
+    """Adds what replaces the scan and returns its results, or returns `None` if `split_maps` does not apply.
+
+    With `any_width`, all rows are taken at once however large their tensors become.
+    """
     (body,), scale, chains = op.bodies, builder.scale, _chains_of_puts(builder, op)
     if op.effectful or len(op.inputs) == op.carries or chains is None:
         return None
@@ -39,7 +42,7 @@ def all_iterations_at_once(builder: Builder, op: ops.Scan) -> Sequence[Tensor] |
             body.inputs[op.carries :], tuple(e for e in body.ops if e not in puts), body.outputs[op.carries :]
         )
     row_size = max((tensor.size for tensor in body.tensors()), default=0)
-    if not scale.is_small(row_size) or not scale.is_large(op.length * row_size):
+    if not any_width and (not scale.is_small(row_size) or not scale.is_large(op.length * row_size)):
         return None
     fits_a_kernel = row_size <= MAX_WIDTH and all(map(is_unrollable, body.ops))
     fits_a_kernel &= bool(chains) or any(
@@ -47,9 +50,9 @@ def all_iterations_at_once(builder: Builder, op: ops.Scan) -> Sequence[Tensor] |
     )
     batches = 1 if fits_a_kernel else ceil_div(op.length * row_size, max(scale.largest, op.length * SHORT))
     try:
-        if batches > 1:
+        if batches > 1 and not any_width:
             return None if chains else _in_batches(builder, op, batches)
-        batcher = _Batcher(builder, op.length)
+        batcher = _Batcher(builder, op.length, any_width)
         stacks = batcher.all_of(body, op.inputs[op.carries :])
         return [*(functools.reduce(batcher.painted, *each) for each in zip(chains, op.inputs)), *stacks]
     except NotRowWise:
@@ -102,13 +105,14 @@ class _Batcher:
     """Adds a body's ops for all `length` rows at once. Tensors that differ between rows gain a first dimension.
 
     Attributes:
+        any_width: Whether a large shared tensor may be broadcast to all rows.
         batched: For each of the body's tensors that differs between rows, its value for all rows.
         shared: For each of the body's tensors that is the same for all rows, its copy.
         active: Inside a branch or a while loop, the mask of the rows that would have got there. Otherwise `None`.
     """
 
-    def __init__(self, builder: Builder, length: int) -> None:
-        self.builder, self.length = builder, length
+    def __init__(self, builder: Builder, length: int, any_width: bool = False) -> None:
+        self.builder, self.length, self.any_width = builder, length, any_width
         self.batched: dict[Tensor, Tensor] = {}
         self.shared: dict[Tensor, Tensor] = {}
         self.active: Tensor | None = None
@@ -136,7 +140,7 @@ class _Batcher:
         """The tensor with a batch dimension, to which a shared one is broadcast."""
         if tensor in self.batched:
             return self.batched[tensor]
-        if not self.builder.scale.is_small(tensor.size):
+        if not self.any_width and not self.builder.scale.is_small(tensor.size):
             raise NotRowWise
         return make.broadcast(
             self.builder, self.translated(tensor), self.batched_type(tensor).shape, range(1, tensor.ndim + 1)

@@ -34,8 +34,11 @@ def unchunk(builder: Builder, op: ops.Scan) -> Sequence[Tensor] | None:
     return all_chunks_at_once(builder, op)
 
 
-def all_chunks_at_once(builder: Builder, op: ops.Scan) -> Sequence[Tensor] | None:
-    """Adds what replaces the scan and returns its results, or returns `None` if `unchunk` does not apply."""
+def all_chunks_at_once(builder: Builder, op: ops.Scan, any_width: bool = False) -> Sequence[Tensor] | None:
+    """Adds what replaces the scan and returns its results, or returns `None` if `unchunk` does not apply.
+
+    With `any_width`, all rows are taken at once however large their tensors become.
+    """
     (body,), carries, xs = op.bodies, op.inputs[: op.carries], op.inputs[op.carries :]
     if op.effectful or not any(x.ndim > 1 and x.shape[1] > 1 for x in xs):
         return None
@@ -45,7 +48,7 @@ def all_chunks_at_once(builder: Builder, op: ops.Scan) -> Sequence[Tensor] | Non
         ys = list(map(loop.stacked, body.outputs[len(carries) :]))
     except NotRowWise:
         return None
-    if loop.widen.is_affordable:
+    if any_width or loop.widen.is_affordable:
         return [*totals, *ys]
     is_row_wise = all(x.shape[1:2] == (loop.size,) for x in xs) and loop.stacks_rows
     is_row_wise &= all(category(y.dtype) != "key" for y in ys)

@@ -243,3 +243,40 @@ def test_the_last_write_to_a_shared_place_wins():
 def test_a_recomputed_sum_equals_its_own_minimum():
     features = noise(N, 40, dtype=np.float32)
     assert_same(lambda x, listed: squares(x, listed % N).argmax(1), features, LISTED, mesh=(1,))
+
+
+def attraction(d):
+    return d / (1 + (d**2).sum(-1, keepdims=True))
+
+
+CHUNKED = {
+    "map": lambda x: lax.map(lambda one: attraction(x - one).sum(0), x),
+    "batches": lambda x: lax.map(lambda one: attraction(x - one).sum(0), x, batch_size=16),
+    "counted": lambda x: lax.fori_loop(0, len(x), lambda i, out: out.at[i].set(attraction(x - x[i]).sum(0)), x),
+    "summed": lambda x: lax.scan(
+        lambda s, part: (s + abs(attraction(x - part[:, None])).sum(), None), 0.0, x.reshape(-1, 16, 3)
+    )[0],
+}
+
+
+@pytest.mark.parametrize("name", CHUNKED)
+def test_a_loop_over_chunks_of_pairs_becomes_one_nest(name):
+    x = noise(256, 3)
+    kinds = [op.kind for op in planned_ops(assert_same(CHUNKED[name], x), x)]
+    assert "scan" not in kinds and sum("nest" in kind for kind in kinds) == 1
+
+
+def test_a_loop_over_chunks_stays_if_its_pairs_would_be_stored():
+    x = noise(256, 3)
+    run = assert_same(lambda x: lax.map(lambda one: jnp.sort(attraction(x - one)[:, 0])[:3], x, batch_size=16), x)
+    assert max(tensor.size for op in planned_ops(run, x) for tensor in op.outputs) < 256**2
+
+
+def test_rolls_of_a_table_of_cells_are_not_stored():
+    def fn(pos, table):
+        x = pos[table]
+        others = (jnp.roll(x, shift, (0, 1, 2)) for shift in [(1, 0, 0), (-1, 1, 0), (0, 1, -1)])
+        return sum(attraction(y[..., None, :, :] - x[..., None, :]).sum(-2) for y in others)
+
+    table = np.random.default_rng(0).integers(0, N, (4, 4, 4, 12))
+    assert "move" not in [op.kind for op in planned_ops(assert_same(fn, POS, table, mesh=(1,)), POS, table)]
