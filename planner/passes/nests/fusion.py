@@ -20,7 +20,7 @@ from planner.passes.nests.accumulators import Accumulation, scattered_carries
 from planner.passes.nests.elements import Elements, contracted_sizes
 from planner.passes.nests.expressions import Unfusable
 from planner.passes.nests.families import WIDE, Families
-from planner.passes.nests.preparing import by_rows, from_identity
+from planner.passes.nests.preparing import by_rows, from_identity, is_repeated
 from planner.passes.nests.roots import Root, Rows, nest_ops
 from planner.passes.nests.shapes import long_size, row_run
 from planner.passes.rewriting import Context, graph_pass, rewritten
@@ -149,7 +149,8 @@ class _Fusion:
         """The stored grids of the op's gathers, which are loaded in their own shape so that they can be split."""
         inside = (op, *(each for body in op.bodies for each, _ in body.walk()))
         grids = (each.inputs[0] for each in inside if isinstance(each, ops.Take))
-        return {x for x in grids if x in self.stored and not self.families.is_generated(x)}
+        real = (x for x in grids if not self.families.is_generated(x) and not is_repeated(self.graph.producers, x))
+        return self.stored.intersection(real)
 
     def _cone(self, *roots: Op) -> tuple[list[Op], list[Tensor]]:
         """The ops that a nest runs for these, and the tensors that it loads."""

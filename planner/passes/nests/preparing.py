@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from planner.comm.movement import Segment
 from planner.ir import make, ops
 from planner.ir.builder import Builder, Place
 from planner.ir.graph import Graph, Op
 from planner.ir.tensor import Tensor, Type
+from planner.kernel.program import index_type
+from planner.passes.nests.families import WIDE
 from planner.passes.nests.shapes import row_run
-from planner.passes.rewriting import Context, graph_pass, rewritten, use_counts
+from planner.passes.rewriting import Context, graph_pass, rewrites, rewritten, use_counts
 from planner.sharding.reductions import accumulator, identity
 
 
@@ -58,6 +60,43 @@ def _shortened(builder: Builder, uses: Counter[Tensor], tensor: Tensor, axis: in
         pieces = [found for each in op.inputs if (found := _shortened(builder, uses, each, axis, length))]
         return builder.add(op, pieces, [kind])[0] if len(pieces) == len(op.inputs) else None
     return None
+
+
+@rewrites(ops.Put)
+def gather_repeated_rows(builder: Builder, op: ops.Put) -> Tensor | None:
+    """`x.at[i].set(rows)` becomes a gather from `rows`, if those are wide and repeat the rows of a smaller tensor.
+
+    Cell lists hand each cell's candidates to its particles in this way. A scatter's result is always stored, and a
+    gather's is not. Always exact: each place reads the last row that would have been written there.
+    """
+    grid, index, *_, valid, values = op.inputs
+    is_by_rows = op.passed == (None, *range(1, values.ndim)) and index.shape[:1] == values.shape[:1] == (
+        index.size,
+    )
+    if (
+        op.how != "set"
+        or not is_by_rows
+        or valid.size != math.prod(valid.shape[:1])
+        or values.size < WIDE * index.size
+    ):
+        return None
+    if not is_repeated(builder.producers, values) or builder.uniform_value(values) is not None:
+        return None
+    places = Type(grid.shape[:1], index_type(index.size))
+    written = [make.reshape(builder, x, (x.size,)) for x in (index, valid)]
+    numbers = make.iota(builder, places.dtype, (index.size,), 0)
+    (last,) = builder.add(ops.Put((None,), "max"), [make.full(builder, -1, places), *written, numbers], [places])
+    last = make.reshape(builder, last, (*places.shape, *(1,) * (grid.ndim - 1)))
+    zero = make.scalar(builder, 0, places.dtype)
+    found = make.take(builder, values, [make.apply(builder, "max", last, zero)], op.passed, grid.shape)
+    return make.where(builder, make.apply(builder, "ge", last, zero), found, grid)
+
+
+def is_repeated(producers: Mapping[Tensor, Op], tensor: Tensor) -> bool:
+    """Whether the tensor is a broadcast, in any shape."""
+    while isinstance(op := producers.get(tensor), ops.Reshape):
+        tensor = op.inputs[0]
+    return isinstance(op, ops.Broadcast)
 
 
 def by_rows(builder: Builder, op: ops.Cumulative, rows: int) -> Tensor | None:
