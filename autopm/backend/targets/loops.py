@@ -52,6 +52,14 @@ def usual_trips(program: KernelProgram, statement: Loop | When | While) -> int:
     return USUAL_TRIPS if trips is None else trips
 
 
+def has_open_loops(program: KernelProgram) -> bool:
+    """Whether some trip count is data, so that the work may be far more than its estimate."""
+    return any(
+        isinstance(each, While) or (isinstance(each, Loop) and fixed_trips(program, each) is None)
+        for each in nested(program.statements)
+    )
+
+
 def _used_inside(statement: Loop | When | While) -> list[Value]:
     return [*values_used(statement.body), *(carry.update for carry in statement.carries)]
 
@@ -63,18 +71,37 @@ def running_totals(program: KernelProgram, loop: Loop) -> list[Carry]:
     return [carry for carry in reductions if carry.variable in read]
 
 
-def long_sums(program: KernelProgram, loop: Loop, lanes: int = 1) -> list[Carry]:
-    """The sums of floats that need subtotals to be accurate, if the loop runs `lanes` iterations at once."""
-    if (fixed_trips(program, loop) or 0) <= 2 * SUBTOTAL_TERMS * lanes:
-        return []
-    running = running_totals(program, loop)
-    return [
-        carry
+def long_sums(program: KernelProgram, loop: Loop, lanes: int = 1) -> tuple[list[Carry], int]:
+    """The sums of floats that need subtotals to be accurate, if `lanes` lanes share their terms.
+
+    Also returns after how many iterations a subtotal is due, which is a power of two.
+    """
+    trips, floats = fixed_trips(program, loop) or 0, ("float", "complex")
+    terms = {
+        carry: count
         for carry in loop.carries
-        if carry.how == "sum"
-        and carry not in running
-        and category(program.steps[carry.variable].dtype) in ("float", "complex")
-    ]
+        if category(program.steps[carry.variable].dtype) in floats
+        and trips * (count := _terms_per_iteration(program, loop, carry)) > 2 * SUBTOTAL_TERMS * lanes
+    }
+    period = SUBTOTAL_TERMS * lanes // max(terms.values(), default=1)
+    return list(terms), 1 << max(period.bit_length() - 1, 0)
+
+
+def _terms_per_iteration(program: KernelProgram, loop: Loop, carry: Carry) -> int:
+    """How many terms an iteration adds to the carry. It is 0 unless they may be added in any order.
+
+    They may if this loop is parallel, or if it only hands the carry to such a loop inside it, and takes it back.
+    """
+    if carry.how:
+        return int(carry.how == "sum" and loop.is_parallel and carry not in running_totals(program, loop))
+    for inner in (each for each in loop.body if isinstance(each, Loop)):
+        for own in inner.carries:
+            if (own.initial, own.variable) == (carry.variable, carry.update):
+                used = _used_inside(loop)
+                used += [x for value in needed(program, used) for x in operands_of(program.steps[value])]
+                is_unread = used.count(carry.variable) == 1 and used.count(own.variable) == 2 + (not own.how)
+                return is_unread * (fixed_trips(program, inner) or 0) * _terms_per_iteration(program, inner, own)
+    return 0
 
 
 def work_by_loop(program: KernelProgram) -> dict[Loop | None, int]:

@@ -199,8 +199,8 @@ class _Tile:
 
     def loop(self, loop: Loop, carried: list[Array], active: Array) -> list[Array]:
         stop, trips = jnp.where(active, self.vector(loop.stop), 0), loops.fixed_trips(self.program, loop)
-        number, terms = stop.dtype.type, loops.SUBTOTAL_TERMS
-        sums = [loop.carries.index(carry) for carry in loops.long_sums(self.program, loop)]
+        number, (long, period) = stop.dtype.type, loops.long_sums(self.program, loop)
+        sums = [loop.carries.index(carry) for carry in long]
 
         def step(counter: Array, state: Any) -> Any:
             self.memory, carried = state
@@ -209,8 +209,8 @@ class _Tile:
 
         def block(count: Array, state: Any) -> Any:
             """Runs some iterations, and moves their subtotals to the totals, all but what rounding would lose."""
-            first, (inner, totals) = count.astype(stop.dtype) * number(terms), state
-            memory, carried = lax.fori_loop(first, jnp.minimum(first + terms, number(trips)), step, inner)
+            first, (inner, totals) = count.astype(stop.dtype) * number(period), state
+            memory, carried = lax.fori_loop(first, jnp.minimum(first + period, number(trips)), step, inner)
             new = [total + carried[i] for i, total in zip(sums, totals)]
             for i, before, after in zip(sums, totals, new):
                 lost = carried[i] - (after - before)
@@ -219,7 +219,9 @@ class _Tile:
 
         if trips and sums:
             start = (self.memory, carried), [jnp.zeros_like(carried[i]) for i in sums]
-            (self.memory, carried), totals = lax.fori_loop(number(0), number(ceil_div(trips, terms)), block, start)
+            (self.memory, carried), totals = lax.fori_loop(
+                number(0), number(ceil_div(trips, period)), block, start
+            )
             for i, total in zip(sums, totals):
                 carried[i] += total
         else:

@@ -34,7 +34,6 @@ def written_as(monkeypatch):
         for limit in ("THREAD_ROWS", "BAND_CELLS", "TILE_VECTORS"):
             monkeypatch.setattr(host, limit, 2)
         monkeypatch.setattr(shared_grids, "LOG_BYTES", 512)
-        monkeypatch.setattr(nests, "MIN_ROW_VECTORS", 1)
         monkeypatch.setattr(memory, "CACHED_CELLS", 0)
         monkeypatch.setattr(host, "EFFORTS", (host.EFFORTS[0]._replace(rows=16), host.EFFORTS[-1]))
         if way == "gpu":

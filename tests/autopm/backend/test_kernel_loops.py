@@ -198,6 +198,30 @@ def test_entries_are_read_whole_up_to_the_ends_of_their_table(dtype, components,
     )
 
 
+@pytest.mark.parametrize("entries", [5, 3000], ids=["with copies", "without"])
+def test_shared_grids_have_the_same_bits_for_any_number_of_threads(entries, written_as):
+    builder, rows, rng = KernelBuilder(), 1000, np.random.default_rng(0)
+    listed, x = rng.integers(-1, entries + 1, (rows, 20), I32), rng.normal(size=(1, rows, 3)).astype(F32)
+    row = builder.add(Coordinate(I32, 1, rows))
+    with builder.loop(builder.literal(20, I32), is_parallel=True) as k:
+        entry = builder.load("listed", Buffer(I32, (listed.size,)), builder.offset([row, k], listed.shape))
+        for component in range(3):
+            at = builder.offset([entry, builder.literal(component, I32)], (entries, 3))
+            builder.combine(
+                Memory("paints", 0), at, builder.column("x", Buffer(F32, x.shape), 0, component), "sum"
+            )
+    program = builder.kernel(rows, {}, {"grid": Paint(Buffer(F32, (3 * entries,)), "sum", (), ())}).program
+    grids = []
+    for way in ("one thread", "three threads"):
+        written_as(way)
+        call = jax.jit(lambda *own: when_compiled(CpuTarget().run(program, own)))
+        grids += [call(listed.ravel(), x, np.ones(3 * entries, F32))[0] for _ in range(3)]
+    assert len({np.asarray(grid).tobytes() for grid in grids}) == 1
+    want = np.ones((entries + 2, 3))
+    np.add.at(want, listed + 1, x[0, :, None])
+    np.testing.assert_allclose(grids[0], want[1:-1].ravel(), atol=1e-6 * np.abs(want).max())
+
+
 def test_an_output_in_place_keeps_what_no_row_changes(run):
     builder, flat = KernelBuilder(), Buffer(I32, (2 * ROWS,))
     row, x = builder.add(Coordinate(I32, 1, ROWS)), builder.column("x", Buffer(I32, (1, ROWS, 1)))
@@ -209,10 +233,18 @@ def test_an_output_in_place_keeps_what_no_row_changes(run):
     np.testing.assert_array_equal(got["new"], old + np.outer(np.maximum(x, 0), [1, 0]).ravel())
 
 
-def test_long_sums_are_accurate(run):
-    builder, column, terms = KernelBuilder(), Buffer(F32, (1, 3, 1)), 100_003
-    with builder.loop(builder.literal(terms, I32), is_parallel=True):
-        total = builder.reduce("sum", builder.literal(0, F32), builder.column("x", column))
+@pytest.mark.parametrize("trips", [(100_003,), (3001, 33), (47, 45, 49)])
+def test_long_sums_are_accurate(run, trips):
+    builder, column, terms = KernelBuilder(), Buffer(F32, (1, 3, 1)), np.prod(trips)
+
+    def summed(start, count, *inner):
+        with builder.loop(builder.literal(count, I32), is_parallel=not inner):
+            if not inner:
+                return builder.reduce("sum", start, builder.column("x", column))
+            builder.update(total := builder.carry(start), summed(total, *inner))
+        return total
+
+    total = summed(builder.literal(0, F32), *trips)
     x = np.array([0.1, -np.inf, 1 / 3], F32)
     got = run(builder.kernel(3, {"total": Store(column, (total,))}, {}), {"x": x.reshape(1, -1, 1)})
     np.testing.assert_allclose(got["total"], terms * x.astype(float), rtol=5e-7)

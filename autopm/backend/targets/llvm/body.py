@@ -245,9 +245,9 @@ class Body(RowMemory):
         code, (stop,), lanes = self.code, self._computed(loop.stop), self._plan.lanes.get(loop.counter, 1)
         self._hoist(loop)
         slots = self._start_carries(loop.carries)
-        sums = {
-            carry: self._reduction(carry.variable, "sum") for carry in loops.long_sums(self.program, loop, lanes)
-        }
+        partials = [self._plan.partials.get(carry.variable) for carry in loop.carries]
+        long, period = loops.long_sums(self.program, loop, max([1, *(each.lanes for each in partials if each)]))
+        sums = {carry: self._reduction(carry.variable, "sum") for carry in long}
         totals = {carry: Slot(code, each.neutral(slots[carry].load()[0].lanes)) for carry, each in sums.items()}
         if stop.lanes > 1 and self._mask is not None:
             stop = code.select(self._mask, stop, stop.constant(0))
@@ -263,7 +263,7 @@ class Body(RowMemory):
                     self._mask = code.op("icmp slt", code.spread(counter, stop.lanes), stop)
                 self._iteration(loop.body, slots)
             if sums:
-                phase = code.emit(f"and i64 {index}, {loops.SUBTOTAL_TERMS * lanes - 1}")
+                phase = code.emit(f"and i64 {index}, {period - 1}")
                 with code.when(code.emit(f"icmp eq i64 {phase}, 0")):
                     for carry, reduction in sums.items():
                         reduction.carry_over(slots[carry], totals[carry])

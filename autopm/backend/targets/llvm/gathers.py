@@ -69,7 +69,7 @@ def entries(program: KernelProgram) -> dict[Load, Entry]:
                 constant, math.gcd(known_factor(program, base), program.operands[step.operand].size)
             )
             groups.setdefault((step.operand, base, block, place // MAX_COMPONENTS), []).append((constant, step))
-    found = {}
+    found: dict[Load, Entry] = {}
     for group in groups.values():
         lowest, first = min(group, key=lambda each: each[0])
         entry = Entry(first.offset, {load: constant - lowest for constant, load in group})

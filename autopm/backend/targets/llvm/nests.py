@@ -25,8 +25,11 @@ from planner.sharding.layout import ceil_div
 ROW_WORK = 64
 # A task runs about this many instructions, unless that leaves fewer tasks than this or a shared grid objects.
 TASK_WORK, MIN_TASKS = 2**19, 64
-# Lanes go to rows only if these fill this many vectors.
-MIN_ROW_VECTORS = 4
+# Where a trip count is data, the estimate of the work may be far too low, which costs more than one that is too
+# high. So threads are chosen for this many times as much, and a program of few instructions gets the most effort.
+OPEN_LOOP_FACTOR, FEW_STEPS = 8, 200
+# Each lane of rows has its own scratch memory. So lanes go to rows only if a row needs at most this many bytes.
+MAX_LANE_SCRATCH = 2**14
 
 
 def target(program: KernelProgram, devices: int) -> str:
@@ -48,12 +51,16 @@ class Writer:
         work = loops.work_by_loop(program)
         plain_rows = program.rows * ceil_div(work[None], ROW_WORK)
         effort = host.effort_for(plain_rows)
+        if loops.has_open_loops(program):
+            plain_rows *= OPEN_LOOP_FACTOR
+            effort = host.EFFORTS[0] if len(program.steps) <= FEW_STEPS else effort
         self.level, widest = effort.level, min(effort.lanes, _register_lanes(program))
 
         self.plan, self.lanes = LanePlan(program, widest), 1
         in_lanes = sum(own for loop, own in work.items() if loop and loop.counter in self.plan.lanes)
-        if 2 * in_lanes < work[None] and program.rows >= widest * MIN_ROW_VECTORS:
-            self.plan, self.lanes = LanePlan(program), widest
+        scratch = sum(each.size * each.dtype.itemsize for each in program.scratch)
+        if 2 * in_lanes < work[None] and program.rows > 1 and scratch <= MAX_LANE_SCRATCH:
+            self.plan, self.lanes = LanePlan(program), min(widest, 1 << program.rows.bit_length() - 1)
 
         self.grids = [SharedGrid(self.code, program, i) for i in range(len(program.paints))]
         most = (grid.task_rows for grid in self.grids if not grid.has_copy)

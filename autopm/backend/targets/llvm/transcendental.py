@@ -263,9 +263,8 @@ def _erfc_polynomial(terms: int, largest: float) -> list[float]:
     coefficients = np.zeros(terms)
     for _ in range(2):  # the second fit corrects the rounding errors of the first
         errors = values - np.polynomial.polynomial.polyval(u, coefficients)
-        coefficients += (
-            np.polynomial.Chebyshev.fit(u, errors, terms - 1).convert(kind=np.polynomial.Polynomial).coef
-        )
+        fit = np.polynomial.Chebyshev.fit(u, errors, terms - 1).convert(kind=np.polynomial.Polynomial)
+        coefficients += np.pad(fit.coef.astype(float), (0, terms - len(fit.coef)))
     return coefficients.tolist()
 
 
