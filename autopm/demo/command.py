@@ -110,7 +110,7 @@ def _demonstrate(n: int, steps: int, seed: int, output: Path) -> None:
     if is_first_process:
         from autopm.demo import picture
 
-        picture.save(output, whole, results["density"].sharding, universe.box)
+        picture.save(output, whole, picture.painted_layout(parallel.plan(*args)), universe.box)
         summary["Mass"] = f"{whole['mean']:.6f} of what it was"
         summary["Largest scales"] = f"{whole['power'][0] / whole['linear_power'][0]:.3f} of linear theory's power"
         summary["Picture"] = str(output)

@@ -7,12 +7,13 @@ from __future__ import annotations
 
 import html
 import json
+from collections.abc import Sequence
 from importlib import resources
 from string import Template
 
 from planner.report import summary
 from planner.report.network import Group, GroupedPlan, grouped, loop_title
-from planner.report.palette import GREY, Swatch, layout_name, stroke_width, swatches
+from planner.report.palette import GREY, Swatch, layout_in_words, layout_name, stroke_width, swatches
 from planner.report.pictures import drawing
 from planner.report.records import PlanRecord
 from planner.words import clipped, counted, in_bytes, printable
@@ -31,12 +32,13 @@ def fragment(plan: PlanRecord) -> str:
     steps = "".join(_row(step.cells(), "td") for step in summary.rows_of(plan))
     return (
         f"<div><p><b>{_text(summary.headline(plan))}</b></p>{_steps_table(steps)}"
-        f"<p>{_text(' '.join(summary.remarks(plan)))}</p>{_findings(plan)}</div>"
+        f"<p>{_text(' '.join([*summary.outlook(plan), *summary.remarks(plan)]))}</p>{_findings(plan)}</div>"
     )
 
 
-def _row(cells: list[str] | tuple[str, ...], tag: str, attributes: str = "") -> str:
-    sides = ["left"] * (len(cells) - 2) + ["right"] * 2
+def _row(cells: Sequence[object], tag: str, attributes: str = "", numbers: int = 2) -> str:
+    """Returns a row of a table. Its last cells hold `numbers`, and are aligned to the right."""
+    sides = ["left"] * (len(cells) - numbers) + ["right"] * numbers
     inside = "".join(f'<{tag} style="text-align:{side}">{_text(cell)}</{tag}>' for cell, side in zip(cells, sides))
     return f"<tr{attributes}>{inside}</tr>"
 
@@ -48,6 +50,25 @@ def _steps_table(rows: str) -> str:
 def _findings(plan: PlanRecord) -> str:
     items = "".join(f"<li><b>{_text(f.severity)}</b> {_text(f)}</li>" for f in plan.findings)
     return f'<ul class="findings">{items}</ul>' if items else ""
+
+
+def _time(plan: PlanRecord) -> str:
+    """Returns the estimated time among the totals, or says how to get one."""
+    if (time := plan.seconds) is None:
+        return "<span><b>No time estimate</b>give the ProcessMesh its hardware= for one</span>"
+    parts = f"compute {time.compute:.2g}, memory {time.memory:.2g}, links {time.links:.2g}"
+    return f"<span><b>{time:.2g} s</b>a call, estimated: {parts}</span>"
+
+
+def _peak(plan: PlanRecord) -> str:
+    """Returns the table of what a device holds when its memory is at the peak."""
+    rows = [
+        _row((each.source if each.source.file else "", each.what, in_bytes(each.bytes)), "td", numbers=1)
+        for each in plan.alive
+    ]
+    table = f'<table id="peak">{_row(("line", "largest array", "memory"), "th", numbers=1)}{"".join(rows)}</table>'
+    savings = f"<p>To fit the memory limit it {_text(plan.savings)}.</p>" if plan.savings else ""
+    return (table if rows else "<p>The plan does not record it.</p>") + savings
 
 
 def to_html(plan: PlanRecord) -> str:
@@ -80,6 +101,8 @@ def to_html(plan: PlanRecord) -> str:
         peak=in_bytes(plan.peak_bytes),
         moved=in_bytes(plan.moved_bytes),
         ops=f"{len(plan.ops):,}",
+        time=_time(plan),
+        alive=_peak(plan),
         replicated=summary.replication(plan),
         findings=_findings(plan),
         steps=_steps_table("".join(rows)),
@@ -98,7 +121,7 @@ def _card(number: int, name: str, swatch: Swatch) -> str:
     return (
         f'<figure><svg viewBox="0 0 230 150" role="img"><g id="layout{number}">{shape}'
         f"</g>{labels}</svg><figcaption><b>{_text(name)}</b><br>{_text(swatch.example.type)}<br>"
-        f"block {list(layout.local_shape)}{copies}</figcaption></figure>"
+        f"block {list(layout.local_shape)}{copies}<p>{_text(layout_in_words(layout))}</p></figcaption></figure>"
     )
 
 

@@ -1,4 +1,4 @@
-"""Assigns a colour to each kind of layout, the same in Graphviz and on the web page."""
+"""Gives each kind of layout a name, an explanation and a colour, the same in Graphviz and on the web page."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from planner.report.records import TensorRecord
 from planner.sharding.layout import Layout
+from planner.sharding.mesh import Axes
 
 WHOLE, GREY = "whole on every device", "#d5d9de"
 COLOURS = (
@@ -38,6 +39,24 @@ def layout_name(tensor: TensorRecord | None) -> str:
     if not tensor or not tensor.layout.splits:
         return WHOLE
     return re.sub(r"(, -1)*\]$", ", ...]", str(tensor.layout.settled))
+
+
+def layout_in_words(layout: Layout) -> str:
+    """Says in whole sentences what the notation of a layout means."""
+
+    def over(axes: Axes) -> str:
+        return f"mesh ax{'is' if len(axes) == 1 else 'es'} {' and '.join(layout.mesh.names(axes))}"
+
+    sentences = []
+    for dim, factors in enumerate(layout.factors):
+        split = [factor for factor in factors if factor.axes]
+        if split and layout.is_blocked(dim):
+            sentences.append(f"Dimension {dim} is split over {over(layout.axes_of(dim))}.")
+        elif split:
+            shape = " × ".join(str(factor.size) for factor in factors)
+            parts = (f"factor {i} is split over {over(x.axes)}" for i, x in enumerate(factors, 1) if x.axes)
+            sentences.append(f"Dimension {dim} is viewed as {shape}: {', and '.join(parts)}.")
+    return " ".join(sentences) or "Every device holds the whole array."
 
 
 def swatches(tensors: Iterable[TensorRecord]) -> dict[str, Swatch]:

@@ -9,7 +9,7 @@ import pytest
 from matplotlib.image import imread
 
 import autopm
-from autopm.demo import command, simulation
+from autopm.demo import command, picture, simulation
 from tests.helpers import assert_same, mesh_of
 
 KEY = jax.random.key(0)
@@ -44,6 +44,17 @@ def test_mass_is_conserved_and_the_largest_scales_grow_linearly():
 @pytest.mark.slow
 def test_same_answer_on_uneven_blocks():
     assert_same(lambda key: simulation.simulate(key, simulation.Universe(box=40.0), 10, 2), KEY, mesh=(4, 2))
+
+
+@pytest.mark.parametrize("shape", [(1, 1), (2, 2)])
+def test_the_picture_outlines_the_blocks_that_are_painted(shape):
+    run = autopm.parallelize(
+        lambda key: simulation.simulate(key, simulation.Universe(), 128, 2), autopm.ProcessMesh(shape)
+    )
+    plan = run.plan(KEY)
+    layout = picture.painted_layout(plan)
+    paint = [op for op in plan.ops if op.kind == "put" and len(op.outputs[0].shape) == 3][-1]
+    assert layout.shape == (128, 128, 128) and layout.dims_mapping == paint.outputs[0].dims_mapping
 
 
 def test_command_reports_and_draws(tmp_path, capsys):

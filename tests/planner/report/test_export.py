@@ -14,6 +14,7 @@ from jax.sharding import PartitionSpec as P
 
 import autopm
 from planner.report import storage
+from planner.report.palette import layout_in_words
 from planner.words import printable
 from tests.jobs import ROOT
 from tests.planned import HOSTILE, corpus_plan, hostile_plan, line_of, smooth, smooth_plan
@@ -222,3 +223,27 @@ def test_a_row_names_the_line_inside_a_library(tmp_path):
     plan.to_json(tmp_path / "plan.json")
     for each in (plan, autopm.load_plan(tmp_path / "plan.json")):
         assert re.search(r"test_export.py:\d+ > pm.py:3 +fft", str(each))
+
+
+def test_the_page_has_the_time_the_peak_and_each_layout_in_words():
+    def paint(shift):
+        cells = (jnp.indices((64,) * 3).reshape(3, -1).T + shift).astype(int) % 64
+        return jnp.zeros((64,) * 3).at[tuple(cells.T)].add(1.0)
+
+    mesh = autopm.ProcessMesh((8, 8), hardware="h100")
+    plan = autopm.parallelize(paint, mesh, out_specs=[0, 1, -1], halo=1).plan(
+        jax.ShapeDtypeStruct((64**3, 3), float)
+    )
+    page = plan.to_html()
+    assert f"<b>{plan.seconds:.2g} s</b>" in page and plan.alive[0].what in page.partition('id="peak"')[2]
+    assert "Dimension 0 is split over mesh axis x. Dimension 1 is split over mesh axis y." in page
+    assert "No time estimate" in smooth_plan().to_html()
+
+
+def test_a_factored_layout_is_explained():
+    mesh = autopm.ProcessMesh((4, 2), ("x", "y"))
+    layout = autopm.Layout.blocks(mesh, (8, 8, 16), [(0,), (1,), ()]).reshaped((1024,))
+    assert layout_in_words(layout) == (
+        "Dimension 0 is viewed as 4 × 2 × 2 × 64: "
+        "factor 1 is split over mesh axis x, and factor 3 is split over mesh axis y."
+    )
