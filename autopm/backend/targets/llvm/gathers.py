@@ -12,7 +12,7 @@ import math
 from collections.abc import Container, Mapping, Sequence
 from typing import NamedTuple
 
-from autopm.backend.targets.llvm import numbers
+from autopm.backend.targets.llvm import numbers, small_tables
 from autopm.backend.targets.llvm.code import Code, Slot, Vec
 from autopm.backend.targets.llvm.strided import MAX_STRIDE
 from autopm.backend.targets.llvm.vectors import concatenated, offsets_of
@@ -121,7 +121,7 @@ class Table:
     """An operand whose elements are real numbers. Reading returns a vector for each component of the entries."""
 
     def __init__(self, code: Code, pointer: str, buffer: Buffer) -> None:
-        self.code, self.pointer, self.size = code, pointer, buffer.size
+        self.code, self.pointer, self.buffer, self.size = code, pointer, buffer, buffer.size
         self.element, self.align = numbers.stored_element(buffer.dtype), buffer.dtype.itemsize
 
     def read(self, starts: Vec, components: int, stride: int | None, mask: Vec | None) -> Sequence[Vec]:
@@ -144,6 +144,8 @@ class Table:
 
     def _scattered(self, starts: Vec, components: int, mask: Vec | None) -> Sequence[Vec]:
         code, lanes, width = self.code, starts.lanes, 1 << (components - 1).bit_length()
+        if components == 1 and small_tables.is_small(self.buffer, starts):
+            return [small_tables.looked_up(code, self.pointer, self.buffer, self._at_most(starts, self.size - 1))]
         if mask is not None:  # idle lanes would miss the cache for nothing
             starts = code.select(mask, starts, starts.constant(0))
         if width == 1 or width > min(lanes, self.size):

@@ -1,6 +1,6 @@
 """Compiles a kernel program to machine code for this CPU, behind a typed FFI handler.
 
-Each cell receives its terms in the order of the rows, so the result is the same on every run and for any number
+Each cell receives its terms in a fixed order, so the result is the same on every run and for any number
 of threads. To keep that order with several threads, a kernel that paints runs in two phases:
 
 1. The *survey* splits the rows into tiles. It writes the rows' own results, and notes which *bands* (runs of
