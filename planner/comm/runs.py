@@ -32,11 +32,13 @@ class RunRounds:
         mesh: The mesh of devices.
         axes: The mesh axes along which runs are sent.
         elements: How many elements each device has.
+        rounds: How many rounds they take if they are shuffled.
     """
 
     mesh: ProcessMesh
     axes: Axes
     elements: int
+    rounds: int = ROUNDS
 
     @property
     def devices(self) -> int:
@@ -46,7 +48,7 @@ class RunRounds:
     def capacity(self) -> int:
         """The slots for each device in one round."""
         fewest = min(ceil_div(FEWEST_SLOTS, self.devices), capacity_for(self.elements, self.devices))
-        return max(ceil_div(self.elements, ROUNDS * self.devices), fewest, 1)
+        return max(ceil_div(self.elements, self.rounds * self.devices), fewest, 1)
 
     @property
     def can_relay(self) -> bool:
@@ -66,7 +68,7 @@ class RunRounds:
         """The traffic of sending all the elements, if they are spread evenly, in this many arrays."""
         hops = len(all_to_all_axes(self.mesh, self.axes))
         # Before the rounds, the devices tell each other the runs' lengths, and agree on the number of rounds.
-        return Traffic(hops * self.elements * itemsize, hops * (ROUNDS * arrays + 1) + 1, self.axes)
+        return Traffic(hops * self.elements * itemsize, hops * (self.rounds * arrays + 1) + 1, self.axes)
 
 
 @dataclass(frozen=True)

@@ -105,7 +105,7 @@ def gather(builder: Builder, equation: Equation) -> list[Tensor] | None:
     return expand(builder, pointwise.gather, grid, vectors, access=access, stacked=True, fill=fill)
 
 
-@rule(*SCATTERS, how=HOW + "; of several sets to one place the last wins", always=True)
+@rule(*SCATTERS, how=HOW + "; a set may take [one exchange](sorts.md), and its last write wins", always=True)
 def scatter(builder: Builder, equation: Equation) -> list[Tensor] | None:
     (grid, vectors, values), params = equation.inputs, equation.params
     numbers, how = params["dimension_numbers"], COMBINES[equation.primitive.name[len("scatter-") :]]

@@ -6,13 +6,16 @@ import math
 from dataclasses import dataclass, field, fields
 
 from planner.comm.runs import RunRounds, SortedRuns
+from planner.comm.traffic import Traffic
 from planner.ir.dims import Einsum
 from planner.ir.graph import Op
 from planner.ir.ops.indexing import Put
-from planner.sharding.layout import Layout
+from planner.sharding.layout import Layout, ceil_div
 
 # The bytes of a position in a block, or of a device's number.
 POSITION_BYTES = 4
+# A set sends its rows in this many batches, each of which takes this many rounds if it is shuffled.
+SET_BATCHES, ROUNDS_PER_BATCH = 8, 8
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -120,9 +123,15 @@ class DistributedSet(Put, Sorting):
         return tuple(along for along in self.passed if along is not None and along not in varying)
 
     def rounds(self, grid: Layout, rows: Layout) -> RunRounds:
+        """The rounds of one batch of rows."""
         axes = tuple(axis for dim in self.indexed for axis in grid.axes_of(dim))
         count = math.prod(size for dim, size in enumerate(rows.local_shape) if dim not in self.window_dims)
-        return RunRounds(grid.mesh, axes, count)
+        return RunRounds(grid.mesh, axes, ceil_div(count, SET_BATCHES), ROUNDS_PER_BATCH)
+
+    def sent(self, grid: Layout, rows: Layout) -> Traffic:
+        """The traffic in these layouts, if the rows are shuffled."""
+        size, collectives, axes = self.rounds(grid, rows).traffic(self.message_bytes(rows))
+        return Traffic(SET_BATCHES * size, SET_BATCHES * collectives, axes)
 
     def message_bytes(self, rows: Layout) -> int:
         """The bytes that are sent for one row: its place, its number and its values."""
@@ -130,8 +139,8 @@ class DistributedSet(Put, Sorting):
         return 2 * POSITION_BYTES + window * self.rows.dtype.itemsize
 
     def scratch_bytes(self) -> int:
-        """It holds the messages as they are computed and as they are sent, and each place's winner."""
+        """It holds each place's winner, and a batch of messages as they are computed, sorted and sent."""
         grid, rows = self.inputs[0].layout, self.rows.layout
         rounds, window = self.rounds(grid, rows), math.prod(rows.local_shape[dim] for dim in self.window_dims)
         positions = 3 * rounds.elements + grid.local_size // window
-        return rounds.outbox * self.message_bytes(rows) + positions * POSITION_BYTES
+        return (rounds.elements + rounds.outbox) * self.message_bytes(rows) + positions * POSITION_BYTES

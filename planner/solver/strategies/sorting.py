@@ -114,8 +114,7 @@ class SetStrategy(_TableStrategy[ops.DistributedSet]):
             if not own_axes:
                 yield Placement("masked" if indexed else "local", (grid, *operands), (grid,))
             elif set(own_axes) <= set(grid.axes):
-                traffic = op.rounds(grid, rows).traffic(op.message_bytes(rows))
-                yield Placement("exchange", (grid, *operands), (grid,), (traffic,))
+                yield Placement("exchange", (grid, *operands), (grid,), (op.sent(grid, rows),))
 
     def place(self, rewriter: Rewriter, placed: ops.DistributedSet, placement: Placement) -> Sequence[Tensor]:
         return rewriter.add(placed if placement.traffic else placed.as_put())

@@ -65,6 +65,15 @@ def test_every_way_to_paint_assembles(dtype):
     assert "atom" in text or "red." in text
 
 
+def test_a_sort_a_search_and_a_set_compile_and_hold_their_share():
+    def fn(keys):
+        order = jnp.argsort(keys)
+        return keys.at[order].set(jnp.searchsorted(keys[order], keys))
+
+    run = autopm.parallelize(fn, h100.mesh_of((2, 2)))
+    assert hlo.peak_bytes(run.lower(jax.ShapeDtypeStruct((2**26,), "int32")).compile()) <= 12 * 2**26
+
+
 def test_bad_ptx_is_noticed():
     with pytest.raises(subprocess.CalledProcessError):
         h100.assemble(".version 7.0\n.target sm_70\n.entry broken() { no_such_instruction; }")
