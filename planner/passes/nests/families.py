@@ -22,7 +22,7 @@ from planner.passes.nests.accumulators import scattered_carries
 from planner.passes.nests.elements import EXPRESSIBLE
 from planner.passes.nests.shapes import long_size, row_run, rows_of_list
 from planner.passes.rewriting import use_counts
-from planner.sharding.scale import MAX_WIDTH, SHORT
+from planner.sharding.scale import MAX_CORNERS, MAX_WIDTH, SHORT
 
 # A tensor is wide if it has this many elements for each row. Without a gather, a family needs a tensor with more.
 WIDE, VERY_WIDE = SHORT + 1, 32
@@ -191,8 +191,7 @@ class Families:
                 return False
             if isinstance(inner, ops.Cond) and any(isinstance(each, ops.While) for each, _ in _inner_ops(inner)):
                 return False  # a branch that is not taken might never end
-            reduces = isinstance(inner, ops.Reduce | ops.Dot) and not is_test
-            if reduces and inner.output.size < rows <= max(x.size for x in inner.inputs):
+            if not is_test and _is_shared_work(inner, rows):
                 return False
             grid = inner.inputs[0] if isinstance(inner, ops.Take) and not self.stays_in_row(inner, rows) else None
             if grid and grid in changing and grid.size >= rows:
@@ -280,6 +279,15 @@ def _inner_ops(op: Op) -> Iterator[tuple[Op, bool]]:
         for inner in body.ops:
             yield inner, isinstance(op, ops.While) and number == 0 and inner.outputs == body.outputs
             yield from _inner_ops(inner)
+
+
+def _is_shared_work(op: Op, rows: int) -> bool:
+    """Whether the op mixes the rows, or is a long computation that every row of a nest would have to repeat."""
+    if not isinstance(op, ops.Reduce | ops.Dot | ops.Cumulative | ops.Loop) or any(
+        x.size >= rows for x in op.outputs
+    ):
+        return False
+    return op.trips * max((x.size for x in op.inputs), default=1) >= min(rows, MAX_CORNERS)
 
 
 def _is_ragged(loop: ops.While) -> bool:

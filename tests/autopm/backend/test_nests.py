@@ -280,3 +280,21 @@ def test_rolls_of_a_table_of_cells_are_not_stored():
 
     table = np.random.default_rng(0).integers(0, N, (4, 4, 4, 12))
     assert "move" not in [op.kind for op in planned_ops(assert_same(fn, POS, table, mesh=(1,)), POS, table)]
+
+
+def test_candidates_that_cells_hand_to_their_particles_are_not_stored():
+    def fn(pos, table):
+        shared = jnp.broadcast_to(jnp.concatenate([table, jnp.roll(table, 1, 0)], 1)[:, None], (40, 8, 16))
+        listed = jnp.zeros((N + 1, 16), int).at[table.ravel()].set(shared.reshape(-1, 16))[:-1]
+        return squares(pos, listed).sum(1)
+
+    table = np.random.default_rng(0).integers(0, N + 1, (40, 8))
+    stored = [op for op in planned_ops(assert_same(fn, POS, table, mesh=(1,)), POS, table) if not op.is_fusible]
+    assert max(tensor.size for op in stored for tensor in op.outputs) < 16 * N
+
+
+def test_rows_do_not_each_repeat_a_sum_that_they_share():
+    def fn(pos, stars):
+        return lax.scan(lambda x, now: (jnp.sin(x - now.mean(0)), None), pos, stars)[0]
+
+    assert not nests_of(assert_same(fn, noise(4096, 3), noise(40, 500, 3)), noise(4096, 3), noise(40, 500, 3))
