@@ -137,7 +137,7 @@ class Runs:
         totals = (each.sum(dtype=self._index) for each in (pieces_out, pieces_in))
         longest = max_over_devices(jnp.stack([self._leaving.max(), *totals]), self._rounds.mesh)
         rounds, first_hop, second_hop = rounds_for(longest, self._rounds.capacity)
-        begins, is_relayed = self._begins, False
+        begins, is_relayed = self._begins, jnp.asarray(False)
         if self._rounds.can_relay:
             is_relayed = (longest[2] <= self._rounds.relay_capacity) & (first_hop + second_hop < rounds)
             outboxes = self._relay(arrays, outboxes, pieces_out, pieces_in, jnp.where(is_relayed, first_hop, 0))

@@ -67,7 +67,7 @@ def search(
 def _thresholds(block: Array, first: Array, table: Layout) -> Array:
     """The threshold of each boundary. It follows from the entries that a search meets on its way there."""
     (length,), index = table.shape, first.dtype
-    boundaries = np.arange(len(block), length, len(block), index)
+    boundaries = np.arange(len(block), length, len(block), dtype=index)
     low, high, path = np.zeros_like(boundaries), np.full_like(boundaries, length), []
     for _ in range(length.bit_length()):
         path.append(middle := low + (high - low) // 2)
