@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -29,6 +30,8 @@ from planner.passes.simplify.prune import prune
 # Without a loop or a gather, a nest must keep a tensor out of memory that is this many times as large as any in
 # it.
 MIN_SAVING = 4
+# A sum across rows is taken over at most this many of them in the kernel. XLA sums those totals.
+MAX_ROWS_TOGETHER = 256
 
 
 @graph_pass
@@ -137,6 +140,9 @@ class _Fusion:
         """A result without the family's rows, such as a few elements that are picked out, has rows of its own."""
         rows, accumulation = self.rows[op], self._accumulation(op, tensor)
         summed = list(contracted_sizes(op).values()) if isinstance(op, ops.Reduce | ops.Dot) else []
+        if not row_run(tensor.shape, rows) and math.prod(summed) == rows:
+            # Nothing is reduced within a row, as in a sum over sources for a few targets. So a row takes several.
+            rows //= max(n for n in range(1, min(math.isqrt(rows), MAX_ROWS_TOGETHER) + 1) if rows % n == 0)
         has_rows = accumulation or row_run(tensor.shape, rows) or row_run(summed, rows)
         return Root(op, tensor, rows if has_rows else long_size(tensor.shape), accumulation)
 

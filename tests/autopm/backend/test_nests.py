@@ -298,3 +298,9 @@ def test_rows_do_not_each_repeat_a_sum_that_they_share():
         return lax.scan(lambda x, now: (jnp.sin(x - now.mean(0)), None), pos, stars)[0]
 
     assert not nests_of(assert_same(fn, noise(4096, 3), noise(40, 500, 3)), noise(4096, 3), noise(40, 500, 3))
+
+
+def test_a_sum_over_many_sources_for_few_targets_stores_no_pairs():
+    args = noise(40, 3), noise(4096, 3)
+    run = assert_same(lambda targets, sources: attraction(sources - targets[:, None]).sum(1), *args)
+    assert max(tensor.size for op in planned_ops(run, *args) for tensor in op.outputs) <= 3 * 4096
