@@ -132,7 +132,7 @@ class _Rounds:
         return outputs, last.counts
 
     def _first_state(self) -> _State:
-        zero, index = np.int32(0), index_type(self.rows).type
+        zero, none, index = jnp.zeros((), np.int32), jnp.zeros((), np.float32), index_type(self.rows)
         nothing = [jnp.zeros(each.pages, bool) for each in self.pagings]
         wanted, is_sample = nothing, jnp.asarray(self.op.samples_rows)
         if self.schedule is not None:
@@ -147,9 +147,9 @@ class _Rounds:
             for name, buffer in self.outputs.items()
         ]
         results += [self.inputs[name] for name in self.names[len(results) :]]
-        window = Window(index(0), index(self.rows), is_sample, np.False_)
-        counts = Counts(zero, np.float32(0), [np.float32(0)] * len(caches), [zero] * len(caches))
-        return jax.tree.map(jnp.asarray, _State(np.True_, window, caches, wanted, nothing, results, counts))
+        window = Window(jnp.zeros((), index), jnp.asarray(self.rows, index), is_sample, jnp.asarray(False))
+        counts = Counts(zero, none, [none] * len(caches), [zero] * len(caches))
+        return _State(jnp.asarray(True), window, caches, wanted, nothing, results, counts)
 
     def _round(self, state: _State) -> _State:
         wanted = self._with_read_ahead(state)
@@ -158,7 +158,7 @@ class _Rounds:
         wanted, counts = [own & ~overflows for own in wanted], [jnp.where(overflows, 0, own) for own in counts]
         is_last = evicts & (window.start == self.rows)
         due = [evicts if each.can_overflow else is_last for each in self.pagings]
-        leaving = [ghosts.ghost_pages(*each) & is_due for *each, is_due in zip(self.pagings, state.caches, due)]
+        leaving = [own & is_due for own, is_due in zip(map(ghosts.ghost_pages, self.pagings, state.caches), due)]
         had_one_window = is_last & (state.window.size == self.rows) & ~state.window.is_stepping
         kept = [old | (new & had_one_window) for old, new in zip(state.kept, leaving)]
 

@@ -165,7 +165,8 @@ class _Stepping(PagedBuilder):
         is_complete = self.by("eq", carried[_NEXT], len(steps))
         carried[_NEXT] = self.where(is_complete, self.literal(0, _INT), carried[_NEXT])
         saves = (Write(*place, carried[key]) for key, place in places.items())
-        statements = (*map(Fetch, reads.values()), loop, *saves, When(is_complete, (self.completion(),)))
+        statements: list[Statement] = [*map(Fetch, reads.values()), loop, *saves]
+        statements.append(When(is_complete, (self.completion(),)))
         return self.finished(self.batch, statements, None if self.old.guard is None else self.copy(self.old.guard))
 
     def _places(self, types: Mapping[Value, np.dtype]) -> dict[Value, tuple[Memory, Value]]:
@@ -232,7 +233,7 @@ class _Stepping(PagedBuilder):
         values += [*(carry.initial for carry in step.started), *(carry.update for carry in step.updated)]
         values += operands_of(self.old.steps[step.fetched]) if step.fetched is not None else ()
         values += [_control(step.test)] if step.test else []
-        accesses = [(self.table_of(load), *self.operands(load)) for load in self.paged_loads(values)]
+        accesses = [(self.table_of(load), self.operands(load)[0]) for load in self.paged_loads(values)]
         accesses += [(self.grid_of(each), self.offsets.unmasked(each.offset)) for each in step.effects]
         requests, held = {}, []
         for position, offset in accesses:
