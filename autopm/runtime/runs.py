@@ -20,7 +20,7 @@ from autopm.runtime.combine import max_over_devices
 from autopm.runtime.routing import NOWHERE, all_to_all, rounds_for
 from planner.comm.costs import PARTNERS
 from planner.comm.runs import RunRounds
-from planner.kernel.program import index_type
+from planner.sharding.layout import index_type
 
 
 def rows_at(array: Array, positions: Array) -> Array:

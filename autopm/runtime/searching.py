@@ -20,8 +20,7 @@ from autopm.runtime.blocks import position, real_elements
 from autopm.runtime.runs import Runs, bisect, cuts_of, rows_at
 from autopm.runtime.sorting import Sorter, words_of
 from planner.comm.runs import RunRounds
-from planner.kernel.program import index_type
-from planner.sharding.layout import Layout
+from planner.sharding.layout import Layout, index_type
 
 
 # It is jitted so that equal searches are traced and lowered only once.
@@ -82,4 +81,4 @@ def _thresholds(block: Array, first: Array, table: Layout) -> Array:
         entry, is_left = level
         return jnp.where(is_left, jnp.maximum(threshold, entry), jnp.minimum(threshold, entry)), None
 
-    return lax.scan(further_up, entries[-1], (entries, np.stack(path) < boundaries), reverse=True)[0]
+    return lax.scan(further_up, entries[-1], (entries, jnp.asarray(np.stack(path) < boundaries)), reverse=True)[0]

@@ -21,8 +21,7 @@ from autopm.runtime.routing import NOWHERE
 from autopm.runtime.runs import Runs, as_bits, cuts_of, from_bits, rows_at, with_rows
 from autopm.runtime.sorting import Sorter
 from planner.comm.runs import RunRounds
-from planner.kernel.program import index_type
-from planner.sharding.layout import Layout, ceil_div
+from planner.sharding.layout import Layout, ceil_div, index_type
 
 # A device's cells, and for each the number of the last row so far that has written to it.
 _State = tuple[Array, Array]

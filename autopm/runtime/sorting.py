@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from planner.kernel.program import index_type
+from planner.sharding.layout import index_type
 
 # A function that computes what `sorted_by_xla` does.
 Sorter = Callable[[Array], Sequence[Array]]

@@ -23,8 +23,7 @@ from autopm.runtime.blocks import is_real, position
 from autopm.runtime.runs import Runs, as_bits, bisect, exchanged_counts, from_bits, rows_at, with_rows
 from autopm.runtime.sorting import Sorter, sorting_order, words_of
 from planner.comm.runs import SPLITTER_BITS, RunRounds
-from planner.kernel.program import index_type
-from planner.sharding.layout import Layout
+from planner.sharding.layout import Layout, index_type
 
 
 # It is jitted so that equal sorts are traced and lowered only once.

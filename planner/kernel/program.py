@@ -23,6 +23,7 @@ import numpy as np
 
 from planner.ir.primitive import Primitive
 from planner.ir.tensor import Tensor, type_name
+from planner.sharding.layout import index_type as index_type
 
 Value = int
 
@@ -278,11 +279,6 @@ def _short_name(dtype: Any) -> str:
 def flat(tensor: Tensor) -> Buffer:
     """A device's block of the tensor, as a flat buffer."""
     return Buffer(tensor.dtype, (tensor.layout.local_size,))
-
-
-def index_type(size: int) -> np.dtype:
-    """The narrowest of int32 and int64 that can index this many elements."""
-    return np.dtype(np.int32 if size < 2**31 else np.int64)
 
 
 @dataclass(frozen=True)

@@ -19,6 +19,8 @@ from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import NamedTuple
 
+import numpy as np
+
 from planner.sharding.mesh import Axes, ProcessMesh
 
 Shape = tuple[int, ...]
@@ -26,6 +28,11 @@ Shape = tuple[int, ...]
 
 def ceil_div(a: int, b: int) -> int:
     return -(-a // b)
+
+
+def index_type(size: int) -> np.dtype:
+    """The narrowest of int32 and int64 that can index this many elements."""
+    return np.dtype(np.int32 if size < 2**31 else np.int64)
 
 
 class Split(NamedTuple):
