@@ -163,7 +163,10 @@ class Expressions(KernelBuilder):
                     inside = self.substituted(step.inside, visible)
                 parts = dict(zip(step.inside, inside))
                 recurrences = tuple(Recurrence(x, new[first], parts[then]) for x, first, then in step.recurrences)
-                stop, effects = (parts if step.is_while else new)[step.stop], tuple(map(parts.get, step.effects))
+                stop, effects = (
+                    (parts if step.is_while else new)[step.stop],
+                    tuple(map(parts.__getitem__, step.effects)),
+                )
                 new[value] = self.node(replace(step, stop=stop, recurrences=recurrences, effects=effects))
             elif all(new[each] == each for each in operands(value)):
                 new[value] = value

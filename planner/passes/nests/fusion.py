@@ -205,7 +205,7 @@ class _Fusion:
 
     def prepared(self) -> Graph:
         """The graph after the rewrites of `preparing`, and with no write whose order across rows matters."""
-        rewrites = {op.output: found for op in self.rows if (found := self._preparation(op))}
+        rewrites = {op.output: own for op in self.rows if (own := self._preparation(op))}
 
         def rule(builder: Builder, op: Op) -> Sequence[Tensor] | None:
             rewrite = rewrites.get(op.outputs[0]) if op.outputs else None

@@ -32,7 +32,7 @@ def shrink_scatters(graph: Graph, context: Context) -> Graph:
         if not isinstance(op, ops.Move) or op.fill or op.segments != (Segment(0, 0, 0, op.output.shape[op.axis]),):
             return None
         found = _shortened(builder, uses, op.inputs[0], op.axis, op.output.shape[op.axis])
-        return found and [found]
+        return [found] if found else None
 
     return rewritten(graph, context, rule, ops.Move)
 
