@@ -26,6 +26,7 @@ from planner.passes.nests.fusion import fuse_loop_nests
 from planner.passes.nests.preparing import shrink_scatters
 from planner.passes.remat.checkpoints import recompute_iterations, recompute_pairs
 from planner.passes.remat.segments import recompute_segments, recompute_within_iterations
+from planner.passes.reorder.reordering import reorder_particles
 from planner.passes.rewriting import Context, Pass
 from planner.passes.simplify.arithmetic import mask_products, reduce_components_first
 from planner.passes.simplify.constants import fold_constants
@@ -119,11 +120,13 @@ BEFORE_LAYOUTS = (
     share_forward_passes,
     split_long_ffts,
     prune,
-    # This fixes the order of the FFTs that remain, so it must be last.
+    # This fixes the order of the FFTs that remain, so it must be the last to change them.
     serialize_ffts,
+    # 8. Sort particles by cell. No other pass then has to know in what order the rows are.
+    reorder_particles,
 )
 # These save time by keeping more arrays alive at once, so a lean memory policy skips them.
-MEMORY_HUNGRY = (hoist_invariants, share_inverse_passes, share_forward_passes)
+MEMORY_HUNGRY = (hoist_invariants, share_inverse_passes, share_forward_passes, reorder_particles)
 
 
 def run(passes: Sequence[Pass], graph: Graph, context: Context, skipped: Collection[str] = ()) -> Graph:
