@@ -28,8 +28,9 @@ from planner.ir.graph import Op
 from planner.ir.tensor import Source
 from planner.kernel.builder import Kernel
 from planner.lower.nests.ghosts import GhostNest
-from planner.lower.particles.counters import counting_kernels
+from planner.lower.particles.counters import HOST, counting_kernels
 from planner.lower.particles.region import Region, halo_of
+from planner.lower.particles.strays import StrayExchange
 from planner.words import in_bytes, table
 
 
@@ -160,8 +161,13 @@ class _CountingEmitter(Emitter):
         self._kernels, self._tally = kernels, tally
 
     def lower(self, op: Op, blocks: list[Array], env: Env) -> Sequence[Array]:
-        if isinstance(op, Region):
-            self._count(op, blocks)
+        if isinstance(op, Region) and HOST not in self._kernels[op].operands:
+            self._count(op, dict(zip(op.inputs, blocks)))
+        if isinstance(op, StrayExchange) and op.has_loans:
+            # Who serves a stray is known only once the route is.
+            region = next(each for each in self._kernels if each.bodies == op.region.bodies)
+            host = blocks[op.route_arrays - 1][-1].astype(np.int32)
+            self._count(region, {HOST: host, **{tensor: env[tensor] for tensor in region.inputs}})
         if isinstance(op, GhostNest):
             results, counts = run_with_ghosts(op, blocks, self.settings)
             mesh = self.settings.mesh
@@ -172,9 +178,8 @@ class _CountingEmitter(Emitter):
             return results
         return super().lower(op, blocks, env)
 
-    def _count(self, region: Region, blocks: Sequence[Array]) -> None:
+    def _count(self, region: Region, arrays: Arrays) -> None:
         mesh, kernel = self.settings.mesh, self._kernels[region]
-        arrays: Arrays = dict(zip(region.inputs, blocks))
         with jax.enable_x64(True):
             for name, buffer in zip(kernel.paints, kernel.program.results):
                 arrays[name] = jnp.zeros(buffer.shape, buffer.dtype)

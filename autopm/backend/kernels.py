@@ -69,7 +69,7 @@ def run_kernel(kernel: Kernel, arrays: Arrays, settings: Settings, tile: int | N
         return {}
 
     def operand(name: Hashable) -> Any:
-        if isinstance(name, Position):
+        if isinstance(name, Position) and name not in arrays:
             return position(settings.mesh, name.axes)
         return np.frombuffer(name.bits, name.dtype) if isinstance(name, Table) else arrays[name]
 

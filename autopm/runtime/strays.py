@@ -16,6 +16,7 @@ from jax import Array, lax
 
 from autopm.runtime.blocks import on_bits, position
 from autopm.runtime.combine import gather
+from autopm.runtime.loans import loans_for
 from autopm.runtime.routing import all_to_all, rounds_for, senders_by_size, smallest_size
 from planner.comm.rounds import StrayRounds, send_sizes
 
@@ -35,12 +36,15 @@ class Route(NamedTuple):
         arrivals: The number of rows that will come from each device.
         maxima: The most rows that any device has for each of its neighbours, then for any other device, and then
             to serve index by index. It is the same on all devices.
+        loans: Who borrows whose block, as `loans_for` gives it. `None` if no device ever does. The strays for a
+            device's host are in `order`, but count neither as arrivals nor towards the maxima.
     """
 
     order: Array
     starts: Array
     arrivals: Array
     maxima: Array
+    loans: Array | None = None
 
 
 class Round(NamedTuple):
@@ -79,14 +83,20 @@ def listed_by_sorting(destinations: Array, kinds: int, index: np.dtype) -> tuple
     return lax.cond(destinations.any(), sort, no_strays)
 
 
-@functools.partial(jax.jit, static_argnums=(1, 2, 3))
-def route(destinations: Array, rounds: StrayRounds, index: np.dtype, lister: Lister) -> Route:
-    """Lists the strays. One all-to-all then tells each device both what it will get and the `maxima`."""
+@functools.partial(jax.jit, static_argnums=(1, 2, 3, 4))
+def route(destinations: Array, rounds: StrayRounds, index: np.dtype, lister: Lister, lent_cells: int = 0) -> Route:
+    """Lists the strays. One all-to-all then tells each device both what it will get and the `maxima`.
+
+    Unless `lent_cells` is zero, a crowded block may be lent, and has that many cells.
+    """
     mesh, (order, starts) = rounds.mesh, lister(destinations, rounds.devices + 1, index)
     counts = jnp.diff(starts)
-    arrivals, maxima = jnp.zeros(1, index), jnp.stack([counts[-1]] * 2)
+    arrivals, maxima, loans = jnp.zeros(1, index), jnp.stack([counts[-1]] * 2), None
     if rounds.axes:
         by_row, neighbours = counts[:-1], _neighbours(rounds, OUT)
+        if lent_cells:
+            loans = loans_for(by_row, len(destinations), lent_cells, rounds)
+            by_row = jnp.where(lax.iota(index, rounds.devices) == loans[-1], 0, by_row)
         most_for_others = by_row.at[neighbours].set(0).max(keepdims=True)
         maxima = jnp.concatenate([gather(by_row, neighbours), most_for_others, counts[-1:]])
         table = jnp.concatenate([by_row[:, None], lax.broadcast(maxima, by_row.shape)], 1)
@@ -94,7 +104,7 @@ def route(destinations: Array, rounds: StrayRounds, index: np.dtype, lister: Lis
         arrivals, maxima = table[:, 0], table[:, 1:].max(0)
     if others := [axis for axis in mesh.live_axes if axis not in rounds.axes]:
         maxima = lax.pmax(maxima, mesh.names(others))
-    return Route(order, starts, arrivals, maxima)
+    return Route(order, starts, arrivals, maxima, loans)
 
 
 def for_each_round(
@@ -120,9 +130,10 @@ def for_each_round(
         branch = jnp.where(
             number < near_rounds, near_branch, smallest_size(fullest, rounds.capacity, rounds.devices)
         )
+        counts = gather(route.starts, receivers + 1) - begins
         this_round = Round(
             begins,
-            counts=gather(route.starts, receivers + 1) - begins,
+            counts=counts if route.loans is None else jnp.where(receivers == route.loans[-1], 0, counts),
             arrived=gather(route.arrivals, senders) - received,
             send=functools.partial(_send, rounds, OUT, branch),
             send_back=functools.partial(_send, rounds, BACK, branch),
@@ -131,6 +142,20 @@ def for_each_round(
 
     count = near_rounds + rounds_for(most_left, rounds.capacity)
     return lax.fori_loop(most_left.dtype.type(0), count, one_round, state)
+
+
+def for_each_round_at_home(
+    route: Route, rounds: StrayRounds, body: Callable[[Round, State], State], state: State
+) -> State:
+    """Calls `body` for each round of the strays for this device's host. They are served here, so none is sent."""
+    assert route.loans is not None
+    begin, end = (lax.dynamic_index_in_dim(route.starts, route.loans[-1] + i, keepdims=False) for i in (0, 1))
+
+    def one_round(number: Array, state: State) -> State:
+        begins = begin + number * rounds.slots + rounds.group_size * lax.iota(begin.dtype, rounds.groups)
+        return body(Round(begins, end - begins, end - begins, lambda x: x, lambda x: x), state)
+
+    return lax.fori_loop(begin.dtype.type(0), rounds_for(end - begin, rounds.slots), one_round, state)
 
 
 def for_each_batch(route: Route, size: int, body: Callable[[Array, Array, State], State], state: State) -> State:

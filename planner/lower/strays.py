@@ -8,11 +8,13 @@ grid = region pos                  ->        partial, destinations = region pos
 from __future__ import annotations
 
 import functools
-from collections.abc import Hashable, Iterator, Sequence
+import math
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from planner.comm.rounds import StrayRounds, all_to_all_axes, capacity_for, send_sizes
 from planner.comm.traffic import Traffic
+from planner.ir import ops
 from planner.ir.graph import Graph, Op
 from planner.ir.inserted import on_behalf_of, placed_like
 from planner.ir.tensor import Tensor
@@ -24,6 +26,7 @@ from planner.lower.particles.by_row import round_kernels
 from planner.lower.particles.local_rows import DESTINATIONS, LocalRows, destination_type
 from planner.lower.particles.region import Region
 from planner.lower.particles.strays import StrayExchange, StrayRoute
+from planner.passes.reorder.lattices import on_lattices
 from planner.passes.rewriting import Context, graph_pass
 from planner.sharding.layout import Layout, ceil_div
 from planner.sharding.mesh import ProcessMesh
@@ -42,19 +45,51 @@ def route_strays(graph: Graph, context: Context) -> Graph:
 
     Exact: they share one only if they compute the destinations by the same steps from the same arrays.
     """
+    return _routed(
+        graph, on_lattices(graph, context.scale) if context.reordering == "unless a lattice" else set(), context
+    )
+
+
+def _routed(graph: Graph, lattices: set[Tensor], context: Context) -> Graph:
     op_list = [
-        op.but(bodies=tuple(route_strays(body, context) for body in op.bodies))
+        op.but(bodies=tuple(_routed(body, lattices, context) for body in op.bodies))
         if op.bodies and not isinstance(op, Launch)
         else op
         for op in graph.ops
     ]
     strays = {op: _Strays.of(op, context) for op in op_list if isinstance(op, Region) and op.can_stray}
     keys = {each.key for each in strays.values()}
+    # A paint treats its dropped indices like any others if that lets it share the route of a read.
+    shared = {
+        op: each.key_with_dropped if each.key_with_dropped in keys else each.key for op, each in strays.items()
+    }
+    last_readers: dict[Tensor, Op | None] = {tensor: op for op in op_list for tensor in op.reads}
+    last_readers.update(dict.fromkeys((*graph.inputs, *graph.captures, *graph.outputs)))
+    no_loans = {key for op, key in shared.items() if not _may_borrow(strays[op], lattices, last_readers)}
     routes: dict[Hashable, Op] = {}
     routed: list[Op] = []
     for op in op_list:
-        routed += _with_exchange(strays[op], keys, routes) if isinstance(op, Region) and op in strays else [op]
+        if isinstance(op, Region) and op in strays:
+            routed += _with_exchange(strays[op], shared[op], shared[op] not in no_loans, routes)
+        else:
+            routed.append(op)
     return Graph(graph.inputs, tuple(routed), graph.outputs)
+
+
+def _may_borrow(strays: _Strays, lattices: set[Tensor], last_readers: Mapping[Tensor, Op | None]) -> bool:
+    """Whether devices may borrow a crowded block of the region's grids, and serve their own strays on it.
+
+    A lattice starts evenly spread, so it is spared the code. A borrowed block overwrites the device's own, so no
+    later op may read that.
+    """
+    region, accesses = strays.rows.region, strays.rows.straying_accesses()
+    computed = (op.output for op in region.bodies[0].ops)
+    is_last = all(
+        last_readers.get(each.op.inputs[0]) is region for each in accesses if isinstance(each.op, ops.Take)
+    )
+    has_cells = all(each.halo.has_cells for each in accesses)
+    is_list = sum(map(bool, region.views[accesses[0].op])) == 1 and lattices.isdisjoint(computed)
+    return bool(strays.rounds.axes) and has_cells and is_last and is_list
 
 
 class _Strays(NamedTuple):
@@ -90,18 +125,16 @@ class _Strays(NamedTuple):
         return cls(rows, rounds, on_cpu, key(False), key(True))
 
 
-def _with_exchange(strays: _Strays, keys: set[Hashable], routes: dict[Hashable, Op]) -> Iterator[Op]:
+def _with_exchange(strays: _Strays, key: Hashable, lends: bool, routes: dict[Hashable, Op]) -> Iterator[Op]:
     """Yields the region, its route unless an earlier region has the same, and its exchange."""
     region = strays.rows.region
-    # A paint treats its dropped indices like any others if that lets it share the route of a read.
-    key = strays.key_with_dropped if strays.key_with_dropped in keys else strays.key
     kernel = strays.rows.kernel(stores_destinations=key not in routes, with_dropped=key != strays.key)
     uncorrected = tuple(placed_like(each, each.layout) for each in region.outputs)
     region = region.but(outputs=uncorrected, kernel=kernel)
     if key in routes:
         yield region
     else:
-        route = routes[key] = _route(region, strays)
+        route = routes[key] = _route(region, strays, lends)
         yield region.but(outputs=(*uncorrected, *route.inputs))
         yield route
     yield _exchange(region, strays, routes[key])
@@ -113,19 +146,20 @@ def _on_each_device(mesh: ProcessMesh, size: int, dtype: Any) -> Tensor:
     return Tensor(layout.shape, dtype, layout)
 
 
-def _route(region: Region, strays: _Strays) -> Op:
+def _route(region: Region, strays: _Strays, lends: bool) -> Op:
     mesh, rounds, index = region.mesh, strays.rounds, index_type(region.rows)
     dtype, maxima = destination_type(rounds.devices), len(rounds.neighbours) + 2
-    sizes = region.rows, rounds.devices + 2, max(rounds.devices, 1), maxima
+    sizes = region.rows, rounds.devices + 2, max(rounds.devices, 1), maxima, *[rounds.devices + 1] * lends
     hops = all_to_all_axes(mesh, rounds.axes) if rounds.axes else []
     traffic = [Traffic(rounds.devices * (maxima + 1) * index.itemsize, 1, axes) for axes in hops]
     if others := tuple(axis for axis in mesh.live_axes if axis not in rounds.axes):
         traffic.append(Traffic(maxima * index.itemsize, 1, others))
-    kinds = rounds.devices + 1
+    traffic += [Traffic(rounds.devices * index.itemsize, 1, mesh.live_axes)] * lends
+    kinds, lent_cells = rounds.devices + 1, lends * math.prod(strays.rows.straying_accesses()[0].halo.local_shape)
     sort = counting.list_by_destination(region.rows, dtype, kinds, index) if strays.sorts_by_counting else None
     inputs = [_on_each_device(mesh, region.rows, dtype)]
     outputs = [_on_each_device(mesh, size, index) for size in sizes]
-    return on_behalf_of(region, StrayRoute(rounds, sort, traffic=tuple(traffic)), inputs, outputs)
+    return on_behalf_of(region, StrayRoute(rounds, sort, lent_cells, traffic=tuple(traffic)), inputs, outputs)
 
 
 def _exchange(region: Region, strays: _Strays, route: Op) -> Op:
@@ -137,8 +171,10 @@ def _exchange(region: Region, strays: _Strays, route: Op) -> Op:
     used = {name for kernel in kernels for name in kernel.operands} | {g for each in messages for g in each.grids}
     operands = [tensor for tensor in region.inputs if tensor in used]
     count = _collectives(region.mesh, messages) + (len(by_row.send_buffers) * rounds.collectives if by_row else 0)
-    traffic = Traffic(0, count, rounds.axes or messages[0].halo.axes)
-    exchange = StrayExchange(region, rounds, by_row, by_index, (*region.results, *operands), traffic=(traffic,))
+    exchange = StrayExchange(region, rounds, by_row, by_index, (*region.results, *operands))
+    if by_row and isinstance(route, StrayRoute) and route.lent_cells:
+        count += len(exchange.borrowed) + len(by_row.serve.paints)
+    exchange = exchange.but(traffic=(Traffic(0, count, rounds.axes or messages[0].halo.axes),))
     return on_behalf_of(region, exchange, (*route.outputs, *region.outputs, *operands), region.results)
 
 

@@ -16,7 +16,7 @@ from planner.ir.dims import Derived, Pinned
 from planner.ir.graph import Graph, Op
 from planner.ir.tensor import Tensor
 from planner.kernel.launch import Launch
-from planner.lower.particles.strays import ROUTE_ARRAYS, StrayExchange, StrayRoute
+from planner.lower.particles.strays import StrayExchange, StrayRoute
 from planner.sharding.scale import Scale
 
 # The kinds of demand, the strongest first.
@@ -84,7 +84,7 @@ def _ties(op: Op) -> Iterable[tuple[Tensor, Tensor]]:
     if is_reshard(op) or isinstance(op, Launch | StrayRoute):
         return ()
     if isinstance(op, StrayExchange):
-        return zip(op.inputs[ROUTE_ARRAYS:], op.outputs)
+        return zip(op.inputs[op.route_arrays :], op.outputs)
     if op.bodies:
         entering = (pair for body in op.bodies for pair in zip(op.inputs, body.inputs))
         return [*entering, *zip(op.bodies[-1].outputs, op.outputs)]

@@ -13,8 +13,10 @@ from planner.kernel.program import Buffer, Paint, Value
 from planner.lower.particles.evaluator import NOWHERE, GridAccess
 from planner.lower.particles.local_rows import LocalRows
 from planner.lower.particles.region import Region, halo_of
+from planner.lower.particles.strays import StrayExchange
 
 COUNT = np.dtype(np.int64)
+HOST = "host"
 
 
 def counting_kernels(graph: Graph) -> dict[Region, Kernel]:
@@ -28,11 +30,14 @@ def counting_kernels(graph: Graph) -> dict[Region, Kernel]:
     | `(op, "load")` | For each device, the number of indices that it serves |
     | `(op, "reach")` | For each dimension, the furthest distance of an index from the block |
     | `(op, "distance")` | For each dimension, the sum of those distances |
+
+    If devices may borrow blocks, the kernel also takes the number of the `HOST` whose block this device has.
     """
-    return {op: _counting_kernel(op) for op, _ in graph.walk() if isinstance(op, Region)}
+    borrowing = {op.region.bodies for op, _ in graph.walk() if isinstance(op, StrayExchange) and op.has_loans}
+    return {op: _counting_kernel(op, op.bodies in borrowing) for op, _ in graph.walk() if isinstance(op, Region)}
 
 
-def _counting_kernel(region: Region) -> Kernel:
+def _counting_kernel(region: Region, may_borrow: bool) -> Kernel:
     rows, paints = LocalRows(region), dict[Hashable, Paint]()
     builder = rows.builder
 
@@ -43,6 +48,13 @@ def _counting_kernel(region: Region) -> Kernel:
         return Paint(Buffer(COUNT, (size,)), how, offsets, values)
 
     zero, one = builder.literal(0, np.int32), builder.literal(1, COUNT)
+    is_sent = builder.literal(True, bool)
+    if may_borrow:
+        (destination,), host = (
+            rows.destinations(False).values,
+            builder.load(HOST, Buffer(np.dtype(np.int32), (1,)), zero),
+        )
+        is_sent = builder.apply("ne", builder.convert(destination, np.int32), builder.by("add", host, 1))
     for op in region.bodies[0].ops:
         if not isinstance(op, ops.Indexing) or isinstance(op, ops.Lookup):
             continue
@@ -52,7 +64,7 @@ def _counting_kernel(region: Region) -> Kernel:
             for each in accesses
             for dim in halo.routed_dims
         ]
-        servers = [(each.mask, _server(rows, each), one) for each in accesses]
+        servers = [(each.mask, _server(rows, each, is_sent), one) for each in accesses]
         paints[op, "strays"] = counter(1, "sum", [(rows.is_past_halo(each), zero, one) for each in accesses])
         paints[op, "load"] = counter(halo.layout.mesh.size, "sum", servers)
         paints[op, "reach"] = counter(len(halo.widths), "max", distances)
@@ -69,10 +81,10 @@ def _distance(rows: LocalRows, access: GridAccess, dim: int) -> Value:
     return builder.by("max", builder.apply("min", after, before), 0)
 
 
-def _server(rows: LocalRows, access: GridAccess) -> Value:
-    """The number of the device that serves an index: its owner if it is past the halo, and otherwise this one."""
+def _server(rows: LocalRows, access: GridAccess, is_sent: Value) -> Value:
+    """The number of the device that serves an index: its owner if it strays and is sent, or else this one."""
     builder, layout = rows.builder, access.halo.layout
-    mesh, is_stray = layout.mesh, rows.is_past_halo(access)
+    mesh, is_stray = layout.mesh, builder.all_of([is_sent, rows.is_past_halo(access)])
     position = [builder.position((axis,)) for axis in range(mesh.ndim)]
     for dim in access.halo.routed_dims:
         owner = builder.convert(builder.by("div", access.cell[dim], layout.local_shape[dim]), np.int32)

@@ -15,7 +15,7 @@ from planner.lower.particles.by_index import Phase
 from planner.lower.particles.by_row import RoundKernels
 from planner.lower.particles.region import TILE_ROW_BYTES, Region, halo_of
 
-# The number of arrays that make up a route.
+# The number of arrays that make up a route without loans.
 ROUTE_ARRAYS = 4
 
 
@@ -30,10 +30,13 @@ class StrayRoute(Op):
     Attributes:
         rounds: The size of a round, and the devices that take part in it.
         counting_sort: The generated code that lists the strays, or `None` if XLA's sort does.
+        lent_cells: The size of a block and its halo, if a crowded block may be lent to the devices that have
+            strays for it, and otherwise zero. A fifth output then says who borrows from whom.
     """
 
     rounds: StrayRounds
     counting_sort: KernelProgram | None
+    lent_cells: int = 0
     kind = "stray_route"
     is_auxiliary = is_collective = True
 
@@ -64,6 +67,23 @@ class StrayExchange(Op):
     @property
     def kernels(self) -> list[Kernel]:
         return [*(self.by_row.kernels if self.by_row else ()), *(phase.kernel for phase in self.by_index)]
+
+    @property
+    def route_arrays(self) -> int:
+        """How many of the inputs make up the route."""
+        return len(self.inputs) - len(self.names)
+
+    @property
+    def has_loans(self) -> bool:
+        """Whether devices may borrow crowded blocks. The route's last array then says which."""
+        return self.route_arrays > ROUTE_ARRAYS
+
+    @property
+    def borrowed(self) -> list[Tensor]:
+        """The grids that are read on the device that serves a stray."""
+        operands = self.by_row.serve.operands if self.by_row else ()
+        tensors = (name for name in dict.fromkeys(operands) if isinstance(name, Tensor))
+        return [tensor for tensor in tensors if not set(tensor.layout.axes).isdisjoint(self.rounds.axes)]
 
     @property
     def in_place_results(self) -> list[Tensor]:

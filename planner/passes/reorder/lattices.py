@@ -21,7 +21,7 @@ def on_lattices(graph: Graph, scale: Scale) -> set[Tensor]:
                 found.update(outer for outer, inner in zip(op.outputs, body.outputs) if inner in found)
             if isinstance(op, ops.Barrier):
                 found.update(result for operand, result in zip(op.inputs, op.outputs) if operand in found)
-            elif isinstance(op, RowOp | ops.Annotation) and not isinstance(op, ops.Indexing):
+            elif isinstance(op, RowOp | ops.Annotation | ops.Reshard) and not isinstance(op, ops.Indexing):
                 is_numeric = op.output.dtype != bool and not scale.is_small(op.output.size)
                 if is_numeric and (_starts_a_lattice(op) or not found.isdisjoint(op.inputs)):
                     found.add(op.output)
