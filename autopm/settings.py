@@ -12,7 +12,9 @@ from jax.sharding import AbstractMesh, Mesh
 from autopm import compat
 from planner.sharding.mesh import ProcessMesh
 from planner.sharding.target import Target
-from planner.solver.halos import NARROWEST
+
+# With a `reach` of more cells than this, a lattice is expected to leave the default halo.
+FAR_REACH = 10
 
 
 @dataclass(frozen=True)
@@ -59,7 +61,7 @@ class Settings:
         """Which loops may sort their particles. A lattice may if its `reach` is beyond the usual halo."""
         if self.forces_reordering or self.tiny_buffers:
             return "forced"
-        return "any" if (self.target.reach or 0) > NARROWEST else "unless a lattice"
+        return "any" if (self.target.reach or 0) > FAR_REACH else "unless a lattice"
 
     @property
     def platform(self) -> str:

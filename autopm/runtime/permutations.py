@@ -19,8 +19,7 @@ from autopm.runtime.lines import on_columns
 from autopm.runtime.routing import NOWHERE, Ranker
 from autopm.runtime.runs import as_bits, from_bits, rows_at, with_rows
 from planner.comm.rounds import StrayRounds
-from planner.kernel.program import index_type
-from planner.sharding.layout import Layout
+from planner.sharding.layout import Layout, index_type
 from planner.sharding.mesh import Axes
 
 State = TypeVar("State")

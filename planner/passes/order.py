@@ -23,7 +23,7 @@ from planner.passes.indexing.static_indexing import static_indexing
 from planner.passes.indexing.stencils import shift_stencils
 from planner.passes.nests.chunks import unchunk_pairs
 from planner.passes.nests.fusion import fuse_loop_nests
-from planner.passes.nests.preparing import shrink_scatters
+from planner.passes.nests.preparing import gather_repeated_rows, shrink_scatters
 from planner.passes.remat.checkpoints import recompute_iterations, recompute_pairs
 from planner.passes.remat.segments import recompute_segments, recompute_within_iterations
 from planner.passes.reorder.reordering import reorder_particles
@@ -102,6 +102,7 @@ BEFORE_LAYOUTS = (
     find_searches,
     # Nests take the writes within a row as they are, and the check above has to see their arithmetic.
     shrink_scatters,
+    gather_repeated_rows,
     prune,
     fuse_loop_nests,
     last_write_wins,
