@@ -17,7 +17,18 @@ from autopm.backend.targets.llvm.code import Code, Slot, Vec
 from autopm.backend.targets.llvm.strided import MAX_STRIDE
 from autopm.backend.targets.llvm.vectors import concatenated, offsets_of
 from planner.ir.ordering import operands_first
-from planner.kernel.program import Apply, Buffer, Coordinate, KernelProgram, Literal, Load, Value, operands_of
+from planner.kernel.offsets import walk
+from planner.kernel.program import (
+    Apply,
+    Buffer,
+    Coordinate,
+    KernelProgram,
+    Literal,
+    Load,
+    Value,
+    When,
+    operands_of,
+)
 from planner.sharding.layout import ceil_div
 
 # The most components that one load reads for a lane.
@@ -82,11 +93,14 @@ def usual_stride(
 ) -> int | None:
     """Guesses how much an offset grows from lane to lane. The lanes are those of a `counter`, or rows."""
     strides: dict[Value, int | None] = {}
+    # What a condition carries, such as the place of a ghost's page, tends to change alike in all lanes or in none.
+    conditions = (each for each in walk(program.statements) if isinstance(each, When))
+    usually = {carry.variable: carry.initial for each in conditions for carry in each.carries}
     for value in operands_first(
         [offset], lambda each: () if each in uniform else operands_of(program.steps[each])
     ):
         step = program.steps[value]
-        if value in uniform:
+        if value in uniform or usually.get(value, value) in uniform:
             strides[value] = 0
         elif value == counter or (isinstance(step, Coordinate) and step.stride == 1):
             strides[value] = 1
