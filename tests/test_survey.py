@@ -77,3 +77,11 @@ def test_the_script_makes_a_snapshot_and_analyses_it_in_two_processes(tmp_path):
     stored = contents(tmp_path / "run" / "catalogue.h5")
     assert len(stored["galaxies"]["position"]) == galaxies > len(stored["haloes"]["members"]) == haloes > 2
     assert len(list((tmp_path / "run").glob("snapshot.*.h5"))) == survey.FILES
+
+
+def test_it_plans_for_64_h100s_with_nothing_replicated():
+    analyse = survey.build(16)[0]
+    files = jax.eval_shape(lambda: survey.build(2048)[1][1])
+    run = autopm.parallelize(functools.partial(analyse, box=4096.0), autopm.ProcessMesh((8, 8), hardware="h100"))
+    plan = run.plan(jax.random.key(1), files)
+    assert not plan.findings and plan.peak_bytes < 56 * 2**30

@@ -151,9 +151,10 @@ def linear_modes(key: Array, universe: Universe, n: int) -> Array:
 
 def coloured(white_noise: Array, universe: Universe) -> Array:
     """The Fourier modes of white noise, scaled to have today's linear power spectrum."""
-    cell = universe.box / len(white_noise)
-    power = linear_power(universe, jnp.sqrt(k_squared(len(white_noise))) / cell)
-    return jnp.fft.rfftn(white_noise) * jnp.sqrt(power / cell**3)
+    cell, k2 = universe.box / len(white_noise), k_squared(len(white_noise))
+    # The mean is set to zero afterwards: the root of a power of zero would have a derivative of NaN.
+    power = linear_power(universe, jnp.sqrt(jnp.where(k2 > 0, k2, 1)) / cell)
+    return jnp.fft.rfftn(white_noise) * jnp.where(k2 > 0, jnp.sqrt(power / cell**3), 0)
 
 
 def initial_conditions(key: Array, universe: Universe, n: int) -> Particles:
