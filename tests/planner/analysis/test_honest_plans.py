@@ -65,17 +65,19 @@ def test_the_peak_is_not_far_too_low(fn):
     assert held(run, f32(8000, 3)) < 2.1 * run.plan(f32(8000, 3)).peak_bytes
 
 
-def test_a_limit_refuses_stored_pairs_and_accepts_those_that_xla_fuses():
+def test_a_limit_refuses_stored_pairs_and_accepts_those_that_are_fused():
     def potential(x):
         return lax.rsqrt(0.1 + squared_distances(x)).sum()
 
     def forces(x):
         return ((x[:, None] - x) * (0.1 + squared_distances(x))[..., None] ** -1.5).sum(1)
 
+    def planned(fn):
+        return autopm.parallelize(fn, autopm.ProcessMesh((4, 2)), memory_limit="512MiB").plan(f32(40_000, 3))
+
     with pytest.raises(autopm.MemoryLimitError):
-        autopm.parallelize(jax.grad(potential), autopm.ProcessMesh((4, 2)), memory_limit="1GiB").plan(
-            f32(40_000, 3)
-        )
+        planned(lambda x: jnp.sort(squared_distances(x))[:, :8])
+    assert planned(jax.grad(potential)).peak_bytes < 2**22
     needed = held(autopm.parallelize(forces, mesh_of(4, 2)), f32(8000, 3))
     assert autopm.parallelize(forces, mesh_of(4, 2), memory_limit=needed).plan(f32(8000, 3)).peak_bytes <= needed
 

@@ -16,6 +16,7 @@ from planner.ir.primitive import Primitive
 from planner.ir.tensor import Tensor
 from planner.sharding.mesh import ProcessMesh
 from planner.sharding.scale import Scale
+from planner.sharding.target import Target
 from planner.solver import problem
 from planner.solver.candidates import Candidates
 from planner.solver.elimination import minimise
@@ -102,7 +103,7 @@ def solved(graph, mesh, rng):
     scale = Scale(graph.inputs[0].size)
     candidates, costs = Candidates(graph, mesh, scale, None), Costs(mesh, scale)
     ends = [[rng.choice(candidates.at_boundary(side[0].shape))] for side in (graph.inputs, graph.outputs)]
-    return solve(graph, candidates, costs, "auto", *ends), candidates, costs
+    return solve(graph, candidates, costs, Target(mesh), *ends), candidates, costs
 
 
 @pytest.mark.parametrize(("sizes", "shape"), [((4,), (16, 12, 20)), ((2, 2), (16, 16, 16)), ((4, 2), (16, 12))])
