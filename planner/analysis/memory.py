@@ -180,7 +180,8 @@ class _Estimate(NamedTuple):
 
     def peak(self, graph: Graph, placed: Collection[Tensor]) -> list[Alive]:
         """The most that the graph's own ops hold at once. The `placed` tensors are counted elsewhere."""
-        steps, placed = stored(graph, self.unfused), _through_moved_rows(graph, placed)
+        steps = stored(graph, self.unfused)
+        placed = _with_earlier_versions(graph, _through_moved_rows(graph, placed))
         last = {tensor: i for i, (_, reads) in enumerate(steps) for tensor in reads}
         last |= dict.fromkeys(graph.outputs, len(steps))
         held: dict[Tensor, Alive] = {}
@@ -221,6 +222,18 @@ def _through_moved_rows(graph: Graph, placed: Collection[Tensor]) -> set[Tensor]
     pairs = [pair for op in graph.ops if isinstance(op, MovesRows) for pair in zip(op.arrays, op.moved)]
     carried = {new for old, new in pairs if old in graph.inputs and not old.parameter}
     return {*placed, *carried, *(old for old, new in pairs if new in placed)}
+
+
+def _with_earlier_versions(graph: Graph, placed: Collection[Tensor]) -> set[Tensor]:
+    """Adds what a kernel writes in place and a later op only updates, as a stray exchange does its region's."""
+    found, written = set(placed), {tensor for op in graph.ops for tensor in op.in_place_results or ()}
+    for op in reversed(graph.ops):
+        earlier = [x for x in op.inputs if x in written and graph.users[x] == [op] and x not in graph.outputs]
+        for result in (op.in_place_results or ()) if op.works_in_place else ():
+            if same := [x for x in earlier if x.type == result.type]:
+                earlier.remove(same[0])
+                found.update(same[:1] if result in found else ())
+    return found
 
 
 def _line_of(op: Op, position: int) -> Source:

@@ -21,7 +21,7 @@ def test_plans_predict_the_compiled_program(name):
     found = accuracy(autopm.parallelize(fns[0], mesh_of(4, 2)), *args)
     assert found.compiled_moved > 2**19
     assert found.moved_ratio == pytest.approx(1, abs=0.05)
-    assert 1 / 1.5 <= found.peak_ratio <= 1.5
+    assert 1 / 1.5 <= found.peak_ratio <= (1.2 if name == "nbody" else 1.5)
 
 
 @pytest.mark.parametrize(("donated", "blocks"), [((), 2), ((0,), 1)])
