@@ -66,7 +66,7 @@ def test_the_gradient_is_the_same(force):
 def test_a_gradient_without_pairs_keeps_its_plan(monkeypatch):
     def force(x):
         pos = (_pm.lattice(x.shape[:3]) + x).reshape(-1, 3)
-        return x * _pm.paint(pos, x.shape[:3])[..., None]
+        return x * _pm.paint(pos, x.shape[:3])[..., None].astype(x.dtype)
 
     def plan():
         return autopm.parallelize(gradient(force), autopm.ProcessMesh((2, 2))).plan(f32(32, 32, 32, 3))
