@@ -256,6 +256,17 @@ def register_checking(primitive: core.Primitive, rule: Callable[..., Any]) -> No
     _checkify.error_checks[primitive] = check
 
 
+def program_being_lowered() -> Jaxpr | None:
+    """Returns the jaxpr of the whole `jit` from whose lowering this is called, or `None` if there is none.
+
+    JAX shows a lowering rule only its own equation, so this looks for the caller that has the rest.
+    """
+    frame = inspect.currentframe()
+    while frame and frame.f_code is not _mlir.lower_jaxpr_to_module.__code__:
+        frame = frame.f_back
+    return frame and frame.f_locals["jaxpr"]
+
+
 def is_export(context: Any) -> bool:
     """Returns whether a lowering is for `jax.export`."""
     return context.module_context.lowering_parameters.for_export

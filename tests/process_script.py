@@ -8,6 +8,7 @@ import json
 import os
 import sys
 from pathlib import Path
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -18,6 +19,9 @@ from jax.sharding import Mesh
 import autopm
 from autopm import meshes
 from autopm.cluster import agreement
+from autopm.driver import program
+from autopm.driver.executable import held_bytes
+from planner.analysis.memory import Peak, peak_of
 
 SHAPE = (16, 16, 16)
 
@@ -127,6 +131,24 @@ def planning_alone():
         str(run.plan(noise()))
         run.lower(noise()).compile()
     return float(run(np.ones(SHAPE)))
+
+
+def memory_limit():
+    """XLA's count decides, although one process plans before the others. The estimate is made far too low."""
+
+    def too_low(*args):
+        return Peak(peak_of(*args).bytes - limit, ())
+
+    def evolved(x):
+        return jax.lax.fori_loop(0, 16, lambda _, x: jnp.sin(jnp.roll(x, 1, 0)) * x, x).sum()
+
+    limit = 24 * noise().nbytes // 4
+    run = autopm.parallelize(jax.grad(evolved), mesh(), memory_limit=limit)
+    with mock.patch.object(program, "peak_of", too_low):
+        if jax.process_index() == 0:
+            run.plan(noise())
+        jax.block_until_ready(run(noise()))
+    return held_bytes(run.lower(noise()).compile()) / limit
 
 
 def absence():

@@ -22,7 +22,7 @@ def test_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     script = tmp_path / "example.py"
     script.write_text("\n".join(blocks(page)))
-    for name in ("jaxpm", "h5py"):
+    for name in ("jaxpm", "blackjax", "numpyro", "h5py"):
         if name in script.read_text():
             pytest.importorskip(name)
     namespace = {"__name__": "example"}

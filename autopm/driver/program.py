@@ -228,7 +228,7 @@ def _find_problems(imported: Imported, chosen: Attempt) -> list[Finding]:
         constants = zip(optimised.graph.inputs[len(imported.traced.in_types) :], optimised.constants)
         unsharded = [tensor for tensor, value in constants if not _is_sharded(value)]
         found += host_constants(optimised.graph, unsharded, context.scale)
-    found += review.over_memory_limit(chosen.peak, settings, peak_on)
+    found += review.over_memory_limit(chosen, settings, peak_on)
     return list(dict.fromkeys(found))
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -17,8 +18,9 @@ from autopm.frontend.specs import caller
 from autopm.runtime import host
 from autopm.settings import Settings
 from planner.analysis.annotation_costs import forced_reshards, padding
-from planner.analysis.memory import Peak
+from planner.analysis.checkpoints import library_checkpoints
 from planner.analysis.replication import REPLICATED_OP, replication
+from planner.budget import Attempt
 from planner.ir import ops
 from planner.ir.findings import Finding
 from planner.ir.graph import Graph
@@ -80,24 +82,33 @@ def check_memory_limit(limit: float | None, devices: Mesh | AbstractMesh) -> Non
         raise MemoryLimitError([Finding("error", MEMORY_LIMIT, caller(), message, remedy)])
 
 
-def over_memory_limit(peak: Peak, settings: Settings, peak_on: Callable[[ProcessMesh], int]) -> list[Finding]:
-    """Returns a finding if the peak exceeds the memory limit.
+def over_memory_limit(chosen: Attempt, settings: Settings, peak_on: Callable[[ProcessMesh], int]) -> list[Finding]:
+    """Returns a finding if the plan's peak exceeds the memory limit.
 
     `peak_on` plans for another mesh, to advise on one.
     """
-    limit, mesh = settings.memory_limit, settings.mesh
+    limit, mesh, peak = settings.memory_limit, settings.mesh, chosen.peak
     if limit is None or peak.bytes <= limit:
         return []
     message = (
         f"On the mesh {mesh} the least that a device needs is {in_bytes(peak.bytes)}, past the limit of "
         f"{in_bytes(limit)}: {', '.join(map(str, peak.alive[:LINES_NAMED]))}."
     )
+    source = next((each.source for each in peak.alive if each.source.file), None) or caller()
+    severity = "error" if settings.insists else "warning"
+    kept = library_checkpoints(chosen.partition.graph, chosen.optimised.context.scale)
+    fitting = kept.count - math.ceil((peak.bytes - limit) / kept.bytes * kept.count) if kept else 0
+    if kept and (fitting > 0 or 2 * kept.bytes > peak.bytes):
+        message += (
+            f" Of that, {in_bytes(kept.bytes)} are {kept.count} checkpoints of the state that the loop of "
+            f"{kept.library} keeps itself, in {max(kept.buffers, key=lambda buffer: buffer.nbytes)}."
+        )
+        room = f"{fitting} would fit" if fitting > 0 else f"The rest takes {in_bytes(peak.bytes - kept.bytes)}"
+        return [Finding(severity, MEMORY_LIMIT, kept.source, message, f"Keep fewer. {room}. {kept.option}")]
     larger = _mesh_that_fits(mesh, peak.bytes, limit, peak_on)
     remedy = (
         f"The smallest mesh that would do, by doubling, is {larger}." if larger else "More devices would not do."
     )
-    source = next((each.source for each in peak.alive if each.source.file), None) or caller()
-    severity = "error" if settings.insists else "warning"
     return [Finding(severity, MEMORY_LIMIT, source, message, f"{remedy} Or raise the limit, or donate arguments.")]
 
 

@@ -82,9 +82,9 @@ class Variant:
         return Program(Traced.of(self.root.name, trace, primal=primal), self.root.settings)
 
     @cached_property
-    def staged(self) -> Program:
-        """The program to inline into an outer `jit`."""
-        return staging.for_outer_jit(self.program, self.root)
+    def in_slabs(self) -> Program:
+        """The program to inline into an outer `jit` that flattens its arguments."""
+        return staging.in_slabs(self.program)
 
     def __call__(self, *args: Array) -> list[Array]:
         return (self.fn or self.root.traced.on_one_device)(*args)
@@ -176,7 +176,7 @@ def _types(*_: Any, variant: Variant) -> tuple[list[Any], set[Any]]:
 
 
 def _lower(context: Any, *operands: Any, variant: Variant) -> Any:
-    program = variant.staged
+    program = variant.in_slabs if staging.outer_flattenings(variant.root) else variant.program
     staging.warn_of_large_constants(program)
     if compat.is_export(context):
         program = _exported(program, context.module_context.platforms)

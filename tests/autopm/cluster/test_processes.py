@@ -26,7 +26,16 @@ from tests import jobs
 from tests.helpers import assert_close, planned_ops
 
 CORPUS = ("nbody", "runaway", "inference")
-SCENARIOS = (*CORPUS, "links", "placement", "effects", "disagreements", "planning_alone", "absence")
+SCENARIOS = (
+    *CORPUS,
+    "links",
+    "placement",
+    "effects",
+    "disagreements",
+    "planning_alone",
+    "memory_limit",
+    "absence",
+)
 DEMO = ["-c", "import sys, autopm.cli; sys.exit(autopm.cli.main())", "demo", "-n", "16", "--steps", "2"]
 # Under pytest-xdist's `--dist loadgroup`, the tests that share a job share a worker.
 shared = pytest.mark.xdist_group("processes")
@@ -102,6 +111,11 @@ def test_every_process_is_told_of_a_difference(job, case, message):
 def test_the_job_goes_on_after_a_difference_and_one_process_may_plan_alone(job):
     assert all(each["none"] is None for each in job.disagreements)
     assert job.planning_alone == [pytest.approx(16**3)] * job.count
+
+
+@shared
+def test_a_memory_limit_holds_as_compiled(job):
+    assert max(job.memory_limit) <= 1
 
 
 @shared

@@ -137,6 +137,27 @@ def test_a_schedule_is_possible_and_the_shortest(steps, slots):
     assert steps + sum(turn - run[0] for turn, run in enumerate(runs)) == least(steps + 1, slots - 1)
 
 
+def test_a_librarys_own_checkpoints_are_named_and_not_more_devices():
+    diffrax = pytest.importorskip("diffrax")
+
+    def plan(checkpoints):
+        def loss(y):
+            term, adjoint = (
+                diffrax.ODETerm(lambda t, y, _: jnp.sin(y)),
+                diffrax.RecursiveCheckpointAdjoint(checkpoints),
+            )
+            return diffrax.diffeqsolve(term, diffrax.Euler(), 0, 1, 0.1, y, adjoint=adjoint).ys.sum()
+
+        run = autopm.parallelize(jax.grad(loss), autopm.ProcessMesh((4, 4)), memory_limit="1GiB")
+        return run.plan(jax.ShapeDtypeStruct((512, 512, 512), "float32"))
+
+    with pytest.raises(autopm.MemoryLimitError, match=r"test_memory_limit.py:\d+: .* 90 checkpoints") as caught:
+        plan(None)
+    text = str(caught.value)
+    assert "max_steps" in text and "smallest mesh" not in text
+    assert plan(int(re.search(r"(\d+) would fit", text)[1])).peak_bytes <= 2**30
+
+
 def test_what_cannot_fit_says_what_would():
     with pytest.raises(autopm.MemoryLimitError) as caught:
         plan_of(jax.grad(scanned), "4MiB")

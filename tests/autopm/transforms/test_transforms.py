@@ -155,6 +155,24 @@ def test_a_density_inside_a_sampler_gathers_nothing_when_its_argument_is_flatten
     assert_close(flat(vector), jax.value_and_grad(lambda vector: density(vector.reshape(16, 64, 64)))(vector))
 
 
+def test_a_function_whose_arguments_nothing_flattens_keeps_its_pencils():
+    run = autopm.parallelize(lambda field: (jnp.roll(field, (1, 1), (0, 1)) * field).sum(), mesh_of(4, 2))
+    field = noise(16, 64, 64)
+    assert jax.jit(run).lower(field).compile().input_shardings[0][0].shard_shape(field.shape)[0] > 16 // 8
+
+
+@pytest.mark.parametrize(("shape", "others"), [((16, 8, 8), 2), ((6, 8, 8), 0)], ids=["joined", "no slabs"])
+def test_flattening_that_gathers_is_warned_of_once(shape, others):
+    run = autopm.parallelize(lambda field: (jnp.sin(field) ** 2).sum(), mesh_of(2, 2))
+
+    def density(vector):
+        return run(vector[others:].reshape(shape)) + vector[:others].sum()
+
+    with pytest.warns(autopm.PlanWarning, match=r"test_transforms.py:\d+: .*gathers.*whole step") as caught:
+        jax.jit(jax.value_and_grad(density)).lower(noise(others + noise(*shape).size))
+    assert len({str(each.message) for each in caught}) == len(caught) == 1
+
+
 def test_a_large_constant_inside_an_outer_jit_is_warned_of():
     data = noise(16, 16, 16)
     with pytest.warns(autopm.PlanWarning, match=r"test_transforms.py:\d+: .* closes over f64\[16,16,16\]"):

@@ -49,7 +49,10 @@ def test_a_network_is_tiled_and_recomputed_only_under_a_limit(loss, limit, count
     args = [f32(4, 128), f32(128, 128), f32(128, 3)], f32(2048**3, 4)
     run = autopm.parallelize(jax.grad(loss), autopm.ProcessMesh((8, 8)), memory_limit=limit)
     assert len(loops(run, *args)) == count
-    assert (run.plan(*args).peak_bytes <= 2**34) == bool(count)
+    plan = run.plan(*args)
+    assert (plan.peak_bytes <= 2**34) == bool(count)
+    assert autopm.plan_from_json(plan.to_json()) == plan
+    assert all(("loop over tiles" in text) == bool(count) for text in (str(plan), plan.to_html()))
 
 
 @pytest.mark.parametrize("shape", [(2003,), (10, 9, 23)])
@@ -81,7 +84,7 @@ def test_a_network_in_every_time_step():
     assert within(0.2, jax.grad(loss), WEIGHTS, noise(8192, 4), mesh=(1,))
 
 
-@pytest.mark.parametrize("mesh", [(1,), (3,)])
+@pytest.mark.parametrize("mesh", [(1,), pytest.param((3,), marks=pytest.mark.slow)])
 @pytest.mark.filterwarnings("ignore::autopm.PlanWarning")
 def test_the_edges_of_a_graph_network(mesh):
     def loss(weights, nodes, i, j):
