@@ -137,7 +137,7 @@ def memory_limit():
     """XLA's count decides, although one process plans before the others. The estimate is made far too low."""
 
     def too_low(*args):
-        return Peak(peak_of(*args).bytes - limit, ())
+        return Peak(peak_of(*args).bytes - 2 * limit, ())
 
     def evolved(x):
         return jax.lax.fori_loop(0, 16, lambda _, x: jnp.sin(jnp.roll(x, 1, 0)) * x, x).sum()

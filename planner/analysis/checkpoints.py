@@ -62,7 +62,7 @@ def library_checkpoints(graph: Graph, scale: Scale) -> LibraryCheckpoints | None
         if isinstance(op, ops.Loop) and (library := _package(op.source)):
             carries = op.outputs[: op.carries]
             state = {each.shape for each in carries if not scale.is_small(each.size)}
-            by_count = defaultdict(list)
+            by_count: dict[int, list[Tensor]] = defaultdict(list)
             for carry in carries:
                 if carry.shape[1:] in state and carry.shape[0] > 2:
                     by_count[carry.shape[0]] += filter(None, [carry, sorted_copies.get(carry.type)])

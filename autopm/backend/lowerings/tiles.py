@@ -35,7 +35,8 @@ def tile_loop(scope: Scope, op: TileLoop, *blocks: Array) -> list[Array]:
 
     with compat.keeping([dtype]):
         is_real = real_elements(op.rows)
-        empty = [next(grids) if flag else _empty(*each) for flag, *each in zip(is_grid, op.outputs, op.results)]
+        outputs = zip(is_grid, op.outputs, op.results)
+        empty = [next(grids) if flag else _empty(tensor, result) for flag, tensor, result in outputs]
         totals, _ = lax.scan(step, empty, lax.iota(dtype, op.trips) * np.asarray(tile, dtype))
     return [total.astype(tensor.dtype) for total, tensor in zip(totals, op.outputs)]
 

@@ -45,9 +45,11 @@ def recompute_pairs(graph: Graph, context: Context) -> Graph:
     backward scan then sees the whole computation, and stores no pair. Exact: the same ops run on the same values.
     """
     tensors_of_pairs = functools.lru_cache(1)(pair_tensors)
-    return _recomputing(
-        graph, context, lambda current, *scans: _ScanPair(*scans, context, only=tensors_of_pairs(current))
-    )
+
+    def decide(current: Graph, forward: ops.Scan, backward: ops.Scan) -> _ScanPair:
+        return _ScanPair(forward, backward, context, only=tensors_of_pairs(current))
+
+    return _recomputing(graph, context, decide)
 
 
 def _recomputing(
