@@ -76,7 +76,7 @@ def test_a_limit_refuses_stored_pairs_and_accepts_those_that_are_fused():
         return autopm.parallelize(fn, autopm.ProcessMesh((4, 2)), memory_limit="512MiB").plan(f32(40_000, 3))
 
     with pytest.raises(autopm.MemoryLimitError):
-        planned(lambda x: jnp.sort(squared_distances(x))[:, :8])
+        planned(lambda x: jnp.median(squared_distances(x)))
     assert planned(jax.grad(potential)).peak_bytes < 2**22
     needed = held(autopm.parallelize(forces, mesh_of(4, 2)), f32(8000, 3))
     assert autopm.parallelize(forces, mesh_of(4, 2), memory_limit=needed).plan(f32(8000, 3)).peak_bytes <= needed
