@@ -35,6 +35,12 @@ class Reshard(Op):
         step = self.step
         return 1 - 1 / step.source.mesh.parts(step.axes) if step.kind in ("all_to_all", "all_gather") else 1
 
+    def scratch_bytes(self) -> int:
+        """Whole blocks of the first dimension are gathered straight into the result."""
+        source = self.step.source
+        splits_rows = self.step.kind == "all_gather" and all(split.dim == 0 for split in source.splits)
+        return 0 if splits_rows and source.is_blocked(0) and not source.is_padded(0) else super().scratch_bytes()
+
     def __str__(self) -> str:
         return self.step.kind
 

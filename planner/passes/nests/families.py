@@ -154,7 +154,7 @@ class Families:
             return None
         if any(isinstance(op, ops.While) and _is_ragged(op) for op in (loop, *inside)):
             return rows
-        if any(self._visits_particles(op, rows) for op in inside):
+        if any(self._visits_particles(op, rows) and not isinstance(op, ops.Lookup) for op in inside):
             return rows
         has_stacks = any(self.uses[x] for x in loop.outputs[loop.carries :])
         is_plain = not has_stacks and not scattered and not any(self._is_on_grid(op, rows) for op in inside)

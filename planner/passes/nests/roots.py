@@ -288,6 +288,7 @@ def nest_ops(builder: Builder, roots: Sequence[Root], elements: Elements, lead: 
     nest = LoopNest(numbered, len(inputs), len(starts), _steps(program, program.statements) + len(program.steps))
     with builder.at(builder.place._replace(name="loop nest")):
         outputs = builder.add(nest, [*inputs, *tables, *starts], types)
+    finished: dict[Tensor, Tensor] = {}
     for name, output in zip(results, outputs):
         assert isinstance(name, Tensor)
         op = by_result[name].op
@@ -298,7 +299,9 @@ def nest_ops(builder: Builder, roots: Sequence[Root], elements: Elements, lead: 
             assert isinstance(op, ops.Reduce | ops.Dot)
             totals = make.reshape(builder, output, (count, *name.shape))
             output = make.convert(builder, make.reduce(builder, totals, [0], op.how), name.dtype)
-        builder.append(ops.Copy(inputs=(output,), outputs=(name,), **builder.place._asdict()))
+        finished[output] = name
+    scope = builder.scopes[0]
+    scope.ops[:] = [op.but(outputs=tuple(finished.get(x, x) for x in op.outputs)) for op in scope.ops]
 
 
 def _as_rows(builder: Builder, tensor: Tensor, dim: int, rows: int) -> Tensor:
