@@ -249,3 +249,13 @@ def test_a_crowded_block_is_lent_to_the_devices_that_have_its_particles():
     run = assert_same(fn, pos, mesh=(4,), halo=1)
     sites = run.profile(pos).sites
     assert all(site.strays and max(site.load) < 1.2 * np.mean(site.load) for site in sites), sites
+
+
+@pytest.mark.slow
+def test_a_gradient_within_a_memory_limit(forced):
+    def fn(pos, vel):
+        return (paint(evolve(pos, vel, 8)[0]) ** 2).sum()
+
+    gradient, args = jax.grad(fn), particles(2048)
+    unlimited = autopm.parallelize(gradient, mesh_of(2)).plan(*args).peak_bytes
+    assert assert_same(gradient, *args, mesh=(2,), memory_limit=int(0.8 * unlimited)).plan(*args).savings

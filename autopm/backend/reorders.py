@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Hashable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -58,7 +59,9 @@ def reorder(scope: Scope, op: CellSort, history: Array, *inputs: Array) -> list[
 
     def places(arrays: Sequence[Array], _: None) -> Places:
         rank = CountingSort(order.ranker) if order.ranker else routing.ranks_by_sorting
-        return permutations.places_by_key(run(order.keys, KEYS, arrays), order.count, layout, rounds.axes, rank)
+        return permutations.places_by_key(
+            run(order.keys, KEYS, arrays), order.key_count, layout, rounds.axes, rank
+        )
 
     # Whole numbers add up exactly, in any order, so all devices get the same sum and take the same decision.
     sampled, mesh = run(order.disorder, DISORDER, inputs[-count:]), layout.mesh
@@ -90,7 +93,7 @@ def _moved_if(
     is_needed: Array,
     op: RowExchange,
     arrays: Sequence[Array],
-    places_of: Callable[[Sequence[Array], Array | None], Places],
+    places_of: Callable[[Sequence[Array], Any], Places],
     targets: Array | None,
 ) -> list[Array]:
     """Moves the rows of the op's arrays, one group after another."""

@@ -92,7 +92,9 @@ def _places_of_ranks(ranks: Array, layout: Layout, axes: Axes) -> Places:
     # For each digit and each device, how many of the digit's values there are not padding.
     sizes = np.zeros((len(factors), mesh.parts(axes)), ranks.dtype)
     for own, factor in zip(sizes, factors):
-        block = functools.reduce(lambda high, axis: high * mesh.shape[axis] + coordinates[axis], factor.axes, 0)
+        block = np.zeros_like(own)
+        for axis in factor.axes:
+            block = block * mesh.shape[axis] + coordinates[axis]
         own[:] = np.clip(factor.size - block * factor.block, 0, factor.block)
     starts = (np.cumsum(sizes.prod(0)) - sizes.prod(0)).astype(ranks.dtype)
     devices = jnp.searchsorted(starts[1:], ranks, side="right", method="scan_unrolled").astype(ranks.dtype)

@@ -60,7 +60,7 @@ class CellOrder(NamedTuple):
     Attributes:
         disorder: The kernel that estimates what the present order costs.
         keys: The kernel that gives each row its key.
-        count: The number of different keys.
+        key_count: The number of different keys.
         ranker: The generated code that counts the rows with each key, or `None` if XLA's sort does.
         names: The name by which the kernels know each of the op's inputs after the first.
         xla_tile: The number of rows that XLA runs at a time, or `None` if the kernels run as generated code.
@@ -68,7 +68,7 @@ class CellOrder(NamedTuple):
 
     disorder: Kernel
     keys: Kernel
-    count: int
+    key_count: int
     ranker: KernelProgram | None
     names: tuple[Tensor, ...]
     xla_tile: int | None
@@ -247,7 +247,8 @@ def _region(anchor: Anchor, reorder: Reorder, later: Sequence[Op], context: Cont
     steps = [
         each for each in needed([*free, *anchor.steps], op.indices) if not context.scale.is_small(each.output.size)
     ]
-    wanted, by_tensor = [(op, view)], {each.output: each for each in steps}
+    wanted: list[tuple[Op, views.View]] = [(op, view)]
+    by_tensor = {each.output: each for each in steps}
     for each, own_view in wanted:
         if (input_views := views.input_views(each, own_view)) is None:
             return None

@@ -170,7 +170,7 @@ class Frame:
         is_repeatable = self.is_loop and tensor in self.producers and depth_of(first) < form.order.depth
         if through is None or not (is_repeatable or self._is_free(tensor, form.rows)):
             return False
-        requests = [(x, rows and Form(form.order, rows)) for x, rows in zip(op.inputs, through.inputs)]
+        requests = [(x, Form(form.order, rows) if rows else None) for x, rows in zip(op.inputs, through.inputs)]
         for source, own in requests:
             if own and own not in self.known(source):
                 self._recompute(source, own, depth + 1)
