@@ -196,7 +196,11 @@ class Writer:
             array = np.where(self.data.random(shape) < 0.15, np.where(far < 0, far, far + extents - 1), array)
         if dtype == np.uint32:  # from 2³¹ on, XLA reads a constant start as negative, and a computed one not
             array = array % 2**31
-        return self.given(np.asarray(array).astype(dtype), Bits(64, 0))
+        array, known = np.asarray(array).astype(dtype), len(self.constants)
+        value = self.given(array, Bits(64, 0))
+        if dtype == np.int64 and len(self.constants) > known:  # autopm refuses a constant that JAX would wrap
+            np.minimum(array, 2**30, out=array)
+        return value
 
     def pick(self, kinds="biufc", exact=False, rank=0, filled=False):
         """An earlier value that meets the conditions. It is mostly the newest, so that programs are deep."""
