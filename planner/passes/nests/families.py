@@ -20,7 +20,7 @@ from planner.ir.graph import Graph, Op
 from planner.ir.tensor import Tensor, category, is_inexact
 from planner.passes.nests.accumulators import scattered_carries
 from planner.passes.nests.elements import EXPRESSIBLE
-from planner.passes.nests.shapes import long_size, row_run, rows_of_list
+from planner.passes.nests.shapes import is_grid, long_size, row_run, rows_of_list
 from planner.passes.rewriting import use_counts
 from planner.sharding.scale import MAX_CORNERS, MAX_WIDTH, SHORT
 
@@ -41,6 +41,7 @@ class Families:
         rows: The number of rows of each op in a family. A loop's body belongs to the loop, and is not listed.
         wide: The wide tensors that those ops read or compute.
         visits: The gathers and scatters at other particles.
+        loops: The loops that are seeds.
         numbered: The producer of each integer or boolean tensor that follows from iotas and constants alone.
     """
 
@@ -49,6 +50,7 @@ class Families:
         self.rows: dict[Op, int] = {}
         self.wide: set[Tensor] = set()
         self.visits: set[Op] = set()
+        self.loops: set[Op] = set()
         self.numbered: dict[Tensor, Op] = {}
         self._constants: set[Tensor] = set()
         self._cells: set[Tensor] = set()
@@ -60,6 +62,7 @@ class Families:
         self._inside_loops: set[Op] = set()
         for op in all_ops:
             if op not in self._inside_loops and isinstance(op, ops.Loop) and (rows := self._rows_of_loop(op)):
+                self.loops.add(op)
                 self._join(self._family(op, rows), rows)
         for op, rows in lists.items():
             self._join(self._family(op, rows), rows)
@@ -139,7 +142,10 @@ class Families:
 
     def _needs_loops(self, family: list[Op], rows: int) -> bool:
         """Whether a family that visits no particles is very wide, and not the corners of a paint or read."""
-        width = max((tensor.size for op in family for tensor in op.outputs), default=0) // rows
+        widest = max((tensor for op in family for tensor in op.outputs), key=lambda x: x.size, default=None)
+        if widest is None or is_grid(widest.shape):  # such as k², which grows from lines of wavenumbers
+            return False
+        width = widest.size // rows
         windows = [op.inputs[0].size // self._entries(op) for op in family if self._is_on_grid(op, rows)]  # type: ignore[arg-type]
         return width > MAX_WIDTH and min(windows) >= WIDE if windows else width >= VERY_WIDE
 

@@ -175,7 +175,7 @@ class _Fusion:
         cone, loaded = self._cone(root.op)
         if root.sums_rows and max(x.size for x in root.op.inputs) == root.rows * root.tensor.size:
             return False  # nothing is reduced within a row
-        if any(isinstance(op, ops.Loop) or op in self.families.visits for op in cone):
+        if any(op in self.families.loops or op in self.families.visits for op in cone):
             return True
         grid = root.accumulation and root.accumulation.start
         in_memory = [

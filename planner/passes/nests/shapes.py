@@ -39,6 +39,12 @@ def long_size(shape: Sequence[int]) -> int:
     return math.prod(shape[long[0] : long[-1] + 1]) if long else 1
 
 
+def is_grid(shape: Sequence[int]) -> bool:
+    """Whether a shape has three long dimensions of similar sizes."""
+    long = [size for size in shape if size > SHORT]
+    return len(long) == 3 and max(long) <= 8 * min(long)
+
+
 def rows_of_list(shape: Sequence[int], entries: int) -> int | None:
     """The number of rows, if indices of this shape into a table of `entries` list several for each row.
 

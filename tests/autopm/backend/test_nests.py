@@ -304,3 +304,13 @@ def test_a_sum_over_many_sources_for_few_targets_stores_no_pairs():
     args = noise(40, 3), noise(4096, 3)
     run = assert_same(lambda targets, sources: attraction(sources - targets[:, None]).sum(1), *args)
     assert max(tensor.size for op in planned_ops(run, *args) for tensor in op.outputs) <= 3 * 4096
+
+
+@pytest.mark.parametrize("shape", [(128, 128, 128), (512, 512)])
+def test_work_in_fourier_space_forms_no_nest(shape):
+    def fn(field, *lines):
+        k = jnp.sqrt(sum(each**2 for each in jnp.meshgrid(*lines, indexing="ij", sparse=True)))
+        return jnp.fft.ifftn(jnp.fft.fftn(field) * jnp.interp(k, np.arange(128.0), np.arange(128.0) ** 2)).real
+
+    args = [jax.ShapeDtypeStruct(each, np.float32) for each in (shape, *zip(shape))]
+    assert not nests_of(autopm.parallelize(fn, mesh_of(2)), *args)
