@@ -45,7 +45,7 @@ def layout_in_words(layout: Layout) -> str:
     """Says in whole sentences what the notation of a layout means."""
 
     def over(axes: Axes) -> str:
-        return f"mesh ax{'is' if len(axes) == 1 else 'es'} {' and '.join(layout.mesh.names(axes))}"
+        return f"mesh ax{'is' if len(axes) == 1 else 'es'} {' and '.join(map(str, layout.mesh.names(axes)))}"
 
     sentences = []
     for dim, factors in enumerate(layout.factors):

@@ -121,6 +121,8 @@ class Families:
         indices = [max(op.indices, key=lambda index: (not self.is_known(index), index.size))]
         for index in indices:
             rows = rows_of_list(index.shape, self._entries(op))
+            if isinstance(op, ops.Lookup) and rows and not 0 <= self._entries(op) - rows <= 1:
+                return None  # a small table that has no entry for each row holds a function or bins
             if rows and index.size >= WIDE * rows and self._visits_particles(op, rows):
                 return rows
             if isinstance(
