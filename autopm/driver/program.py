@@ -34,6 +34,7 @@ from autopm.settings import Settings
 from planner import budget
 from planner.analysis.constants import host_constants
 from planner.analysis.memory import peak_of
+from planner.analysis.replication import REPLICATED_OP
 from planner.budget import Attempt
 from planner.ir import ops
 from planner.ir.findings import Finding
@@ -94,15 +95,28 @@ class Planned(NamedTuple):
 
 
 @collector.paused()
-def import_jaxpr(traced: Traced, settings: Settings) -> Imported:
-    """Translates each equation into ops."""
-    scale = Scale(survey(traced.jaxpr).largest)
+def import_jaxpr(traced: Traced, settings: Settings, largest: int | None = None) -> Imported:
+    """Translates each equation into ops. Sizes are judged against `largest`, or else the largest array's."""
+    scale = Scale(largest or survey(traced.jaxpr).largest)
     candidates = Candidates(Graph((), (), ()), settings.mesh, scale, settings.target.real_space)
     builder = Builder(settings, scale, candidates, repeats=traced.primal.jaxpr if traced.primal else None)
     inputs = [Tensor(*tensor_type(aval), parameter=True) for aval in traced.in_types]
     with compat.mesh_context():
         outputs = inline(builder, traced.jaxpr, inputs, traced.consts)
     return Imported(traced, settings, builder.scopes[0].graph(inputs, outputs), builder.scale, builder.findings)
+
+
+def plan_at_true_scale(imported: Imported) -> Planned:
+    """Plans the program, and imports it once more if its largest arrays have turned out not to be stored.
+
+    Beside all their pairs the particles look small, so the importer leaves a sort or a gather of them unsplit.
+    """
+    first = plan(imported)
+    largest = first.chosen.optimised.context.scale.largest
+    if largest >= imported.scale.largest or all(each.code != REPLICATED_OP for each in first.findings):
+        return first
+    second = plan(import_jaxpr(imported.traced, imported.settings, largest))
+    return min(first, second, key=lambda each: sum(x.code == REPLICATED_OP for x in each.findings))
 
 
 def plan(imported: Imported) -> Planned:
@@ -252,7 +266,7 @@ class Program:
 
     @cached_property
     def planned(self) -> Planned:
-        return plan(self.imported)
+        return plan_at_true_scale(self.imported)
 
     @cached_property
     def graph(self) -> Graph:
