@@ -56,7 +56,16 @@ def dot(op: ops.Dot, *operands: Array) -> list[Array]:
     clean = (
         masked(block, tensor.layout, dims, 0) for block, tensor, dims in zip(operands, op.inputs, op.contracted)
     )
-    return compat.bind(op.primitive.handle, params, *clean)
+    if not _sums_many_rows(op) or op.output.shape[0] > op.output.shape[1]:
+        return compat.bind(op.primitive.handle, params, *clean)
+    # XLA would fold a later transpose into the product. With the short side last, a CPU takes four times as long.
+    return lax.optimization_barrier(compat.bind(op.primitive.handle, params, *clean))
+
+
+def _sums_many_rows(op: ops.Dot) -> bool:
+    """Whether the op is `a.T @ b` with a result that is small beside the rows, as the gradient of a layer is."""
+    is_by_rows = op.contracted == ((0,), (0,)) and not op.batch[0] and all(x.ndim == 2 for x in op.inputs)
+    return is_by_rows and op.output.size <= op.inputs[0].shape[0]
 
 
 @lowering(ops.Cumulative)
