@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -16,6 +17,8 @@ from planner.ir import ops
 from planner.ir.primitive import Primitive
 from planner.sharding.reductions import identity
 
+# XLA gives a product with a small result to one thread, so its rows are summed in up to this many parts.
+SUM_PARTS = 4
 # The primitives whose function in `lax` has another name.
 _BY_NAME: dict[str, Callable[..., Array]] = {
     "add_any": lax.add,
@@ -56,16 +59,19 @@ def dot(op: ops.Dot, *operands: Array) -> list[Array]:
     clean = (
         masked(block, tensor.layout, dims, 0) for block, tensor, dims in zip(operands, op.inputs, op.contracted)
     )
-    if not _sums_many_rows(op) or op.output.shape[0] > op.output.shape[1]:
+    if not _sums_many_rows(op) or (parts := math.gcd(len(operands[0]), SUM_PARTS)) == 1:
         return compat.bind(op.primitive.handle, params, *clean)
-    # XLA would fold a later transpose into the product. With the short side last, a CPU takes four times as long.
-    return lax.optimization_barrier(compat.bind(op.primitive.handle, params, *clean))
+    # Without the barrier, XLA would compute an operand a second time in the new shape.
+    batches = (x.reshape(parts, -1, x.shape[1]) for x in lax.optimization_barrier(tuple(clean)))
+    params["dimension_numbers"] = ((1,), (1,)), ((0,), (0,))
+    return [compat.bind(op.primitive.handle, params, *batches)[0].sum(0)]
 
 
 def _sums_many_rows(op: ops.Dot) -> bool:
     """Whether the op is `a.T @ b` with a result that is small beside the rows, as the gradient of a layer is."""
     is_by_rows = op.contracted == ((0,), (0,)) and not op.batch[0] and all(x.ndim == 2 for x in op.inputs)
-    return is_by_rows and op.output.size <= op.inputs[0].shape[0]
+    is_small = SUM_PARTS * op.output.size <= op.inputs[0].layout.local_shape[0] if is_by_rows else False
+    return is_small and op.output.dtype.name in ("float32", "float64")
 
 
 @lowering(ops.Cumulative)
