@@ -58,7 +58,8 @@ if __name__ == "__main__":
     seen["rows"] = [[device.process_index for device in row] for row in mesh.devices]
     with h5py.File(f"open-{me}.h5", "w") as file:
         seen["open"] = refusal(grid, file.create_dataset("grid", SHAPE, float))
-    seen["shape"] = refusal([grid * 0, grid], ["grid.npy", np.memmap(f"own-{me}", float, "w+", shape=SHAPE[me:])])
+    misshapen = zarr.create_array(f"own-{me}.zarr", shape=SHAPE[me:], dtype=float)
+    seen["shape"] = refusal([grid * 0, grid], ["grid.npy", misshapen])
     seen["map"] = refusal(grid, np.memmap(f"own-{me}", float, "w+", shape=SHAPE))
     with jax.enable_x64(False):
         try:
