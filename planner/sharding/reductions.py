@@ -1,4 +1,4 @@
-"""Facts about reductions, which are named as in a partial layout: "sum", "prod", "max", "min", "and", "or" or "xor"."""
+"""Facts about the reductions "sum", "prod", "max", "min", "and", "or" and "xor"."""
 
 from __future__ import annotations
 
