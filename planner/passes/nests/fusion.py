@@ -27,8 +27,7 @@ from planner.passes.nests.shapes import long_size, row_run
 from planner.passes.rewriting import Context, graph_pass, rewritten
 from planner.passes.simplify.prune import prune
 
-# Without a loop or a gather, a nest must keep a tensor out of memory that is this many times as large as any in
-# it.
+# Without a loop or a gather, a nest must avoid a tensor this many times as large as any that it loads or stores.
 MIN_SAVING = 4
 # A sum across rows is taken over at most this many of them in the kernel. XLA sums those totals.
 MAX_ROWS_TOGETHER = 256
@@ -112,9 +111,10 @@ class _Fusion:
             fusible = self.families.row_operands(op, self.rows[op])
             for tensor in op.reads:
                 source = self.graph.producers.get(tensor)
-                is_grid = source and self._accumulation(source, tensor)
-                is_wide = tensor in self.families.wide and self.rows.get(source) == self.rows[op]  # type: ignore[arg-type]
-                if not (tensor in fusible and is_wide and not is_grid) and not self._continues(op, tensor):
+                is_computed = source is not None and self.rows.get(source) == self.rows[op]
+                is_wide = is_computed and tensor in self.families.wide and tensor in fusible
+                is_grid = source is not None and self._accumulation(source, tensor) is not None
+                if (is_grid or not is_wide) and not self._continues(op, tensor):
                     yield tensor
 
     def _continues(self, op: Op, tensor: Tensor) -> bool:
@@ -178,14 +178,9 @@ class _Fusion:
         if any(op in self.families.loops or op in self.families.visits for op in cone):
             return True
         grid = root.accumulation and root.accumulation.start
-        in_memory = [
-            x.size
-            for x in (*loaded, *([] if grid else [root.tensor]))
-            if x in self.families.wide and x is not grid
-        ]
-        return max((x.size for op in cone for x in op.inputs), default=0) >= MIN_SAVING * max(
-            [root.rows, *in_memory]
-        )
+        arrays = loaded if grid else [*loaded, root.tensor]
+        in_memory = max((x.size for x in arrays if x in self.families.wide and x is not grid), default=root.rows)
+        return any(x.size >= MIN_SAVING * in_memory for op in cone for x in op.inputs)
 
     @functools.cached_property
     def _ordered(self) -> set[Op]:

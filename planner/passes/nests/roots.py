@@ -180,8 +180,8 @@ class Rows:
         assert root.accumulation
         loop = self.recurrences.entered(root.op) if isinstance(root.op, ops.Loop) else None
         effects: list[Value] = []
-        for part in root.accumulation.parts:
-            effects += yield from self._part(root, part, offset_of)
+        for number in range(len(root.accumulation.parts)):
+            effects += yield from self._part(root, number, offset_of)
         if loop is None:
             return effects
         assert isinstance(root.op, ops.Loop)
@@ -189,10 +189,11 @@ class Rows:
         loop, effects = self.recurrences.simplified(replace(loop, recurrences=recurrences), effects)
         return [self.code.repeated(loop, effects)]
 
-    def _part(self, root: Root, part: ops.Put | Tensor, offset_of: Offsets) -> Steps:
+    def _part(self, root: Root, number: int, offset_of: Offsets) -> Steps:
         """The changes by one put, or by a tensor that is combined with the grid element by element."""
         assert root.accumulation
         code, elements, how = self.code, self.elements, root.accumulation.how
+        part = root.accumulation.parts[number]
         if isinstance(part, Tensor):
             anywhere = tuple(elements.variable(("any", dim), np.int32) for dim in range(part.ndim))
             if (known := code.known((yield part, anywhere))) is not None and known == identity(how, part.dtype):
@@ -200,27 +201,17 @@ class Rows:
         op, values = (root.op, part) if isinstance(part, Tensor) else (part, part.rows)
         if (run := row_run(values.shape, self.rows)) is None:
             raise Unfusable(root.op)
-        # The updates of one statement happen in order. So writes that may hit the same place must be one
-        # statement.
-        windows = [
-            dim if dim < run.start else dim - (run.stop - run.start - 1)
-            for dim in getattr(op, "passed", ())
-            if dim is not None
-        ]
-        looped = [dim for dim in range(len(run.inner(values.shape))) if how == "set" and dim not in windows]
-        space, changes = (
-            elements.space(op, run.inner(values.shape), part, [*looped, *[run.start] * (how == "set")]),
-            [],
-        )
+        # The loops are this part's own, or two equal parts would become one effect.
+        looped = _colliding_dims(part, run) if isinstance(part, ops.Put) and how == "set" else []
+        space = elements.space(op, run.inner(values.shape), (root.tensor, number), looped)
+        changes = []
         for point in space.points:
             at = self._placed(point, values.shape, run)
             if isinstance(part, Tensor):
                 offset, value = offset_of(at), (yield values, at)
             else:
-                offset, valid = (
-                    offset_of((yield from elements.cell(part, at))),
-                    (yield elements.broadcast(part.inputs[-2], at)),
-                )
+                offset = offset_of((yield from elements.cell(part, at)))
+                valid = yield elements.broadcast(part.inputs[-2], at)
                 offset = code.where(valid, offset, code.like(NOWHERE, offset))
                 value = code.where(valid, (yield values, at), code.literal(0, values.dtype))
             changes.append(code.node(Change(np.dtype(bool), root.tensor, offset, value, how)))
@@ -254,6 +245,15 @@ class Rows:
     def _targets(self, effect: Value) -> set[Hashable]:
         step = self.code.steps[effect]
         return {step.target} if isinstance(step, Change) else set().union(*map(self._targets, step.effects))
+
+
+def _colliding_dims(put: ops.Put, run: RowRun) -> list[int]:
+    """The dimensions of a row along which two writes may hit one place.
+
+    They are never unrolled, because only the updates of one statement are certain to keep their order.
+    """
+    others = [dim for dim in range(put.rows.ndim) if dim not in put.passed and not run.start <= dim < run.stop]
+    return [run.start, *(dim if dim < run.start else dim - (run.stop - run.start) + 1 for dim in others)]
 
 
 def nest_ops(builder: Builder, roots: Sequence[Root], elements: Elements, lead: Op) -> None:

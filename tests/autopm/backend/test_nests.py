@@ -314,3 +314,14 @@ def test_work_in_fourier_space_forms_no_nest(shape):
 
     args = [jax.ShapeDtypeStruct(each, np.float32) for each in (shape, *zip(shape))]
     assert not nests_of(autopm.parallelize(fn, mesh_of(2)), *args)
+
+
+def test_a_term_that_a_loop_adds_twice_counts_twice():
+    def fn(pos, listed):
+        def step(grid, slot):
+            term = jnp.sin(pos[slot, :1] * jnp.arange(12))
+            return grid.at[slot].add(1.0) + term + term, None
+
+        return lax.scan(step, jnp.zeros((N, 12)), jnp.tile(listed.T, (10, 1)))[0]
+
+    assert nests_of(assert_same(fn, POS, LISTED, mesh=(1,)), POS, LISTED)
