@@ -269,7 +269,7 @@ def test_other_overflows_are_left_alone():
 def test_the_manual_lists_every_code():
     page = (ROOT / "docs" / "annotations.md").read_text()
     warned = "replicated-op replicated-tensor annotation-replicates reshard-in-loop mostly-padding host-callback"
-    warned += " host-constant memory-limit initial-value"
+    warned += " host-constant memory-limit initial-value flattened-outside"
     codes = {*(code for code, *_ in ERRORS), *warned.split(), "indivisible-boundary", "integer-overflow"}
     assert set(re.findall(r"^\| `([a-z-]+)` \| (?:error|warning) ", page, re.M)) == codes
 
