@@ -259,3 +259,16 @@ def test_a_gradient_within_a_memory_limit(forced):
     gradient, args = jax.grad(fn), particles(2048)
     unlimited = autopm.parallelize(gradient, mesh_of(2)).plan(*args).peak_bytes
     assert assert_same(gradient, *args, mesh=(2,), memory_limit=int(0.8 * unlimited)).plan(*args).savings
+
+
+def test_a_profile_counts_the_bytes_of_sorting():
+    """Three quarters of the particles change device, and come back. Messages are not full."""
+    pos, vel = particles(2**15, 32)
+    run = autopm.parallelize(lambda pos, vel: evolve(pos, vel / 100, 8, 32), mesh_of(4), halo=2)
+
+    def sent(pos):
+        return sum(each.sent_bytes for each in run.profile(pos, vel).transfers if each.kind == "reordering")
+
+    least = 2 * (3 / 4) * (pos.nbytes + vel.nbytes) / 4
+    assert least < sent(pos) < 2 * least
+    assert sent(pos[np.argsort(pos[:, 0])]) == 0

@@ -1,10 +1,11 @@
-"""`profile`: counts the indices of a real run that stray past the halo, the ghosts, and each device's load."""
+"""`profile`: counts a real run's strays and ghosts, the bytes that it sends, and each device's load."""
 
 from __future__ import annotations
 
 import functools
 import threading
 import time
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -21,6 +22,7 @@ from autopm.backend.nests import Counts, run_with_ghosts
 from autopm.backend.registry import Env
 from autopm.driver.program import Program
 from autopm.runtime.blocks import position
+from autopm.runtime.metering import meter
 from autopm.settings import Settings
 from planner.comm.reach import reach_of
 from planner.ir import ops
@@ -30,7 +32,8 @@ from planner.kernel.builder import Kernel
 from planner.lower.nests.ghosts import GhostNest
 from planner.lower.particles.counters import HOST, counting_kernels
 from planner.lower.particles.region import Region, halo_of
-from planner.lower.particles.strays import StrayExchange
+from planner.lower.particles.strays import StrayExchange, StrayRoute
+from planner.lower.reorders import CellSort, RowExchange
 from planner.words import in_bytes, table
 
 
@@ -84,6 +87,21 @@ class GhostExchange:
 
 
 @dataclass(frozen=True)
+class Transfer:
+    """What one source line sent in messages whose number depends on the data, which a plan can only estimate.
+
+    Attributes:
+        source: The line.
+        kind: "strays", "ghosts", "reordering", or else the name of the op, such as "sort".
+        sent_bytes: The bytes that each device sent, including the unused parts of its messages.
+    """
+
+    source: Source
+    kind: str
+    sent_bytes: int
+
+
+@dataclass(frozen=True)
 class Profile:
     """What `profile` measured. Printing it gives a table with a line for each site.
 
@@ -92,12 +110,19 @@ class Profile:
         sites: The source lines that paint or read a large grid.
         seconds: The time of one ordinary call, without compilation.
         exchanges: The source lines that use ghosts.
+        transfers: The source lines whose traffic depends on the data.
     """
 
     name: str
     sites: tuple[Site, ...]
     seconds: float
     exchanges: tuple[GhostExchange, ...] = ()
+    transfers: tuple[Transfer, ...] = ()
+
+    @property
+    def sent_bytes(self) -> int:
+        """What each device sent in all `transfers`. The plan gives the rest, such as halos and transposes."""
+        return sum(each.sent_bytes for each in self.transfers)
 
     @property
     def strays(self) -> int:
@@ -130,17 +155,26 @@ class Profile:
             halo, reach = ("×".join(map(str, each)) for each in (site.width, site.reach))
             load = f"{min(site.load):,} to {max(site.load):,}"
             rows.append((str(site.source), site.kind, f"{site.indices:,}", strays, halo, reach, load))
-        exchanges: list[tuple[str, ...]] = [
-            ("line", "rounds", "sent by a device", "ghosts on a device", "rows on a device")
-        ]
+        exchanges: list[tuple[str, ...]] = [("line", "rounds", "ghosts on a device", "rows on a device")]
         for each in self.exchanges:
             counts = (f"{min(own):,} to {max(own):,}" for own in (each.ghosts, each.load))
-            exchanges.append((str(each.source), f"{each.rounds:,}", in_bytes(each.sent_bytes), *counts))
-        return "\n\n".join([head, *("\n".join(table(own)) for own in (rows, exchanges) if len(own) > 1)])
+            exchanges.append((str(each.source), f"{each.rounds:,}", *counts))
+        transfers = [("line", "exchange", "sent by a device")]
+        transfers += [(str(each.source), each.kind, in_bytes(each.sent_bytes)) for each in self.transfers]
+        tables = (own for own in (rows, exchanges, transfers) if len(own) > 1)
+        return "\n\n".join([head, *("\n".join(table(own)) for own in tables)])
 
     __repr__ = __str__
 
 
+# What a `Transfer` calls the exchanges that autopm itself inserts.
+_KINDS = {
+    StrayRoute.kind: "strays",
+    StrayExchange.kind: "strays",
+    GhostNest.kind: "ghosts",
+    CellSort.kind: "reordering",
+    RowExchange.kind: "reordering",
+}
 # A callback's integers may have only 32 bits, so a count is passed as its quotient and remainder by this.
 _SPLIT = 2**24
 
@@ -161,6 +195,12 @@ class _CountingEmitter(Emitter):
         self._kernels, self._tally = kernels, tally
 
     def lower(self, op: Op, blocks: list[Array], env: Env) -> Sequence[Array]:
+        if not op.is_collective:
+            return self._counted(op, blocks, env)
+        with meter(functools.partial(self._tally.add_sent, op.source, _KINDS.get(op.kind, op.name))):
+            return self._counted(op, blocks, env)
+
+    def _counted(self, op: Op, blocks: list[Array], env: Env) -> Sequence[Array]:
         if isinstance(op, Region) and HOST not in self._kernels[op].operands:
             self._count(op, dict(zip(op.inputs, blocks)))
         if isinstance(op, StrayExchange) and op.has_loans:
@@ -202,29 +242,42 @@ _SiteKey = tuple[Source, str, int, bool]
 class _Tally:
     """Adds up the counts. Every device reports the same totals, so only those of the `reporter` are used."""
 
-    def __init__(self, reporter: int) -> None:
-        self._reporter, self._lock = reporter, threading.Lock()
+    def __init__(self, reporter: int, local_devices: int) -> None:
+        self._reporter, self._local_devices, self._lock = reporter, local_devices, threading.Lock()
         self._sites: dict[_SiteKey, Site] = {}
         # For each site, and each pair of a block's and a box's length: the sum of the distances, and their number.
         self._distances: dict[_SiteKey, dict[tuple[int, int], np.ndarray]] = {}
-        self.exchanges: dict[Source, GhostExchange] = {}
+        self._exchanges: dict[Source, GhostExchange] = {}
+        # The bytes that all of this process's devices have sent, by line and kind.
+        self._sent: Counter[tuple[Source, str]] = Counter()
+
+    def add_sent(self, source: Source, kind: str, size: int) -> None:
+        with self._lock:
+            self._sent[source, kind] += size
+
+    def transfers(self) -> tuple[Transfer, ...]:
+        return tuple(Transfer(*key, size // self._local_devices) for key, size in sorted(self._sent.items()))
+
+    def exchanges(self) -> tuple[GhostExchange, ...]:
+        return tuple(
+            replace(each, sent_bytes=self._sent[source, "ghosts"] // self._local_devices)
+            for source, each in sorted(self._exchanges.items())
+        )
 
     def add_ghosts(self, op: GhostNest, device: Array, counts: Counts) -> None:
         """Each count has an element for each device."""
         if int(device) != self._reporter:
             return
-        pagings, (rounds, rows, pages, messages) = op.pagings.values(), jax.tree.map(np.int64, counts)
-        sent = sum(int(own[0]) * each.message_bytes for each, own in zip(pagings, messages))
+        pagings, (rounds, rows, pages) = op.pagings.values(), jax.tree.map(np.int64, counts)
         ghosts = sum(own * each.entries for each, own in zip(pagings, pages))
         with self._lock:
-            old = self.exchanges.get(op.source) or GhostExchange(
+            old = self._exchanges.get(op.source) or GhostExchange(
                 op.source, 0, 0, (0,) * len(rows), (0,) * len(rows)
             )
-            self.exchanges[op.source] = GhostExchange(
-                op.source,
+            self._exchanges[op.source] = replace(
+                old,
                 # The last round only finds that all rows are complete.
                 rounds=old.rounds + int(rounds[0]) - 1,
-                sent_bytes=old.sent_bytes + sent,
                 ghosts=tuple(np.add(old.ghosts, ghosts).tolist()),
                 load=tuple(np.add(old.load, rows).tolist()),
             )
@@ -266,7 +319,8 @@ class _Tally:
 def profile_of(program: Program, args: Sequence[Any]) -> Profile:
     """Runs the program twice: once with counters, and once without them to time it."""
     compiled, devices = program.compiled, program.devices.devices.ravel()
-    tally = _Tally(next(i for i, device in enumerate(devices) if device.process_index == jax.process_index()))
+    local = [i for i, device in enumerate(devices) if device.process_index == jax.process_index()]
+    tally = _Tally(local[0], len(local))
     with compiled.context():
         args = program.placed(args)
         plain = compiled.without_donation.lower(*args, *program.constants).compile()  # type: ignore[attr-defined]
@@ -275,5 +329,5 @@ def profile_of(program: Program, args: Sequence[Any]) -> Profile:
     jax.effects_barrier()
     start = time.perf_counter()
     jax.block_until_ready(program(*args, executable=plain))
-    seconds, exchanges = time.perf_counter() - start, tuple(each for _, each in sorted(tally.exchanges.items()))
-    return Profile(compiled.traced.name, tally.sites(), seconds, exchanges)
+    seconds = time.perf_counter() - start
+    return Profile(compiled.traced.name, tally.sites(), seconds, tally.exchanges(), tally.transfers())

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,7 @@ from jax import Array
 from autopm import compat
 from autopm.backend.registry import Scope, lowering
 from autopm.backend.targets import selection
+from autopm.backend.targets.cpu import CpuTarget
 from autopm.backend.targets.xla import XlaTarget
 from autopm.runtime.blocks import position
 from autopm.runtime.indexing import counted_once
@@ -18,7 +19,7 @@ from autopm.settings import Settings
 from planner.ir.tensor import Tensor
 from planner.kernel.builder import Kernel, Position, Table
 from planner.kernel.launch import Launch
-from planner.kernel.program import KernelProgram, index_type
+from planner.kernel.program import Buffer, KernelProgram, index_type
 from planner.lower.particles.region import CountOnce, Region
 
 # Arrays, by the names that kernels know them by.
@@ -85,6 +86,18 @@ def run_kernel(kernel: Kernel, arrays: Arrays, settings: Settings, tile: int | N
         results = target.run(program, given)
     stored, outputs = kernel.stores[: len(program.stores)], kernel.stores[len(program.stores) :]
     return dict(zip((*stored, *kernel.paints, *outputs), results, strict=True))
+
+
+def uninitialised(buffers: Sequence[Buffer], after: Sequence[Array], settings: Settings) -> list[Array] | None:
+    """Returns buffers with undefined contents, which are allocated only `after` some arrays have been computed.
+
+    XLA can allocate only by filling, which an empty kernel saves. Returns `None` unless CPU kernels can be used.
+    """
+    if settings.platform != "cpu" or settings.kernels == "xla" or CpuTarget().obstacle(None):
+        return None
+    # The kernel reads no operand, so their types do not matter, and equal results share one kernel.
+    unread = (Buffer(np.dtype(np.uint8), ()),) * len(after)
+    return CpuTarget().run(KernelProgram(1, unread, (), (), (), outputs=tuple(buffers)), after)
 
 
 def types_used(program: KernelProgram) -> list[Any]:

@@ -13,14 +13,14 @@ import numpy as np
 from jax import Array, lax
 
 from autopm import compat
-from autopm.backend.kernels import Arrays, run_kernel, types_used
+from autopm.backend.kernels import Arrays, run_kernel, types_used, uninitialised
 from autopm.backend.registry import Scope, lowering
 from autopm.runtime import ghosts
 from autopm.runtime.attempts import Window, active_rows, next_window
 from autopm.runtime.combine import max_over_devices
 from autopm.settings import Settings
 from planner.kernel.builder import Kernel
-from planner.kernel.program import index_type
+from planner.kernel.program import Buffer, index_type
 from planner.lower.nests.ghosts import GhostNest
 from planner.lower.nests.launch import NestLaunch
 from planner.lower.nests.paged import ACTIVE, DONE, FLAG, Directory, Result, Wanted
@@ -61,13 +61,11 @@ class Counts(NamedTuple):
         rounds: The rounds, which are the same on all devices.
         rows: The rows that it has attempted. A row counts again each time.
         pages: For each split array, the ghosts that it has made room for.
-        messages: For each split array, the messages that it has sent. These too are the same on all devices.
     """
 
     rounds: Array
     rows: Array
     pages: list[Array]
-    messages: list[Array]
 
 
 def run_with_ghosts(op: GhostNest, blocks: Sequence[Array], settings: Settings) -> tuple[list[Array], Counts]:
@@ -138,17 +136,18 @@ class _Rounds:
         if self.schedule is not None:
             wanted = jnp.split(self.schedule != 0, np.cumsum([each.pages for each in self.pagings])[:-1])
             is_sample &= ~self.schedule.any()
-        caches = [
-            ghosts.empty_cache(paging, self.inputs[position], how)
-            for (position, paging), how in zip(self.op.pagings.items(), self.hows)
-        ]
+        blocks = [self.inputs[position] for position in self.op.pagings]
+        # Most of the room for ghosts is usually never touched, so it is not filled either.
+        buffers = [Buffer(x.dtype, (each.slots, each.page_size)) for x, each in zip(blocks, self.pagings)]
+        memory = uninitialised(buffers, blocks, self.settings) or [lax.empty(x.shape, x.dtype) for x in buffers]
+        caches = list(map(ghosts.empty_cache, self.pagings, blocks, memory))
         results = [
             (lax.empty if isinstance(name, Result) else jnp.zeros)(buffer.shape, buffer.dtype)
             for name, buffer in self.outputs.items()
         ]
         results += [self.inputs[name] for name in self.names[len(results) :]]
         window = Window(jnp.zeros((), index), jnp.asarray(self.rows, index), is_sample, jnp.asarray(False))
-        counts = Counts(zero, none, [none] * len(caches), [zero] * len(caches))
+        counts = Counts(zero, none, [none] * len(caches))
         return _State(jnp.asarray(True), window, caches, wanted, nothing, results, counts)
 
     def _round(self, state: _State) -> _State:
@@ -173,7 +172,7 @@ class _Rounds:
         for i, (paging, how, cache) in enumerate(zip(self.pagings, self.hows, state.caches)):
             cache = ghosts.flush(paging, cache, leaving[i], sent[i], messages[i], how) if how else cache
             cache = ghosts.evicted(paging, cache, due[i])
-            caches.append(ghosts.admit(paging, cache, wanted[i], counts[i], None if how else messages[i]))
+            caches.append(ghosts.admit(paging, cache, wanted[i], counts[i], messages[i], how))
 
         arrays, attempted = self._attempt(window, caches, state.results)
         return _State(
@@ -187,7 +186,6 @@ class _Rounds:
                 state.counts.rounds + 1,
                 state.counts.rows + attempted,
                 [old + new.sum(dtype=np.int32) for old, new in zip(state.counts.pages, counts)],
-                [old + new.sum(dtype=np.int32) for old, new in zip(state.counts.messages, messages)],
             ),
         )
 

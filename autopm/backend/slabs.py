@@ -17,8 +17,8 @@ from jax import Array
 
 from autopm import compat
 from autopm.backend.cores import has_no_spare_cores
+from autopm.backend.kernels import uninitialised
 from autopm.backend.registry import lower
-from autopm.backend.targets.cpu import CpuTarget
 from autopm.runtime import fft, halos, reshard
 from autopm.runtime.slabs import Slab, Storage, fill_by_slabs, token_of
 from autopm.settings import Settings
@@ -27,7 +27,7 @@ from planner.ir.graph import Graph, Op
 from planner.ir.ops.arithmetic import PLAIN_FUNCTIONS
 from planner.ir.ordering import operands_first
 from planner.ir.tensor import Tensor
-from planner.kernel.program import Buffer, KernelProgram
+from planner.kernel.program import Buffer
 
 # A slab has at most this many modes, unless one plane has more.
 SLAB_MODES = 2**14 + 2**12
@@ -126,14 +126,11 @@ class SlabFfts:
         """Returns buffers with undefined contents, which must wait for the `source` and for the latest loop.
 
         Otherwise XLA would allocate the results of all loops at the start, and run them in an order that keeps
-        more of them alive than the plan's. It can only allocate by filling, which an empty kernel saves.
+        more of them alive than the plan's.
         """
-        if self._settings.kernels == "xla" or CpuTarget().obstacle(None):
-            return [jnp.full(storage.buffer_shape, self._token + token_of(source), dtype)] * storage.pieces
-        # The kernel reads neither operand, so their types do not matter, and equal results share one kernel.
-        unread, results = Buffer(np.dtype(np.uint8), ()), (Buffer(dtype, storage.buffer_shape),) * storage.pieces
-        nothing = KernelProgram(1, (unread, unread), (), (), (), outputs=results)
-        return CpuTarget().run(nothing, [source, jnp.asarray(self._token, np.float32)])
+        after = [source, jnp.asarray(self._token, np.float32)]
+        buffers = uninitialised([Buffer(dtype, storage.buffer_shape)] * storage.pieces, after, self._settings)
+        return buffers or [jnp.full(storage.buffer_shape, self._token + token_of(source), dtype)] * storage.pieces
 
 
 def _fused_into(ffts: Collection[Op], graph: Graph) -> dict[Tensor, Op]:

@@ -15,8 +15,9 @@ from jax import Array, lax
 
 from autopm.runtime.blocks import on_bits, position
 from autopm.runtime.combine import gather, identity, scatter
-from autopm.runtime.routing import NOWHERE, all_to_all, rounds_for
+from autopm.runtime.routing import all_to_all, rounds_for, shifted_devices, to_partners
 from planner.comm.pages import Paging
+from planner.sharding.layout import NOWHERE
 
 # The direction of a message: to the device that owns its pages, or back from there.
 OUT, BACK = 1, -1
@@ -36,13 +37,13 @@ class Cache(NamedTuple):
     ghosts: Array
 
 
-def empty_cache(paging: Paging, block: Array, how: str) -> Cache:
-    """A cache without ghosts. For a grid, `how` is its reduction, whose identity fills the room for them."""
-    spare = paging.slots * paging.page_size - block.size
-    buffer = lax.pad(block.ravel(), identity(how or "sum", block.dtype), [(0, spare, 0)])
+def empty_cache(paging: Paging, block: Array, memory: Array) -> Cache:
+    """A cache without ghosts. `memory` has the buffer's shape, and contents that do not matter."""
+    own = jnp.pad(block.ravel(), (0, paging.own_pages * paging.page_size - block.size))
+    buffer = lax.dynamic_update_slice_in_dim(memory, own.reshape(paging.own_pages, -1), 0, 0)
     slots = lax.iota(np.int32, paging.pages) - position(paging.mesh, paging.axes) * np.int32(paging.own_pages)
     directory = jnp.where((slots >= 0) & (slots < paging.own_pages), slots, NOWHERE)
-    return Cache(buffer.reshape(paging.slots, -1), directory, jnp.zeros((), np.int32))
+    return Cache(buffer, directory, jnp.zeros((), np.int32))
 
 
 def ghost_pages(paging: Paging, cache: Cache) -> Array:
@@ -100,32 +101,42 @@ def _listed(paging: Paging, pages: Array, counts: Array) -> _Listed:
     return lax.cond(counts.any(), listed, lambda: nothing)
 
 
-def admit(paging: Paging, cache: Cache, pages: Array, counts: Array, messages: Array | None) -> Cache:
-    """Gives room to a set of missing pages, which must fit. If `messages` is given, fetches their contents.
+def admit(paging: Paging, cache: Cache, pages: Array, counts: Array, messages: Array, how: str) -> Cache:
+    """Gives room to a set of missing pages, which must fit.
 
-    `counts` are the set's counts by owner, and `messages` the most that any device needs for its own set.
+    A table's pages are fetched. Those of a grid start as the identity of its reduction, which is `how`. `counts`
+    are the set's counts by owner, and `messages` the most that any device needs for its own set.
     """
-    listed, first = _listed(paging, pages, counts), cache.ghosts + paging.own_pages
+    listed, first, count = (
+        _listed(paging, pages, counts),
+        cache.ghosts + paging.own_pages,
+        counts.sum(dtype=np.int32),
+    )
 
     def fetch(buffer: Array, ranks: Array, _: Array, asked: Array, send: Callable[[int, Array], Array]) -> Array:
         slots = jnp.where(ranks == NOWHERE, NOWHERE, first + ranks)
         return scatter(buffer, slots, send(BACK, _take_pages(buffer, asked)), "set")
 
-    buffer = cache.buffer if messages is None else _exchange(paging, listed, counts, messages, fetch, cache.buffer)
-    directory = jnp.where(pages, first + listed.ranks, cache.directory)
-    return Cache(buffer, directory, cache.ghosts + counts.sum(dtype=np.int32))
+    def clear(batch: Array, buffer: Array) -> Array:
+        ranks = batch * paging.message + lax.iota(np.int32, paging.message)
+        blank = jnp.full((paging.message, paging.page_size), identity(how, buffer.dtype))
+        return scatter(buffer, jnp.where(ranks < count, first + ranks, NOWHERE), blank, "set")
+
+    if how:
+        buffer = lax.fori_loop(np.int32(0), rounds_for(count, paging.message), clear, cache.buffer)
+    else:
+        buffer = _exchange(paging, listed, counts, messages, fetch, cache.buffer)
+    return Cache(buffer, jnp.where(pages, first + listed.ranks, cache.directory), cache.ghosts + count)
 
 
 def flush(paging: Paging, cache: Cache, pages: Array, counts: Array, messages: Array, how: str) -> Cache:
-    """Combines a set of a grid's ghosts into their owners' pages, and resets them to the reduction's identity."""
+    """Combines a set of a grid's ghosts into their owners' pages. They must then be evicted."""
 
     def deliver(
         buffer: Array, ranks: Array, own: Array, asked: Array, send: Callable[[int, Array], Array]
     ) -> Array:
         slots = jnp.where(ranks == NOWHERE, NOWHERE, gather(cache.directory, own))
-        arrived = send(OUT, _take_pages(buffer, slots))
-        buffer = scatter(buffer, asked, arrived, how)
-        return scatter(buffer, slots, jnp.full_like(arrived, identity(how, buffer.dtype)), "set")
+        return scatter(buffer, asked, send(OUT, _take_pages(buffer, slots)), how)
 
     listed = _listed(paging, pages, counts)
     return cache._replace(buffer=_exchange(paging, listed, counts, messages, deliver, cache.buffer))
@@ -164,11 +175,8 @@ def _exchange(
 
 def _partners(paging: Paging, direction: int) -> np.ndarray:
     """For each shift, the device to which each device sends in that direction."""
-    numbers = np.arange(paging.devices, dtype=np.int32).reshape([paging.mesh.shape[axis] for axis in paging.axes])
-    dims = tuple(range(numbers.ndim))
-    return np.stack(
-        [np.roll(numbers, [-direction * each for each in shift], dims).ravel() for shift in paging.shifts]
-    )
+    shape = [paging.mesh.shape[axis] for axis in paging.axes]
+    return np.stack([shifted_devices(shape, shift, direction) for shift in paging.shifts])
 
 
 def _neighbours(paging: Paging) -> Array:
@@ -177,12 +185,10 @@ def _neighbours(paging: Paging) -> Array:
 
 def _send(paging: Paging, kind: Array, direction: int, message: Array) -> Array:
     """Sends a message to neighbour number `kind` or, if there is none, in parts to all devices."""
-    mesh, axes = paging.mesh, sorted(paging.axes)
-    # A ppermute numbers the devices with the axes in the mesh's order, which may not be the array's.
-    numbers = np.arange(paging.devices).reshape([mesh.shape[axis] for axis in axes])
-    numbers = numbers.transpose([axes.index(axis) for axis in paging.axes]).ravel()
-    pairs = (list(zip(numbers.tolist(), numbers[own].tolist())) for own in _partners(paging, direction))
-    branches = [functools.partial(lax.ppermute, axis_name=mesh.names(axes), perm=each) for each in pairs]
+    mesh, axes = paging.mesh, paging.axes
+    branches = [
+        functools.partial(to_partners, mesh=mesh, axes=axes, partners=x) for x in _partners(paging, direction)
+    ]
     if paging.has_far_devices:
-        branches.append(functools.partial(all_to_all, mesh=mesh, axes=paging.axes))
+        branches.append(functools.partial(all_to_all, mesh=mesh, axes=axes))
     return on_bits(functools.partial(lax.switch, kind, branches), [message])

@@ -15,6 +15,7 @@ from jax import Array, lax
 
 from autopm.runtime.blocks import position
 from autopm.runtime.combine import BINARY, all_reduce, from_device
+from autopm.runtime.metering import count_sent
 from planner.comm.rounds import StrayRounds
 from planner.sharding.mesh import Axes
 from planner.sharding.reductions import identity
@@ -67,6 +68,7 @@ def borrowed(grid: Array, loans: Array, rounds: StrayRounds) -> Array:
     """The host's block of the grid, in place of this device's own. A lender never borrows, so it keeps its own."""
 
     def lend(lender: Array, grid: Array) -> Array:
+        _count_all_reduce(grid, rounds)
         return jnp.where(loans[-1] == lender, from_device(grid, lender, rounds.mesh, rounds.axes), grid)
 
     return _for_each_lender(loans, lend, grid)
@@ -77,10 +79,16 @@ def returned(grid: Array, painted: Array, how: str, loans: Array, rounds: StrayR
     me = position(rounds.mesh, rounds.axes)
 
     def collect(lender: Array, grid: Array) -> Array:
+        _count_all_reduce(grid, rounds)
         own = jnp.where(loans[-1] == lender, painted, identity(how, grid.dtype))
         return jnp.where(me == lender, BINARY[how](grid, all_reduce(own, how, rounds.mesh, rounds.axes)), grid)
 
     return _for_each_lender(loans, collect, grid)
+
+
+def _count_all_reduce(grid: Array, rounds: StrayRounds) -> None:
+    """Around a ring, each device sends all but its own share of the block twice."""
+    count_sent(2 * (grid.nbytes - grid.nbytes // rounds.devices))
 
 
 def _for_each_lender(loans: Array, body: Callable[[Array, State], State], state: State) -> State:

@@ -16,10 +16,10 @@ from autopm.runtime import strays
 from autopm.runtime.blocks import is_key, position, real_elements
 from autopm.runtime.combine import gather, scatter
 from autopm.runtime.lines import on_columns
-from autopm.runtime.routing import NOWHERE, Ranker
+from autopm.runtime.routing import Ranker
 from autopm.runtime.runs import as_bits, from_bits, rows_at, with_rows
 from planner.comm.rounds import StrayRounds
-from planner.sharding.layout import Layout, index_type
+from planner.sharding.layout import NOWHERE, Layout, index_type
 from planner.sharding.mesh import Axes
 
 State = TypeVar("State")

@@ -8,6 +8,7 @@ that gets many of them only costs more rounds.
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -18,11 +19,11 @@ from jax import Array, lax
 
 from autopm.runtime.blocks import on_bits
 from autopm.runtime.combine import gather, max_over_devices, scatter
+from autopm.runtime.metering import count_sent
 from planner.comm.rounds import all_to_all_axes, capacity_for, send_sizes
+from planner.sharding.layout import NOWHERE
 from planner.sharding.mesh import Axes, ProcessMesh
 
-# An offset that is out of range, so that a scatter drops its value.
-NOWHERE = -1
 # A function that computes what `ranks_by_sorting` does.
 Ranker = Callable[[Array, int], Sequence[Array]]
 # A function that sends each device its slots of an array, and returns what came from them.
@@ -39,8 +40,25 @@ def all_to_all(buffer: Array, mesh: ProcessMesh, axes: Axes) -> Array:
     shape, hops = buffer.shape, all_to_all_axes(mesh, axes)
     buffer = buffer.reshape(*map(mesh.parts, hops), -1)
     for dim, own in enumerate(hops):
+        count_sent(buffer.nbytes - buffer.nbytes // mesh.parts(own))
         buffer = lax.all_to_all(buffer, mesh.names(own), dim, dim, tiled=True)
     return buffer.reshape(shape)
+
+
+def to_partners(buffer: Array, mesh: ProcessMesh, axes: Axes, partners: np.ndarray) -> Array:
+    """Sends device `d`'s buffer to device `partners[d]`. Devices are numbered along `axes`, in that order."""
+    # A ppermute numbers them with the axes in the mesh's order.
+    ordered = sorted(axes)
+    numbers = np.arange(len(partners)).reshape([mesh.shape[axis] for axis in ordered])
+    numbers = numbers.transpose([ordered.index(axis) for axis in axes]).ravel()
+    count_sent(buffer.nbytes)
+    return lax.ppermute(buffer, mesh.names(ordered), list(zip(numbers.tolist(), numbers[partners].tolist())))
+
+
+def shifted_devices(shape: Sequence[int], shift: Sequence[int], direction: int) -> np.ndarray:
+    """For each device of a periodic mesh of this shape, the one that is `direction * shift` further on."""
+    numbers = np.arange(math.prod(shape), dtype=np.int32).reshape(shape)
+    return np.roll(numbers, [-direction * each for each in shift], range(len(shape))).ravel()
 
 
 def senders_by_size(mesh: ProcessMesh, axes: Axes, capacity: int) -> list[Sender]:

@@ -17,10 +17,10 @@ from jax import Array, lax
 
 from autopm.runtime.blocks import position
 from autopm.runtime.combine import max_over_devices
-from autopm.runtime.routing import NOWHERE, all_to_all, rounds_for
+from autopm.runtime.routing import all_to_all, rounds_for
 from planner.comm.costs import PARTNERS
 from planner.comm.runs import RunRounds
-from planner.sharding.layout import index_type
+from planner.sharding.layout import NOWHERE, index_type
 
 
 def rows_at(array: Array, positions: Array) -> Array:

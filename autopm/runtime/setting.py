@@ -17,11 +17,10 @@ from jax import Array, lax
 from autopm.runtime.blocks import along, position, real_elements
 from autopm.runtime.combine import max_over_devices, scatter
 from autopm.runtime.indexing import Passed
-from autopm.runtime.routing import NOWHERE
 from autopm.runtime.runs import Runs, as_bits, cuts_of, from_bits, rows_at, with_rows
 from autopm.runtime.sorting import Sorter
 from planner.comm.runs import RunRounds
-from planner.sharding.layout import Layout, ceil_div, index_type
+from planner.sharding.layout import NOWHERE, Layout, ceil_div, index_type
 
 # A device's cells, and for each the number of the last row so far that has written to it.
 _State = tuple[Array, Array]

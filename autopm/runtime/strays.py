@@ -17,7 +17,14 @@ from jax import Array, lax
 from autopm.runtime.blocks import on_bits, position
 from autopm.runtime.combine import gather
 from autopm.runtime.loans import loans_for
-from autopm.runtime.routing import all_to_all, rounds_for, senders_by_size, smallest_size
+from autopm.runtime.routing import (
+    all_to_all,
+    rounds_for,
+    senders_by_size,
+    shifted_devices,
+    smallest_size,
+    to_partners,
+)
 from planner.comm.rounds import StrayRounds, send_sizes
 
 State = TypeVar("State")
@@ -208,14 +215,9 @@ def _partners(rounds: StrayRounds, number: Array, near_rounds: Array, direction:
 def _send(rounds: StrayRounds, direction: int, branch: Array, buffer: Array) -> Array:
     """Sends one array of a round. Each size of a far round has a `branch`, and a near round has the last."""
     mesh = rounds.mesh
-    # A ppermute numbers the devices with the axes in the mesh's order, which may not be the grid's.
-    axes = sorted(rounds.axes)
-    numbers = np.arange(rounds.devices).reshape([mesh.shape[axis] for axis in axes])
-    numbers = numbers.transpose([axes.index(axis) for axis in rounds.axes]).reshape(rounds.shape)
 
     def shifted(piece: Array, shift: Sequence[int]) -> Array:
-        targets = np.roll(numbers, [-direction * each for each in shift], range(numbers.ndim))
-        return lax.ppermute(piece, mesh.names(axes), list(zip(numbers.ravel().tolist(), targets.ravel().tolist())))
+        return to_partners(piece, mesh, rounds.axes, shifted_devices(rounds.shape, shift, direction))
 
     def to_neighbours(buffer: Array) -> Array:
         *pieces, spare = jnp.split(buffer, np.cumsum(list(rounds.neighbours.values())) * rounds.group_size, 1)

@@ -10,6 +10,12 @@ from planner.ir.tensor import Tensor
 from planner.kernel.builder import Kernel
 from planner.sharding.layout import Layout
 
+# A device has room for at least this many blocks' worth of ghosts.
+MIN_BLOCKS = 2
+# If the rows' own arrays are far larger than the blocks, as a list of neighbours is, ghosts may take this many
+# times the difference.
+ROW_MEMORY = 2
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class LoopNest(Op):
@@ -34,12 +40,14 @@ class LoopNest(Op):
         row_inputs: How many of the inputs are row inputs. There is at least one.
         grids: How many of the last inputs and outputs are grids.
         steps_per_row: An estimate of the instructions that a row runs.
+        rows_are_edges: Whether a row is an entry of a list of edges, which no sort of the particles puts in order.
     """
 
     kernel: Kernel
     row_inputs: int
     grids: int
     steps_per_row: int
+    rows_are_edges: bool = False
     kind = "loop_nest"
     can_split = True
 
@@ -50,6 +58,12 @@ class LoopNest(Op):
     @property
     def tables(self) -> tuple[Tensor, ...]:
         return self.inputs[self.row_inputs : len(self.inputs) - self.grids]
+
+    def ghost_blocks(self, split: Sequence[Tensor]) -> float:
+        """How many times its own blocks of these tables and grids a device may hold as ghosts."""
+        by_row = (*self.inputs[: self.row_inputs], *self.outputs[: len(self.outputs) - self.grids])
+        ratio = sum(tensor.nbytes for tensor in by_row) / sum(tensor.nbytes for tensor in split)
+        return max(MIN_BLOCKS, ROW_MEMORY * (ratio - 1))
 
     def how_painted(self, output: int) -> str:
         """How the rows' values are combined into the grid at this position of the outputs, such as "sum"."""

@@ -13,7 +13,7 @@ from planner.ir.ordering import with_replacements
 from planner.ir.rows import RowOp
 from planner.ir.tensor import Tensor
 from planner.kernel.launch import Launch
-from planner.lower.particles.anchors import chained_lookups, grid_accesses
+from planner.lower.particles.anchors import chained_lookups, grid_accesses, stacks_of_stored_arrays
 from planner.lower.particles.finder import FoundRegion, RegionFinder
 from planner.lower.particles.region import Region
 from planner.lower.particles.rounding import rounded_in_two_ways
@@ -74,7 +74,10 @@ class _RegionFormer:
             elif not self.anchors_only and op not in lookups and self._is_free_in_a_kernel(op):
                 self.free[op.output] = op
             op_list.append(op)
-        if anchors := lookups | grid_accesses(op_list, self.scale):
+        anchors, support = lookups | grid_accesses(op_list, self.scale), self.context.kernel_support
+        if not self.anchors_only and support and support.platform == "cpu":
+            anchors |= stacks_of_stored_arrays(op_list, self.scale)
+        if anchors:
             return self._with_regions(graph, op_list, anchors)
         return Graph(graph.inputs, needed(op_list, graph.outputs), graph.outputs)
 

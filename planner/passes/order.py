@@ -22,6 +22,7 @@ from planner.passes.indexing.searches import find_searches, reuse_sorted_keys
 from planner.passes.indexing.static_indexing import static_indexing
 from planner.passes.indexing.stencils import shift_stencils
 from planner.passes.nests.chunks import unchunk_pairs
+from planner.passes.nests.edges import fuse_edge_lists
 from planner.passes.nests.fusion import fuse_loop_nests
 from planner.passes.nests.preparing import gather_repeated_rows, shrink_scatters
 from planner.passes.remat.checkpoints import recompute_iterations, recompute_pairs
@@ -105,6 +106,8 @@ BEFORE_LAYOUTS = (
     gather_repeated_rows,
     prune,
     fuse_loop_nests,
+    # Gathers that are inside a loop over neighbours are gone by now.
+    fuse_edge_lists,
     last_write_wins,
     reduce_components_first,
     # jaxDecomp takes whole three-dimensional FFTs, before step 7 cuts them up.

@@ -109,7 +109,8 @@ def rows_of(plan: PlanRecord) -> list[Row]:
         if op.kind in REORDER_KINDS:
             groups[op.id,].append(op)
         elif op.collectives or op.replicates or op.halo is not None or op.note:
-            groups[op.source, op.source.library, op.serves, op.trips].append(op)
+            # Ghosts have a row of their own, since the same line may have strays as an alternative to them.
+            groups[op.source, op.source.library, op.serves, op.trips, op.kind == "ghost_nest"].append(op)
     return [Row(ops) for ops in groups.values()]
 
 

@@ -24,6 +24,8 @@ import numpy as np
 from planner.sharding.mesh import Axes, ProcessMesh
 
 Shape = tuple[int, ...]
+# An offset that is out of range, so that a scatter drops its value.
+NOWHERE = -1
 
 
 def ceil_div(a: int, b: int) -> int:

@@ -4,8 +4,11 @@ and finds those of particles that are kept sorted by cell.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from planner.ir import ops
 from planner.ir.graph import Graph, Op
+from planner.ir.marking import marked
 from planner.ir.ops.reordering import Reorder
 from planner.ir.rows import RowOp
 from planner.ir.tensor import Tensor, is_inexact
@@ -36,21 +39,12 @@ def by_row_number(graph: Graph) -> set[Op]:
 
 def of_sorted_rows(graph: Graph) -> set[Op]:
     """Return the paints and reads whose indices come from particles that a `Reorder` keeps near their cells."""
-    near: set[Tensor] = set()
-    found: set[Op] = set()
 
-    def visit(graph: Graph) -> None:
-        for op in graph.ops:
-            for body in op.bodies:
-                near.update(inner for outer, inner in zip(op.inputs, body.inputs) if outer in near)
-                visit(body)
-                near.update(outer for outer, inner in zip(op.outputs, body.outputs) if inner in near)
-            if isinstance(op, ops.Indexing):
-                found.update([op] * (not near.isdisjoint(op.indices)))
-            elif isinstance(op, Reorder):
-                near.update(tensor for tensor in op.moved if is_inexact(tensor.dtype))
-            elif isinstance(op, RowOp | ops.Annotation | ops.Barrier) and not near.isdisjoint(op.inputs):
-                near.update(op.outputs)
+    def marks(op: Op, near: set[Tensor]) -> Sequence[Tensor]:
+        if isinstance(op, Reorder):
+            return [tensor for tensor in op.moved if is_inexact(tensor.dtype)]
+        is_by_rows = isinstance(op, RowOp | ops.Annotation) and not isinstance(op, ops.Indexing)
+        return op.outputs if is_by_rows and not near.isdisjoint(op.inputs) else ()
 
-    visit(graph)
-    return found
+    near = marked(graph, marks)
+    return {op for op, _ in graph.walk() if isinstance(op, ops.Indexing) and not near.isdisjoint(op.indices)}

@@ -106,3 +106,9 @@ def quarters(x):
     """`x` as a multiple of 1/4 between -4 and 4, with the gradient of `x / 2`."""
     fixed = lax.stop_gradient(x)
     return jnp.floor(4 * fixed) % 32 / 4 - 4 + (x - fixed) / 2
+
+
+def on_the_host(x):
+    """A running total that a callback computes, and that has no gradient."""
+    x, total = lax.stop_gradient(x), lambda x: np.cumsum(x, dtype=x.dtype)
+    return jax.pure_callback(total, jax.ShapeDtypeStruct(x.shape, x.dtype), x, vmap_method="sequential")

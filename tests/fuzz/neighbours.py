@@ -147,7 +147,7 @@ class Pairs(NamedTuple):
 def arranged(d, table, lattice):
     """The pairs of a table of shape (particles, K), in one of the shapes in which codes keep them."""
     count, width = table.shape
-    form = d.one_of(*["rows"] * 5, "columns", "columns", "lattice", "lattice", "blocks", "flat", "flat", "edges")
+    form = d.one_of(*["rows"] * 5, "columns", "columns", "lattice", "lattice", "blocks", "flat", *["edges"] * 4)
     if form == "columns":
         return Pairs(d.let(f"{table}.T", INDEX), count, (0,))
     if form == "lattice":
@@ -162,7 +162,11 @@ def arranged(d, table, lattice):
         owner = d.one_of(f"jnp.repeat(jnp.arange({count}), {width})", f"jnp.arange({count * width}) // {width}")
         return Pairs(d.let(f"{table}.ravel()", INDEX), count, owner=d.let(owner, INDEX))
     if form == "edges":
-        size = d.between(count // 2, count * width + 5)
+        size = d.one_of(d.between(count // 2, count * width + 5), d.between(2 * count, 6 * count))
+        if d.chance(0.3):  # edges in order, between particles with nearby numbers
+            owner = np.sort(d.data.integers(0, count, size))
+            other = integers(d, (owner + d.data.integers(-3, 4, size)) % (count + 1))
+            return Pairs(other, count, owner=integers(d, owner))
         if d.chance(0.5):
             return Pairs(d.indices((size,), count), count, owner=d.indices((size,), count, inside=d.chance(0.5)))
         kept = d.let(f"jnp.nonzero({table}.ravel() % 3 > 0, size={size}, fill_value={count * width})[0]", INDEX)

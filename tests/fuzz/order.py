@@ -9,7 +9,8 @@ import math
 from tests.fuzz.neighbours import INDEX, integers, positions
 from tests.fuzz.writer import Bits, require
 
-GRIDS = ((16,), (32,), (8, 8), (8, 8), (16, 4), (16, 16), (4, 4, 4), (8, 4, 4))
+# A grid that is small beside the particles counts as a table, by which nothing is sorted.
+GRIDS = ((64,), (8, 8), (16, 8), (16, 8), (32, 4), (16, 16), (8, 4, 4), (8, 8, 4))
 SMALL = Bits(14, 6)
 
 
@@ -30,6 +31,7 @@ def observation(d, count):
     """The source of a number for each particle that depends on the order of the rows."""
     rows, k = f"jnp.arange({count})", d.between(1, count - 1)
     partner = d.indices((count,), count, inside=d.chance(0.5))
+    senders, receivers = (d.indices((3 * count,), count) for _ in range(2))
     key = "jax.random.fold_in(jax.random.key(3), i)"
     return d.one_of(
         f"{rows} % 5",
@@ -67,6 +69,9 @@ def observation(d, count):
         f"jnp.repeat(w.reshape(-1, {math.gcd(count, 4)}).sum(1), {math.gcd(count, 4)})",
         f"v.ravel()[:{count}]",
         f"lax.cond(i % 2 == 0, lambda: w, lambda: ({rows} % 3).astype(w.dtype))",
+        "lax.cond(i == 1, lambda: on_the_host(w), lambda: w)",
+        "on_the_host(w)",
+        f"jax.ops.segment_sum(w[{senders}] - w[{receivers}], {receivers}, {count})",
         # These do not depend on the order, and so must not keep the rows from being reordered.
         "w.max() - w",
         "(v**2).sum(1)",

@@ -129,7 +129,7 @@ def _settings(d, theme, gradient):
         gradient=("outside" if d.chance(0.3) else "inside") if gradient else None,
         skipped=tuple(name for name, each in PASSES.items() if not each.is_required and d.chance(share)),
         memory_policy=memory_policy,
-        tiny_buffers=d.chance(0.6 if theme in WHOLE_PROGRAMS else 0.3),
+        tiny_buffers=d.chance(0.9 if theme == "order" else 0.6 if theme in WHOLE_PROGRAMS else 0.3),
     )
 
 

@@ -27,6 +27,7 @@ from planner.kernel.program import (
     Carry,
     Coordinate,
     Fetch,
+    Load,
     Loop,
     Read,
     Statement,
@@ -152,9 +153,33 @@ class _Attempts(PagedBuilder):
             giving_up = Update(self.done, self.row, self.literal(0, FLAG), "set")
             statements = (When(is_missing, (self.request(position, page), giving_up)),)
             self.pages_per_row[position] += body.runs
+        if depth and self._is_listed(origins):
+            statements, remote = self._sparing_the_ends(position, page, statements, remote)
         shift = body.shifts[position, page] = self.variable(self.dtype(remote))
         body.statements.append(When(is_remote, statements, (Carry(shift, own, remote),)))
         return shift
+
+    def _is_listed(self, origins: Iterable[Value]) -> bool:
+        """Whether these old values depend on a load that is repeated in each iteration of the innermost loop."""
+        loop = max(depth for depth, body in enumerate(self.bodies) if body.is_loop or not depth)
+        loads = (each for each in operands_first(origins, self.operands) if isinstance(self.old.steps[each], Load))
+        return any(self.depths[each] >= loop > 0 for each in loads)
+
+    def _sparing_the_ends(
+        self, position: int, page: Value, statements: tuple[Statement, ...], shift: Value
+    ) -> tuple[tuple[Statement, ...], Value]:
+        """Wraps a lookup so that it is skipped for the array's first and last page, once the device has them.
+
+        The unused slots of a list point there. Nearly every vector of neighbours has some, and would otherwise
+        look up all its lanes in the directory.
+        """
+        known, is_other = self.like(0, shift), []
+        for end in self.end_pages(position):
+            is_held = self.by("ge", self.slot(position, end), 0)
+            is_other.append(self.apply("ne", page, self.where(is_held, end, self.like(-1, end))))
+            known = self.where(is_other[-1], known, super().shift(position, end, ()))
+        found = self.variable(self.dtype(shift))
+        return (When(self.all_of(is_other), statements, (Carry(found, known, shift),)),), found
 
     def _define(self, old: Value, new: Value, is_valid: Value) -> None:
         self.new[old], self.validity[old], self.depths[old] = new, is_valid, len(self.bodies) - 1

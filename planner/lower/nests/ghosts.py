@@ -17,11 +17,6 @@ from planner.sharding.layout import ceil_div
 from planner.sharding.scale import MAX_WIDTH
 from planner.words import in_bytes
 
-# A device has room for at least this many blocks' worth of ghosts.
-MIN_BLOCKS = 2
-# If the rows' own arrays are far larger than the blocks, as a list of neighbours is, ghosts may take this many
-# times the difference.
-ROW_MEMORY = 2
 # Rows step in at least this many batches, so that their saved variables take little memory.
 MIN_BATCHES = 8
 
@@ -102,9 +97,7 @@ def with_capacities(
 
     A smaller array may always take as much as the largest block, so that it does not limit the rows of a round.
     """
-    by_row = (*nest.inputs[: nest.row_inputs], *nest.outputs[: len(nest.outputs) - nest.grids])
-    ratio = sum(tensor.local_bytes for tensor in by_row) / sum(nest.inputs[i].local_bytes for i in pagings)
-    blocks = 0.5 if are_tiny else max(MIN_BLOCKS, ROW_MEMORY * (ratio - 1))
+    blocks = 0.5 if are_tiny else nest.ghost_blocks([nest.inputs[i] for i in pagings])
     least = 0 if are_tiny else max(nest.inputs[i].local_bytes for i in pagings)
 
     def capacity(position: int, paging: Paging) -> int:

@@ -221,7 +221,7 @@ class PagedBuilder(KernelBuilder):
         """Translates an old offset. One that is out of range stands for the last entry."""
         paging, parts = self.pagings[position], self.split(position, offset)
         size = math.prod(paging.layout.shape)
-        entry = self.convert(self._summed(parts[0], index_type(size)), f"uint{8 * index_type(size).itemsize}")
+        entry = self.convert(self._summed(parts[0], index_type(size)), _entry_type(size))
         number = self._renumbered(self.by("min", entry, size // paging.width - 1), paging)
         page = self.convert(self.by("div", number, paging.entries), np.int32)
         # In a narrower type the number and the shift may both wrap around, and still have the right sum.
@@ -239,6 +239,15 @@ class PagedBuilder(KernelBuilder):
         index = index_type(paging.slots * paging.page_size)
         slot = self.convert(self.slot(position, page), index)
         return self.by("mul", self.apply("sub", slot, self.convert(page, index)), paging.entries)
+
+    def end_pages(self, position: int) -> list[Value]:
+        """The pages of the first and the last entry."""
+        paging = self.pagings[position]
+        size = math.prod(paging.layout.shape)
+        entries = (self.literal(entry, _entry_type(size)) for entry in (0, size // paging.width - 1))
+        return [
+            self.convert(self.by("div", self._renumbered(x, paging), paging.entries), np.int32) for x in entries
+        ]
 
     def slot(self, position: int, page: Value) -> Value:
         return self.load(Directory(position), Buffer(np.dtype(np.int32), (self.pagings[position].pages,)), page)
@@ -272,11 +281,22 @@ class PagedBuilder(KernelBuilder):
             local = self.apply("add", self.by("mul", local, own), self.by("rem", entry, own))
         return self.apply("add", self.by("mul", owner, paging.own_pages * paging.entries), local)
 
-    def is_in_grid(self, update: Update, offset: Value) -> Value:
-        """Whether an old offset is within the whole grid of an update."""
-        new, size = self.copy(offset), self.old.buffer(update.memory).size
-        is_below = self.by("le", new, min(size - 1, np.iinfo(self.dtype(new)).max))
-        return self.all_of([self.by("ge", new, 0), is_below])
+    def _masked_like(self, old: Value, offset: Value, size: int) -> Value:
+        """The new `offset`, or -1 where the `old` one is outside a grid of this size.
+
+        It keeps the old offset's own masks, which an entry's components share, so that they are updated together.
+        """
+        step, nowhere = self.old.steps[old], self.like(-1, offset)
+        if self.offsets.unmasked(old) != old:
+            flag, *cases = operands_of(step)
+            masked = (
+                self._masked_like(x, offset, size) if self.offsets.range_of(x)[1] >= 0 else nowhere for x in cases
+            )
+            return self.apply("select_n", self.copy(flag), *masked)
+        (low, high), new = self.offsets.range_of(old), self.copy(old)
+        tests = [self.by("ge", new, 0)] if low < 0 else []
+        tests += [self.by("lt", new, size)] if high >= size else []
+        return self.where(self.all_of(tests), offset, nowhere)
 
     def request(self, position: int, page: Value) -> Statement:
         """The statement that asks for a page. Rows may race to set one flag, since they all write the same."""
@@ -288,7 +308,7 @@ class PagedBuilder(KernelBuilder):
             return statement._replace(offset=self.copy(statement.offset), value=self.copy(statement.value))
         assert isinstance(statement, Update)
         offset = self.place(position, self.offsets.unmasked(statement.offset)).offset
-        offset = self.where(self.is_in_grid(statement, statement.offset), offset, self.like(-1, offset))
+        offset = self._masked_like(statement.offset, offset, self.old.buffer(statement.memory).size)
         return statement._replace(offset=offset, value=self.copy(statement.value))
 
     def completion(self) -> Statement:
@@ -312,6 +332,11 @@ class PagedBuilder(KernelBuilder):
     def paged_loads(self, values: Iterable[Value]) -> list[Value]:
         """The loads from split tables that these old values depend on, each after those that it depends on."""
         return [each for each in operands_first(values, self.operands) if self.table_of(each) is not None]
+
+
+def _entry_type(size: int) -> np.dtype:
+    """The type of an entry's number in an array of this size. It is unsigned, so that -1 counts as large."""
+    return np.dtype(f"uint{8 * index_type(size).itemsize}")
 
 
 def is_painting(statement: Statement) -> bool:

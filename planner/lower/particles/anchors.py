@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from planner.ir import ops
 from planner.ir.graph import Op
 from planner.ir.tensor import Tensor, is_inexact
-from planner.sharding.scale import Scale
+from planner.sharding.scale import SHORT, Scale
 
 # A chain of this many table lookups is worth a region of its own.
 SEARCH_DEPTH = 3
@@ -73,3 +73,21 @@ def chained_lookups(op_list: Sequence[Op], scale: Scale) -> set[Op]:
             is_lookup = isinstance(op, ops.Lookup)
             depths[op.output] = max((depths.get(tensor, 0) for tensor in op.inputs), default=0) + is_lookup
     return {op for op in op_list if isinstance(op, ops.Lookup) and depths.get(op.output, 0) >= SEARCH_DEPTH}
+
+
+def stacks_of_stored_arrays(op_list: Sequence[Op], scale: Scale) -> set[Op]:
+    """The ops like `jnp.stack(fields, axis=-1)` whose pieces are in memory anyway, as the results of FFTs are.
+
+    They serve as anchors on a CPU, where XLA interleaves the pieces one element at a time, stores the stack, and
+    does not vectorise the arithmetic on its components either.
+    """
+    stored = {tensor for op in op_list if isinstance(op, ops.Fft) for tensor in op.outputs}
+    stacks: set[Op] = set()
+    for op in op_list:
+        if isinstance(op, ops.Reshape) and op.inputs[0] in stored:
+            stored.add(op.output)
+        elif isinstance(op, ops.Move) and op.works_by_rows and scale.is_large(op.output.size):
+            is_stack = op.axis == op.output.ndim - 1 and 1 < op.output.shape[-1] == len(op.inputs) <= SHORT
+            if is_stack and stored.issuperset(op.inputs):
+                stacks.add(op)
+    return stacks

@@ -10,10 +10,11 @@ from planner.ir import ops
 from planner.ir.graph import Graph
 from planner.kernel.builder import Kernel
 from planner.kernel.program import Buffer, Paint, Value
-from planner.lower.particles.evaluator import NOWHERE, GridAccess
+from planner.lower.particles.evaluator import GridAccess
 from planner.lower.particles.local_rows import LocalRows
 from planner.lower.particles.region import Region, halo_of
 from planner.lower.particles.strays import StrayExchange
+from planner.sharding.layout import NOWHERE
 
 COUNT = np.dtype(np.int64)
 HOST = "host"

@@ -29,8 +29,6 @@ from planner.lower.particles.views import View
 from planner.sharding.layout import Factor, Shape
 from planner.sharding.mesh import Axes
 
-# An offset that is out of range, so that a paint drops its value.
-NOWHERE = -1
 # Gives a device's position along some mesh axes.
 Device = Callable[[Axes], Value]
 

@@ -22,8 +22,9 @@ import numpy as np
 from planner.ir.tensor import Tensor
 from planner.kernel.builder import Kernel
 from planner.kernel.program import Buffer, Coordinate, Paint, Store, Value, flat, index_type
-from planner.lower.particles.evaluator import NOWHERE, GridAccess, RowEvaluator
+from planner.lower.particles.evaluator import GridAccess, RowEvaluator
 from planner.lower.particles.region import Region
+from planner.sharding.layout import NOWHERE
 from planner.sharding.mesh import Axes
 
 # The name of the store that holds the rows' destinations.

@@ -12,8 +12,9 @@ import numpy as np
 
 from planner.ir.tensor import Tensor
 from planner.kernel.program import Buffer, Coordinate, Paint, Store, Value, flat, index_type
-from planner.lower.particles.evaluator import NOWHERE, GridAccess, RowEvaluator
+from planner.lower.particles.evaluator import GridAccess, RowEvaluator
 from planner.lower.particles.region import Region
+from planner.sharding.layout import NOWHERE
 
 # The names of those three operands.
 ORDER, BEGINS, COUNTS = "order", "begins", "counts"

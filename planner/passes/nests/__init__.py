@@ -14,5 +14,6 @@ computed by `LoopNest` ops, which evaluate whatever else they need element by el
 | `roots` | Writes what a row stores and scatters, and builds the op |
 | `scheduling`, `masks` | Turn expressions into statements: merge loops, split them, and skip work under masks |
 | `fusion` | The pass |
+| `edges` | A later pass, which makes nests whose rows are the edges of a list |
 | `chunks` | An earlier pass, which removes loops over chunks of rows where a nest makes them needless |
 """

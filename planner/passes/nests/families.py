@@ -13,10 +13,11 @@ halos, so they are no seeds. These choices affect only speed and memory: `elemen
 from __future__ import annotations
 
 import math
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterator, Sequence
 
 from planner.ir import ops
 from planner.ir.graph import Graph, Op
+from planner.ir.marking import marked
 from planner.ir.tensor import Tensor, category, is_inexact
 from planner.passes.nests.accumulators import scattered_carries
 from planner.passes.nests.elements import EXPRESSIBLE
@@ -52,14 +53,18 @@ class Families:
         self.visits: set[Op] = set()
         self.loops: set[Op] = set()
         self.numbered: dict[Tensor, Op] = {}
-        self._constants: set[Tensor] = set()
-        self._cells: set[Tensor] = set()
+        self._cells, self._inside_loops = marked(graph, _rounded_positions), set[Op]()
         all_ops = [op for op, _ in graph.walk()]
+        self._constants = {op.output for op in all_ops if isinstance(op, ops.Constant)}
         for op in all_ops:
-            self._classify(op)
+            if self._is_exact_arithmetic(op) and all(map(self.is_known, op.inputs)):
+                self.numbered[op.output] = op
+        self._find(all_ops)
+
+    def _find(self, all_ops: Sequence[Op]) -> None:
+        """Grows a family from each seed among these ops."""
         lists = {op: rows for op in all_ops if isinstance(op, ops.Indexing) and (rows := self._rows_of_list(op))}
         self.visits.update(lists)
-        self._inside_loops: set[Op] = set()
         for op in all_ops:
             if op not in self._inside_loops and isinstance(op, ops.Loop) and (rows := self._rows_of_loop(op)):
                 self.loops.add(op)
@@ -73,21 +78,10 @@ class Families:
                 if self._needs_loops(family, rows):
                     self._join(family, rows)
 
-    def _classify(self, op: Op) -> None:
-        """Notes whether the op's results are constants, follow from iotas, or come from rounded positions."""
-        if isinstance(op, ops.Constant):
-            self._constants.add(op.output)
-        if isinstance(op, ops.Loop):
-            ports = (pair for body in op.bodies for pair in zip(op.inputs, body.inputs))
-            self._cells.update(port for x, port in ports if x in self._cells)
-        if op.bodies or not isinstance(op, (*EXPRESSIBLE, ops.Barrier, ops.Annotation)):
-            return
-        numbers = [x for x in (op.inputs[:1] if isinstance(op, ops.Take) else op.inputs) if x.dtype != bool]
-        if any(x in self._cells or is_inexact(x.dtype) for x in numbers):
-            self._cells.update(x for x in op.outputs if category(x.dtype) in ("int", "uint"))
+    def _is_exact_arithmetic(self, op: Op) -> bool:
+        """Whether the op is cheap and has no floats, so that computing it again anywhere gives the same."""
         is_exact = not any(is_inexact(x.dtype) for x in (*op.inputs, *op.outputs))
-        if op.is_fusible and is_exact and self._is_expressible(op) and all(map(self.is_known, op.inputs)):
-            self.numbered[op.output] = op
+        return not op.bodies and op.is_fusible and is_exact and self._is_expressible(op)
 
     def is_known(self, tensor: Tensor) -> bool:
         return tensor in self.numbered or tensor in self._constants
@@ -279,6 +273,14 @@ class Families:
             self.rows[total] = rows
             self.wide.add(ends[0])
         self.rows = {op: own for op, own in self.rows.items() if op not in self._inside_loops}
+
+
+def _rounded_positions(op: Op, cells: set[Tensor]) -> Sequence[Tensor]:
+    """The op's integer results, if they are computed from floats or from other such integers."""
+    numbers = [x for x in (op.inputs[:1] if isinstance(op, ops.Take) else op.inputs) if x.dtype != bool]
+    if isinstance(op, (*EXPRESSIBLE, ops.Annotation)) and any(x in cells or is_inexact(x.dtype) for x in numbers):
+        return [x for x in op.outputs if category(x.dtype) in ("int", "uint")]
+    return ()
 
 
 def _inner_ops(op: Op) -> Iterator[tuple[Op, bool]]:

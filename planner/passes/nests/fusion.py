@@ -40,38 +40,24 @@ def fuse_loop_nests(graph: Graph, context: Context) -> Graph:
     A wide tensor is stored only if the program returns or carries it, or if an op that cannot be fused reads it.
     Otherwise each nest that needs it computes it again. Exact up to the order of the terms of a reduction.
     """
-    if not Families(graph).rows:
+    return fused_families(graph, context, Families, Fusion)
+
+
+def fused_families(graph: Graph, context: Context, find: type[Families], fusion: type[Fusion]) -> Graph:
+    """Replaces the families that `find` gives by nests. An op that turns out not to fit is left out."""
+    if not find(graph).rows:
         return graph
-    graph = _Fusion(Families(graph, _left_to_xla(graph, context)), context).prepared()
-    blocked = _left_to_xla(graph, context)
+    graph = fusion(find(graph, fusion.left_to_xla(graph, context)), context).prepared()
+    blocked = fusion.left_to_xla(graph, context)
     while True:
         try:
-            return _Fusion(Families(graph, blocked), context).fused(graph)
+            return fusion(find(graph, blocked), context).fused(graph)
         except Unfusable as failure:
             assert failure.op not in blocked, f"{failure.op!r} was fused although it is blocked."
             blocked.add(failure.op)
 
 
-def _left_to_xla(graph: Graph, context: Context) -> set[Op]:
-    """The ops of neural networks, and those that generated code lacks.
-
-    A nest that XLA had to run would not round as the others do. The features around a matrix product are tiled
-    together with it, after layouts are chosen.
-    """
-    support, all_ops = context.kernel_support, [op for op, _ in graph.walk() if not op.bodies]
-    found = {op for op in all_ops if support and support.unsupported_reason(op)}
-    for product in (op for op in all_ops if isinstance(op, ops.Dot) and op.is_matrix_product):
-        size = sorted(x.size for x in (*product.inputs, product.output))[1]
-        features = [x for x in (*product.inputs, product.output) if x.size >= size]
-        for tensor in features:
-            for op in (graph.producers.get(tensor), *graph.users.get(tensor, ())):
-                if op and not op.bodies and op not in found:
-                    found.add(op)
-                    features += [x for x in (*op.inputs, *op.outputs) if x.size >= size and is_inexact(x.dtype)]
-    return found
-
-
-class _Fusion:
+class Fusion:
     """Decides which tensors of the families are stored, and groups the roots into nests.
 
     Attributes:
@@ -99,6 +85,27 @@ class _Fusion:
             if not useless:
                 break
             self.rows = {op: rows for op, rows in self.rows.items() if op not in useless}
+
+    @staticmethod
+    def left_to_xla(graph: Graph, context: Context) -> set[Op]:
+        """The ops of neural networks, and those that generated code lacks.
+
+        A nest that XLA had to run would not round as the others do. The features around a matrix product are tiled
+        together with it, after layouts are chosen.
+        """
+        support, all_ops = context.kernel_support, [op for op, _ in graph.walk() if not op.bodies]
+        found = {op for op in all_ops if support and support.unsupported_reason(op)}
+        for product in (op for op in all_ops if isinstance(op, ops.Dot) and op.is_matrix_product):
+            size = sorted(x.size for x in (*product.inputs, product.output))[1]
+            features = [x for x in (*product.inputs, product.output) if x.size >= size]
+            for tensor in features:
+                for op in (graph.producers.get(tensor), *graph.users.get(tensor, ())):
+                    if op and not op.bodies and op not in found:
+                        found.add(op)
+                        features += [
+                            x for x in (*op.inputs, *op.outputs) if x.size >= size and is_inexact(x.dtype)
+                        ]
+        return found
 
     def _stored(self, graph: Graph) -> Iterator[Tensor]:
         """What the graph returns, what XLA reads, and what a nest reads and does not compute itself."""
@@ -231,14 +238,18 @@ class _Fusion:
         """The graph with nests, in the bodies of the loops and branches that remain too."""
         builder = Builder(self.context.scale)
         for roots in self._groups(graph):
-            cone, _ = self._cone(*(root.op for root in roots))
-            lead = next((op for op in cone if op.bodies or op in self.families.visits), roots[0].op)
-            nest_ops(builder, roots, self._elements(roots), lead)
+            self._add_nest(builder, roots)
         kept = (
             op.but(bodies=tuple(map(self.fused, op.bodies))) if op.bodies and op not in self.rows else op
             for op in graph.ops
         )
         return with_replacements(Graph(graph.inputs, tuple(kept), graph.outputs), builder.scopes[0].ops)
+
+    def _add_nest(self, builder: Builder, roots: Sequence[Root]) -> None:
+        """Adds the ops that define these roots."""
+        cone, _ = self._cone(*(root.op for root in roots))
+        lead = next((op for op in cone if op.bodies or op in self.families.visits), roots[0].op)
+        nest_ops(builder, roots, self._elements(roots), lead)
 
     def _groups(self, graph: Graph) -> list[list[Root]]:
         """Roots share a nest if they share work, and as many nests must run before each of them."""

@@ -39,11 +39,9 @@ from planner.passes.nests.expressions import Change, Fold, Unfusable
 from planner.passes.nests.recurrences import Recurrences
 from planner.passes.nests.scheduling import Scheduler
 from planner.passes.nests.shapes import RowRun, row_run
-from planner.sharding.layout import Shape
+from planner.sharding.layout import NOWHERE, Shape
 from planner.sharding.reductions import accumulator, identity
 
-# The offset of a value that a scatter drops.
-NOWHERE = -1
 # Gives the offset of a cell in the array that a scatter updates.
 Offsets = Callable[[Index], Value]
 

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from planner.ir import ops
 from planner.ir.graph import Graph, Op
+from planner.ir.marking import marked
 from planner.ir.rows import RowOp
 from planner.ir.tensor import Tensor
 from planner.sharding.scale import Scale
@@ -11,23 +14,14 @@ from planner.sharding.scale import Scale
 
 def on_lattices(graph: Graph, scale: Scale) -> set[Tensor]:
     """The tensors that are computed from their rows' own numbers, or from an array that had a grid's shape."""
-    found: set[Tensor] = set()
 
-    def visit(graph: Graph) -> None:
-        for op in graph.ops:
-            for body in op.bodies:
-                found.update(inner for outer, inner in zip(op.inputs, body.inputs) if outer in found)
-                visit(body)
-                found.update(outer for outer, inner in zip(op.outputs, body.outputs) if inner in found)
-            if isinstance(op, ops.Barrier):
-                found.update(result for operand, result in zip(op.inputs, op.outputs) if operand in found)
-            elif isinstance(op, RowOp | ops.Annotation | ops.Reshard) and not isinstance(op, ops.Indexing):
-                is_numeric = op.output.dtype != bool and not scale.is_small(op.output.size)
-                if is_numeric and (_starts_a_lattice(op) or not found.isdisjoint(op.inputs)):
-                    found.add(op.output)
+    def marks(op: Op, found: set[Tensor]) -> Sequence[Tensor]:
+        if not isinstance(op, RowOp | ops.Annotation | ops.Reshard) or isinstance(op, ops.Indexing):
+            return ()
+        is_numeric = op.output.dtype != bool and not scale.is_small(op.output.size)
+        return op.outputs if is_numeric and (_starts_a_lattice(op) or not found.isdisjoint(op.inputs)) else ()
 
-    visit(graph)
-    return found
+    return marked(graph, marks)
 
 
 def _starts_a_lattice(op: Op) -> bool:

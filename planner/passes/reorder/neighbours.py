@@ -16,14 +16,9 @@ from planner.ir.builder import Builder
 from planner.ir.graph import Graph, Op
 from planner.ir.tensor import Tensor, category
 from planner.kernel.nest import LoopNest
-from planner.kernel.program import index_type
+from planner.passes.reorder.disorder import is_disordered
 from planner.passes.reorder.orders import Order
 from planner.sharding.scale import Scale
-
-# Two keys are far apart if they differ by more than this share of the keys' range. In random order 77% are.
-FAR = 1 / 8
-# The rows are sorted if more than this share of them have a key that is far from that of the row before.
-DISORDERED = 1 / 4
 
 
 def sorts_behind_nests(graph: Graph, scale: Scale, lattices: Collection[Tensor]) -> dict[Op, Op]:
@@ -34,7 +29,7 @@ def sorts_behind_nests(graph: Graph, scale: Scale, lattices: Collection[Tensor])
         sorts = [behind[x] for x in op.inputs if x in behind]
         if is_argsort(op, graph) and not scale.is_small(op.inputs[0].size) and op.inputs[0] not in lattices:
             sorts = [op]
-        elif isinstance(op, LoopNest):
+        elif isinstance(op, LoopNest) and not op.rows_are_edges:
             sorts = [sort for sort in sorts if sort.inputs[0].size == op.rows] or sorts
             if sorts and sorts[-1].inputs[0].size == op.rows:
                 found[op] = sorts[-1]
@@ -81,25 +76,12 @@ def order_of_sort(builder: Builder, keys: Tensor, order: Tensor, is_forced: bool
     shifted = make.where(builder, apply("ge", iota, high), after, order)
     numbers = with_ends(iota, make.where(builder, apply("le", iota, low), before, shifted))
 
-    is_permuted = make.scalar(builder, True, bool) if is_forced else _is_disordered(builder, keys)
+    is_permuted = make.scalar(builder, True, bool) if is_forced else is_disordered(builder, keys)
     numbers, new_numbers = (
         make.where(builder, is_permuted, numbers, iota),
         make.where(builder, is_permuted, new_numbers, order),
     )
     return Order(numbers, is_permuted, len(builder.scopes)), new_numbers
-
-
-def _is_disordered(builder: Builder, keys: Tensor) -> Tensor:
-    keys = make.convert(builder, keys, np.float32)
-    span = make.apply(builder, "sub", *(make.reduce(builder, keys, [0], how) for how in ("max", "min")))
-    before = make.padded(builder, keys, make.scalar(builder, 0, np.float32), 0, 1, keys.size)
-    apart = make.apply(
-        builder, "max", make.apply(builder, "sub", keys, before), make.apply(builder, "sub", before, keys)
-    )
-    is_far = make.apply(builder, "gt", apart, make.scaled(builder, span, FAR))
-    # Integers add up alike on all devices, which must agree.
-    far = make.reduce(builder, make.convert(builder, is_far, index_type(keys.size)), [0], "sum")
-    return make.apply(builder, "gt", far, make.scalar(builder, int(DISORDERED * keys.size), far.dtype))
 
 
 def moved_values(op: Op) -> list[int]:

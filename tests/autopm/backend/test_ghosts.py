@@ -7,6 +7,7 @@ import pytest
 from jax import lax
 
 import autopm
+from autopm.driver.executable import held_bytes
 from tests.helpers import assert_same, mesh_of, noise, planned_ops
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*indivisible-boundary:autopm.PlanWarning")
@@ -122,3 +123,69 @@ def test_a_few_rows_leave_a_large_grid_split():
 
     args = noise(4096), np.arange(64) * 61, np.arange(64) % 40
     assert not assert_same(deposit, *args).plan(*args).findings
+
+
+def test_ghosts_fit_a_memory_limit_under_grad():
+    loss = lambda pos, listed: (steps(pos, listed, 12) ** 2).sum()  # noqa: E731
+    args = noise(4096, 3), nearby(4096)
+    limit = int(0.9 * autopm.parallelize(jax.grad(loss), mesh_of(4)).plan(*args).peak_bytes)
+    run = assert_same(jax.grad(loss), *args, mesh=(4,), memory_limit=limit)
+    assert ghost_nests(run, *args) and held_bytes(run.lower(*args).compile()) <= limit
+
+
+def edges_of(count, degree, is_shuffled=False):
+    """Each particle receives from the next few, and a few edges at the end are padding."""
+    receivers = np.repeat(np.arange(count), degree)
+    senders = (receivers + np.tile(np.arange(1, degree + 1), count)) % count
+    senders = np.random.default_rng(0).permutation(count)[senders] if is_shuffled else senders
+    return [np.append(each, [count] * 8).astype(np.int32) for each in (senders, receivers)]
+
+
+def edge_forces(pos, senders, receivers):
+    offset = pos[senders] - pos[receivers]
+    return jax.ops.segment_sum(offset * jnp.exp(-(offset**2).sum(-1, keepdims=True)), receivers, len(pos))
+
+
+def edge_energy(pos, senders, receivers):
+    return jnp.where(receivers < len(pos), jnp.exp(-((pos[senders] - pos[receivers]) ** 2).sum(-1)), 0).sum()
+
+
+def message_passing(nodes, senders, receivers):
+    weights = jnp.cos(jnp.arange(32.0 * 16).reshape(32, 16))
+    messages = jnp.tanh(jnp.concatenate([nodes[senders], nodes[receivers]], 1) @ weights)
+    return (jax.ops.segment_sum(messages, receivers, len(nodes)) ** 2).sum()
+
+
+@pytest.mark.parametrize(
+    "fn, features, mesh",
+    [(edge_forces, 3, (3,)), (jax.grad(edge_energy), 3, (4, 2)), (jax.grad(message_passing), 16, (2,))],
+)
+def test_edges_share_their_ghosts(fn, features, mesh):
+    args = noise(1536, features), *edges_of(1536, 20)
+    profile = assert_same(fn, *args, mesh=mesh).profile(*args)
+    assert {each.kind for each in profile.transfers} == {"ghosts"}
+    assert all(max(each.ghosts) < 1536 / 4 for each in profile.exchanges)
+
+
+def test_a_short_list_of_neighbours_has_ghosts():
+    args = noise(1536, 3), nearby(1536)[:, :6]
+    assert ghost_nests(assert_same(jax.grad(energy), *args, mesh=(2,)), *args)
+
+
+def test_edges_travel_as_strays_if_their_ghosts_would_not_fit():
+    pos, ordered, shuffled = noise(4096, 3), edges_of(4096, 3), edges_of(4096, 3, is_shuffled=True)
+    run = assert_same(edge_forces, pos, *ordered, mesh=(4, 2))
+    np.testing.assert_allclose(run(pos, *shuffled), edge_forces(jnp.asarray(pos), *shuffled), atol=1e-5)
+    kinds = [{each.kind for each in run.profile(pos, *edges).transfers} for edges in (ordered, shuffled)]
+    assert kinds == [{"ghosts"}, {"strays"}]
+
+
+def test_the_memory_for_edges_falls_with_the_number_of_devices():
+    def peak(*mesh):
+        edges = [jax.ShapeDtypeStruct((2**30,), np.int32)] * 2
+        run = autopm.parallelize(jax.grad(edge_energy), autopm.ProcessMesh(mesh))
+        plan = run.plan(jax.ShapeDtypeStruct((2**26, 3), np.float32), *edges)
+        assert not plan.findings and "ghost exchange" in str(plan)
+        return plan.peak_bytes
+
+    assert peak(16, 16) < 1.1 * peak(8, 8) / 4
