@@ -217,7 +217,7 @@ LISTS = {
     "count marks unused slots": (lambda pos: relax(pos, len(pos))[0], True),
     "-1 marks unused slots": (lambda pos: relax(pos, -1)[0], True),
     "a particle marks unused slots": (lambda pos: relax(pos, 7)[0], False),
-    "the list is returned": (lambda pos: relax(pos, -1), False),
+    "the list is returned": (lambda pos: relax(pos, -1), True),
     "half of the pairs count": (lambda pos: relax(pos, -1, lambda j: j < jnp.arange(len(j))[:, None])[0], False),
     "numbers give the species": (lambda pos: relax(pos, -1, lambda j: 1.0 + (j < 100))[0], False),
 }
@@ -230,6 +230,49 @@ def test_particles_get_new_numbers_only_if_nothing_can_tell(name, mesh):
     ops = assert_same(fn, pos, mesh=mesh).plan(pos).ops
     in_loop = [op.parent is not None for op in ops if op.kind == "permute_rows"]
     assert in_loop and any(in_loop) != is_renumbered
+
+
+def with_a_carried_list(pos, listed, loop="scan", seen=lambda listed: 0):
+    """As in jax-md: the list is an argument, is rebuilt under a `cond`, and is returned."""
+
+    def step(state, i):
+        pos, listed = state
+        listed = lax.cond(i % 20 == 1, lambda: neighbour_list(pos, len(pos)), lambda: listed)
+        force = jax.grad(lambda pos: (1 / (1 + ((pos[listed] - pos[:, None]) ** 2).sum(-1))).sum())
+        return (pos - 0.001 * force(pos), listed), seen(listed)
+
+    if isinstance(loop, str):
+        return lax.scan(step, (pos, listed), jnp.arange(4))
+    return lax.while_loop(lambda s: s[1] < loop, lambda s: (step(*s)[0], s[1] + 1), ((pos, listed), 0))
+
+
+CARRIED = {
+    "scan": (with_a_carried_list, True),
+    "a while loop that never rebuilds": (lambda *args: with_a_carried_list(*args, loop=1), True),
+    "its numbers are seen": (lambda *args: with_a_carried_list(*args, seen=lambda listed: listed[5]), False),
+}
+
+
+@pytest.mark.parametrize("name", [pytest.param(x, marks=[pytest.mark.slow] * (x != "scan")) for x in CARRIED])
+def test_a_carried_list_takes_its_order_along(name):
+    (fn, is_renumbered), (pos, _) = CARRIED[name], particles(701, 6)
+    listed = np.random.default_rng(0).integers(-701, 800, (701, 12))
+    ops = assert_same(fn, pos, listed, mesh=(3,)).plan(pos, listed).ops
+    restores = [op for op in ops if op.kind == "permute_rows" and op.outputs[-1].shape == listed.shape]
+    assert restores and all(op.parent is None for op in restores) == is_renumbered
+
+
+@pytest.mark.slow
+def test_a_rebuilt_list_needs_few_ghosts_again():
+    """The list that is passed in reaches everywhere. Its pages must not be fetched for ever."""
+    pos, _ = particles(4096, 6)
+    listed = np.random.default_rng(0).integers(0, 4096, (4096, 12))
+    run = autopm.parallelize(lambda pos, listed, steps: with_a_carried_list(pos, listed, steps), mesh_of(3))
+
+    def ghosts(steps):
+        return sum(max(each.ghosts) for each in run.profile(pos, listed, steps).exchanges)
+
+    assert ghosts(20) - ghosts(19) < ghosts(1) / 2
 
 
 def test_particles_that_are_in_order_are_not_moved_for_their_neighbours():

@@ -28,10 +28,11 @@ from planner.lower.nests.stepping import FIRST_ROW
 
 # The name under which the rounds appear in XLA's profiles.
 SCOPE = "ghosts"
-# A schedule marks the pages with which it was built, and those that have been added since.
-BUILT, ADDED = 1, 2
-# It is built anew once it has grown by this share, since it may then list many pages that no row needs any more.
-STALE_GROWTH = 0.25
+# A schedule marks the pages with which it was built by its age in iterations, and later ones as added.
+ADDED = 255
+# A schedule cannot tell which of its pages are still needed. So it is built anew at this age, or once it has grown
+# by this share.
+MAX_AGE, STALE_GROWTH = 12, 0.25
 
 
 @lowering(NestLaunch, with_scope=True)
@@ -245,6 +246,8 @@ def _any(flags: Iterable[Array]) -> Array:
 
 
 def _next_schedule(schedule: Array, kept: Array) -> Array:
-    marks = jnp.where(schedule.any() & (schedule != BUILT), FLAG.type(ADDED), FLAG.type(BUILT))
-    built, added = ((kept & (marks == each)).sum(dtype=np.float32) for each in (BUILT, ADDED))
-    return jnp.where(kept & (added <= STALE_GROWTH * built), marks, FLAG.type(0))
+    age = jnp.where(schedule == ADDED, 0, schedule).max()
+    is_added = (age > 0) & (schedule != age)
+    built, added = ((kept & each).sum(dtype=np.float32) for each in (~is_added, is_added))
+    is_fresh = (age < MAX_AGE) & (added <= STALE_GROWTH * built)
+    return jnp.where(kept & is_fresh, jnp.where(is_added, FLAG.type(ADDED), age + 1), FLAG.type(0))

@@ -23,6 +23,8 @@ from planner.sharding.layout import NOWHERE, Layout, index_type
 from planner.sharding.mesh import Axes
 
 State = TypeVar("State")
+# Converting these to bits would only cost a copy.
+_MOVED_AS_THEY_ARE = (np.float32, np.float64, np.int32, np.int64)
 
 
 class Places(NamedTuple):
@@ -188,7 +190,7 @@ def _as_table(array: Array, rows: int) -> Array:
     """The array with one row for each particle, in a type of which XLA moves every bit, and moves it quickly."""
     if is_key(array.dtype):
         return jax.random.key_data(array).reshape(rows, -1)
-    return (array if array.dtype in (np.float32, np.float64) else as_bits(array)).reshape(rows, -1)
+    return (array if array.dtype in _MOVED_AS_THEY_ARE else as_bits(array)).reshape(rows, -1)
 
 
 def _from_table(table: Array, like: Array) -> Array:

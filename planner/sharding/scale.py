@@ -4,6 +4,7 @@ No absolute size enters, so a 16³ test is planned in the same way as a 4096³ r
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 # Dimensions up to this size, such as components and corners, are split only if no other is much longer.
@@ -12,6 +13,12 @@ SHORT = 9
 # components at each of 6³ corners.
 MAX_CORNERS = 216
 MAX_WIDTH = MAX_CORNERS * 3
+
+
+def long_dims(shape: Sequence[int]) -> range:
+    """The dimensions that a shape suggests as its rows. Short dimensions at either end are components."""
+    long = [dim for dim, size in enumerate(shape) if size > SHORT or 2 * size > max(shape)]
+    return range(long[0], long[-1] + 1) if long else range(0)
 
 
 @dataclass(frozen=True)

@@ -49,12 +49,12 @@ def nearest(d, offset):
     )
 
 
-def neighbour_table(d, x):
+def neighbour_table(d, x, form=None):
     """An array of shape (particles, K) that names each particle's neighbours. Some of the slots are empty."""
     count, rank = x.shape
     width = d.one_of(*(k for k in WIDTHS if k * count * rank <= 6000))
     rows = f"jnp.arange({count}, dtype='int32')"
-    form = d.one_of("stored", "stored", "near", "cells", "cells", "ranges", "band", "chain", "all")
+    form = form or d.one_of("stored", "stored", "near", "cells", "cells", "ranges", "band", "chain", "all")
     if form == "stored":
         table = d.indices((count, width), count, inside=d.chance(0.4))
     elif form == "near":  # neighbours are nearby rows, and lists are padded with the number of particles
@@ -400,16 +400,21 @@ def moved(d, x, push):
 
 def time_steps(d, x, lattice):
     """Particles move under a force. Their list of neighbours is kept, rebuilt, or rebuilt under a `cond`."""
-    steps, form = d.between(2, 4), d.one_of("kept", "kept", "rebuilt", "carried")
+    steps, form = d.between(2, 4), d.one_of("kept", "kept", "rebuilt", "carried", "carried")
     if form == "carried":
+        count = x.shape[0]
         build, parameter = d.begin_function(x.shape, x)
-        d.end_function(build, table := neighbour_table(d, parameter))
-        push = f"jnp.where((j < {x.shape[0]})[..., None], {nearest(d, 'x[j] - x[:, None]')}, 0).sum(1)"
-        due = d.one_of("i % 2 == 1", f"jnp.abs(x - {x}).max() > 3", "x[0, 0] > 1")
-        step = f"lambda i, x, j: ((x + {push}) % {BOX}, lax.cond({due}, {build}, lambda _: j, x))"
-        loop = f"lax.fori_loop(0, {steps}, lambda i, s: ({step})(i, *s), ({x}, {build}({x})))"
+        d.end_function(build, table := neighbour_table(d, parameter, d.one_of(None, "cells", "cells")))
         require(table.shape[1] < 64)
-        return d.let(f"{loop}[0]", POSITION, open_zeros=True)
+        counts = d.one_of(*[f"j < {count}"] * 3, "j != -1", f"j < jnp.arange({count})[:, None]")
+        push = f"jnp.where(({counts})[..., None], {nearest(d, 'x[j] - x[:, None]')}, 0).sum(1)"
+        due = d.one_of("i % 2 == 1", "i == 0", f"jnp.abs(x - {x}).max() > 3", "x[0, 0] > 1")
+        step = f"lambda i, x, j: ((x + {push}) % {BOX}, lax.cond({due}, {build}, lambda _: j, x))"
+        first = d.one_of(f"{build}({x})", f"{d.indices(table.shape, count)}.astype('{table.dtype}')")
+        loop = f"lax.fori_loop(0, {steps}, lambda i, s: ({step})(i, *s), ({x}, {first}))"
+        last, listed = d.let_several(loop, 2, POSITION | INDEX)
+        d.values += [listed] * d.chance(0.5)
+        return last
     pairs = arranged(d, neighbour_table(d, x), lattice) if form == "kept" else None
     step, parameter = d.begin_function(x.shape, x)
     d.end_function(step, moved(d, parameter, any_force(d, parameter, lattice, pairs)))

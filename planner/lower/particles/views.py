@@ -16,7 +16,7 @@ from planner.ir.graph import Op
 from planner.ir.rows import RowOp
 from planner.ir.tensor import Tensor
 from planner.sharding.layout import Shape
-from planner.sharding.scale import MAX_WIDTH, SHORT
+from planner.sharding.scale import MAX_WIDTH, long_dims
 
 View = tuple[tuple[int, int] | None, ...]
 
@@ -64,9 +64,8 @@ def buffer_shape(shape: Shape, view: View) -> Shape | None:
 
 def default_view(tensor: Tensor) -> View:
     """A guess from the shape alone: short dimensions at the front and at the back are components."""
-    local, longest = tensor.layout.local_shape, max(tensor.shape, default=0)
-    long = [dim for dim, size in enumerate(tensor.shape) if size > SHORT or 2 * size > longest]
-    view = with_rows(local, range(long[0], long[-1] + 1) if long else range(0))
+    local = tensor.layout.local_shape
+    view = with_rows(local, long_dims(tensor.shape))
     return view if width(tensor, view) <= MAX_GUESSED_WIDTH else with_rows(local, range(len(local)))
 
 

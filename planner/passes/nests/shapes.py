@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from planner.sharding.layout import Shape
-from planner.sharding.scale import SHORT
+from planner.sharding.scale import SHORT, long_dims
 
 # A first dimension holds the rows if it is this long, and no other is this many times as long.
 MIN_ROWS = 32
@@ -34,9 +34,8 @@ def row_run(shape: Sequence[int], rows: int) -> RowRun | None:
 
 
 def long_size(shape: Sequence[int]) -> int:
-    """The number of rows that a shape suggests by itself: short dimensions at either end are components."""
-    long = [dim for dim, size in enumerate(shape) if size > SHORT or 2 * size > max(shape)]
-    return math.prod(shape[long[0] : long[-1] + 1]) if long else 1
+    """The number of rows that a shape suggests by itself."""
+    return math.prod(shape[dim] for dim in long_dims(shape))
 
 
 def is_grid(shape: Sequence[int]) -> bool:

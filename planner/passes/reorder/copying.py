@@ -25,10 +25,12 @@ from planner.ir.tensor import Tensor, Type
 from planner.kernel.nest import LoopNest
 from planner.kernel.program import index_type
 from planner.passes.reorder.anchors import Anchor
-from planner.passes.reorder.neighbours import moved_values, order_of_sort
+from planner.passes.reorder.lists import define_list, define_ports, order_of_list, passed_on, ports_for
+from planner.passes.reorder.neighbours import moved_values, order_of_sort, uniform_integer
 from planner.passes.reorder.orders import Form, Frame, Order, all_dims, counting, depth_of
 from planner.passes.reorder.renumbering import is_kept, renumbered
 from planner.passes.reorder.symmetry import passage
+from planner.passes.rewriting import Context
 
 # A loop reads or writes up to one in this many rows where they are, instead of putting all back in order.
 FEW_ROWS = 16
@@ -81,24 +83,27 @@ class Copier:
     """Copies a program's graph into a builder.
 
     Attributes:
+        context: The pass's context.
         anchors: For each loop whose particles may be sorted, the paint or read that gives their cells.
         nests: For each loop nest whose rows may be sorted, the program's own sort that gives their order.
         renumbers: Whether nests may get new numbers for the particles.
+        carries_lists: Whether lists keep those numbers when they leave a branch or an iteration.
         is_forced: Whether to sort whatever the cost.
         trails: The trail that each backward scan has to retrace.
     """
 
     def __init__(
         self,
-        builder: Builder,
         graph: Graph,
+        context: Context,
         anchors: dict[Op, Anchor],
         nests: dict[Op, Op],
         renumbers: bool,
-        is_forced: bool,
+        carries_lists: bool,
     ) -> None:
-        self.builder, self.program, self.anchors, self.nests = builder, graph, anchors, nests
-        self.renumbers, self.is_forced = renumbers, is_forced
+        self.builder, self.program, self.context = Builder(context.scale), graph, context
+        self.anchors, self.nests, self.is_forced = anchors, nests, context.reordering == "forced"
+        self.renumbers, self.carries_lists = renumbers, carries_lists
         self._starts = {*anchors, *nests, *nests.values()}
         self.trails: dict[Op, Trail] = {}
         graphs = [graph, *(body for op, _ in graph.walk() for body in op.bodies)]
@@ -138,8 +143,8 @@ class Copier:
         elif isinstance(op, ops.Barrier):
             forms = list(map(frame.form_of, op.inputs))
             self._add(frame, op.but(inputs=tuple(map(frame.get, op.inputs, forms))), forms)
-        elif op in self.nests and self.nests[op] in frame.sorts and passage(op, 0, (0,)):
-            self._nest(frame, op, frame.sorts[self.nests[op]])
+        elif isinstance(op, LoopNest) and (order := self._order_for(frame, op)) and passage(op, 0, (0,)):
+            self._nest(frame, op, order)
         elif not self._passed_through(frame, op) and not (frame.is_loop and self._picked(frame, op)):
             inputs = frame.get_all([(x, None) for x in op.inputs])
             self._add(frame, op.but(inputs=tuple(inputs)), [None] * len(op.outputs))
@@ -199,16 +204,21 @@ class Copier:
         if len(orders := {order for order, _ in found.values()}) != 1:
             return
         (order,) = orders
-        constants = [self.builder.uniform_value(op.inputs[i]) for i in positions if i not in found]
-        if all(value is not None and is_kept(int(value), order.numbers.size) for value in constants):
+        constants = [uniform_integer(self.builder, op.inputs[i]) for i in positions if i not in found]
+        if all(value is not None and is_kept(value, order.numbers.size) for value in constants):
             inputs = tuple(found[i][1] if i in found else x for i, x in enumerate(op.inputs))
             copy = op.but(inputs=inputs, outputs=(Tensor(*op.output.type),))
             self._copy_op(frame, copy)
             frame.producers[copy.output], frame.renumbered[op.output] = copy, (order, copy.output)
 
-    def _nest(self, frame: Frame, op: Op, order: Order) -> None:
-        """Runs a nest's rows in a sort's order. A list is made twice: with old numbers, and with new ones."""
-        assert isinstance(op, LoopNest)
+    def _order_for(self, frame: Frame, nest: LoopNest) -> Order | None:
+        """The order of the sort that the nest depends on, or else that of a list that has come with its own."""
+        if nest in self.nests and self.nests[nest] in frame.sorts:
+            return frame.sorts[self.nests[nest]]
+        return next(filter(None, (order_of_list(frame, x) for x in nest.inputs[: nest.row_inputs])), None)
+
+    def _nest(self, frame: Frame, op: LoopNest, order: Order) -> None:
+        """Runs a nest's rows in this order, and on the particles' new numbers if it cannot tell."""
         form, first_grid = Form(order, (0,)), len(op.outputs) - op.grids
         twins = {
             i: own[1] for i, x in enumerate(op.inputs) if (own := frame.renumbered.get(x)) and own[0] is order
@@ -219,23 +229,19 @@ class Copier:
         if change and any(i not in range(len(op.inputs) - op.grids) for i in twins):
             change = None
 
-        def add(requests: Sequence[tuple[Tensor, Form | None]]) -> Sequence[Tensor]:
-            return self.builder.add(op, frame.get_all(requests), [x.type for x in op.outputs])
-
         requests = [(x, form if i < op.row_inputs else None) for i, x in enumerate(op.inputs)]
-        results = add(requests) if not change or change.outputs else ()
         if change:
             requests = [
-                (twins.get(i, x), form if i in change.tables else own) for i, (x, own) in enumerate(requests)
+                (twins.get(i, x), None if i in iotas else form if i in change.tables else own)
+                for i, (x, own) in enumerate(requests)
             ]
-            new = add([(x, None if i in iotas else own) for i, (x, own) in enumerate(requests)])
-        for i, tensor in enumerate(op.outputs):
-            if change and i in change.outputs:
-                frame.define(new[i], new[i], form)
-                frame.renumbered[tensor] = order, new[i]
-            is_new = change and i not in change.outputs
+        results = self.builder.add(op, frame.get_all(requests), [x.type for x in op.outputs])
+        for i, (tensor, result) in enumerate(zip(op.outputs, results)):
             is_sorted = i < first_grid or (change and i + len(op.inputs) - len(op.outputs) in change.tables)
-            frame.define(tensor, new[i] if is_new else results[i], form if is_sorted else None)
+            if change and i in change.outputs:
+                define_list(frame, tensor, result, order, self.context)
+            else:
+                frame.define(tensor, result, form if is_sorted else None)
 
     def _counts_rows(self, tensor: Tensor) -> bool:
         """Whether the tensor is an iota of signed integers, in any shape."""
@@ -253,47 +259,69 @@ class Copier:
         frame.get_all(outer)
         return bool(outer)
 
+    def _new_lists(self, inner: Frame, results: Sequence[Tensor]) -> set[int]:
+        """The positions of the lists whose order is that of a body that has just been copied."""
+        orders = (order_of_list(inner, x) if self.carries_lists else None for x in results)
+        return {i for i, order in enumerate(orders) if order and order.depth > self._depth}
+
     def _cond(self, frame: Frame, op: ops.Cond) -> None:
         """A result stays in an order if any branch has it in that. A branch restores what only it sees."""
         forms: list[Form | None] = [None] * len(op.outputs)
+        lists: set[int] = set()
         while True:
-            bodies, found, wanted = [], list(forms), list[tuple[Tensor, Form | None]]()
+            bodies, found, wanted, known = [], list(forms), list[tuple[Tensor, Form | None]](), set(lists)
             for body in op.bodies:
                 with self.builder.scope(is_branch=True) as scope:
                     self._copy(inner := Frame(self.builder, frame), body)
-                    bodies.append(scope.graph((), inner.get_all(list(zip(body.outputs, forms)))))
+                    bodies.append(scope.graph((), passed_on(inner, body.outputs, forms, known)))
                 found = [form or self._outlasting(inner.form_of(x)) for form, x in zip(found, body.outputs)]
                 wanted += [(x, form) for x, form in inner.wanted if form]
-            if not self._hoist(frame, wanted) and found == forms:
+                lists |= self._new_lists(inner, body.outputs)
+            if not self._hoist(frame, wanted) and found == forms and lists == known:
                 break
             forms = found
-        self._add(frame, op.but(inputs=(frame.get(op.inputs[0]),), bodies=tuple(bodies)), forms)
+        outputs = ports_for(op.outputs, lists)
+        self.builder.append(op.but(inputs=(frame.get(op.inputs[0]),), bodies=tuple(bodies), outputs=outputs))
+        define_ports(frame, op.outputs, outputs, forms, lists, self.context)
 
     def _plain_loop(self, frame: Frame, op: ops.Loop) -> None:
-        count = op.carries
+        count, lists = op.carries, set[int]()
         stacks = [form if (form := frame.form_of(x)) and 0 not in form.rows else None for x in op.inputs[count:]]
         carries, xs = list(map(frame.form_of, op.inputs[:count])), [_shifted(form, -1) for form in stacks]
         while True:
-            bodies, found, wanted = [], list(carries), list[tuple[Tensor, Form | None]]()
+            bodies, wanted, known = [], list[tuple[Tensor, Form | None]](), set(lists)
             for body in op.bodies:
                 with self.builder.scope() as scope:
-                    inner = Frame(self.builder, frame, is_loop=True)
-                    for tensor, form in zip(body.inputs, [*carries, *xs]):
+                    inner, ports = Frame(self.builder, frame, is_loop=True), ports_for(body.inputs[:count], lists)
+                    define_ports(inner, body.inputs[:count], ports, carries, lists, self.context)
+                    for tensor, form in zip(body.inputs[count:], xs):
                         inner.define(tensor, tensor, form)
                     self._copy(inner, body)
                     given = [
                         form if depth_of(form := inner.form_of(x)) < self._depth else None for x in body.outputs
                     ]
-                    results = [*carries, *given[count:]] if body is op.bodies[-1] else [None]
-                    bodies.append(scope.graph(body.inputs, inner.get_all(list(zip(body.outputs, results)))))
+                    if body is op.bodies[-1]:
+                        results = passed_on(inner, body.outputs[:count], carries, lists)
+                        results += inner.get_all(list(zip(body.outputs, given))[count:])
+                    else:
+                        results = [inner.get(body.outputs[0])]
+                    bodies.append(scope.graph((*ports, *body.inputs[count:]), results))
                 wanted += inner.wanted
-            found = [form or other for form, other in zip(found, given)]
-            if not self._hoist(frame, wanted) and found == carries:
+            found = [form or other for form, other in zip(carries, given)]
+            lists |= self._new_lists(inner, op.bodies[-1].outputs[:count])
+            if not self._hoist(frame, wanted) and found == carries and lists == known:
                 break
             carries = found
-        inputs = frame.get_all(list(zip(op.inputs, [*carries, *stacks])))
-        forms = [*carries, *(_shifted(form, 1) for form in results[count:])]
-        self._add(frame, op.but(inputs=tuple(inputs), bodies=tuple(bodies)), forms)
+        inputs = passed_on(frame, op.inputs[:count], carries, lists)
+        inputs += frame.get_all(list(zip(op.inputs[count:], stacks)))
+        ports = ports_for(op.outputs[:count], lists)
+        outputs = (*ports, *op.outputs[count:])
+        self.builder.append(
+            op.but(inputs=tuple(inputs), outputs=outputs, bodies=tuple(bodies), carries=len(ports))
+        )
+        define_ports(frame, op.outputs[:count], ports, carries, lists, self.context)
+        for tensor, form in zip(op.outputs[count:], given[count:]):
+            frame.define(tensor, tensor, _shifted(form, 1))
 
     def _changing_loop(self, frame: Frame, op: Op, trail: Trail | None) -> bool:
         """Copies a loop that retraces the trail, or else one that sorts. Returns false if sorting would not pay.

@@ -18,16 +18,18 @@ from planner.ir.tensor import Tensor, category
 from planner.kernel.nest import LoopNest
 from planner.passes.reorder.disorder import is_disordered
 from planner.passes.reorder.orders import Order
-from planner.sharding.scale import Scale
+from planner.passes.rewriting import Context
+
+_ARITHMETIC: dict[str, np.ufunc] = {"add": np.add, "sub": np.subtract, "mul": np.multiply, "neg": np.negative}
 
 
-def sorts_behind_nests(graph: Graph, scale: Scale, lattices: Collection[Tensor]) -> dict[Op, Op]:
+def sorts_behind_nests(graph: Graph, context: Context, lattices: Collection[Tensor]) -> dict[Op, Op]:
     """For each nest, the latest `argsort` of as many integers as it has rows that its tables depend on."""
     behind: dict[Tensor, Op] = {}
     found: dict[Op, Op] = {}
     for op, _ in graph.walk():
         sorts = [behind[x] for x in op.inputs if x in behind]
-        if is_argsort(op, graph) and not scale.is_small(op.inputs[0].size) and op.inputs[0] not in lattices:
+        if is_argsort(op, graph) and op.inputs[0] not in lattices and _is_worth_following(op, context):
             sorts = [op]
         elif isinstance(op, LoopNest) and not op.rows_are_edges:
             sorts = [sort for sort in sorts if sort.inputs[0].size == op.rows] or sorts
@@ -36,6 +38,10 @@ def sorts_behind_nests(graph: Graph, scale: Scale, lattices: Collection[Tensor])
         if sorts and not op.bodies:
             behind.update(dict.fromkeys(op.outputs, sorts[-1]))
     return found
+
+
+def _is_worth_following(sort: Op, context: Context) -> bool:
+    return context.reordering == "forced" or not context.scale.is_small(sort.inputs[0].size)
 
 
 def is_argsort(op: Op, graph: Graph) -> bool:
@@ -93,3 +99,12 @@ def moved_values(op: Op) -> list[int]:
     if isinstance(op, ops.Elementwise) and op.function == "select_n":
         return list(range(1, len(op.inputs)))
     return [0] if isinstance(op, ops.Take) else []
+
+
+def uniform_integer(builder: Builder, tensor: Tensor) -> int | None:
+    """The value of all of a tensor's elements, if it is known. Markers are often written as `count * ones`."""
+    if (value := builder.uniform_value(tensor)) is not None:
+        return int(value)
+    op = builder.applied(tensor, *_ARITHMETIC)
+    operands = [builder.uniform_value(x) for x in op.inputs] if op else [None]
+    return int(_ARITHMETIC[op.function](*operands)) if op and all(x is not None for x in operands) else None

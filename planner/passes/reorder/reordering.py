@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from planner.ir import ops
-from planner.ir.builder import Builder
 from planner.ir.graph import Graph, Op
 from planner.ir.tensor import Tensor
 from planner.kernel.nest import LoopNest
@@ -31,21 +30,28 @@ def reorder_particles(graph: Graph, context: Context) -> Graph:
     Exact up to the order in which sums and paints add their terms.
     """
     lattices = on_lattices(graph, context.scale) if context.reordering == "unless a lattice" else set()
-    anchors, nests = _anchors(graph, context, lattices), sorts_behind_nests(graph, context.scale, lattices)
+    anchors, nests = _anchors(graph, context, lattices), sorts_behind_nests(graph, context, lattices)
     if not anchors and not nests:
         return graph
 
-    def copied(renumbers: bool) -> Graph:
-        copier = Copier(Builder(context.scale), graph, anchors, nests, renumbers, context.reordering == "forced")
-        return prune(copier.copied(), context)
+    def copied(renumbers: bool, carries_lists: bool) -> Graph:
+        return prune(Copier(graph, context, anchors, nests, renumbers, carries_lists).copied(), context)
 
-    # If the program can see a list's numbers, the list would have to be made twice.
-    with_new_numbers = copied(renumbers=True)
-    return with_new_numbers if _lists(with_new_numbers) <= _lists(graph) else copied(renumbers=False)
+    # Where the program can see a list's numbers, they are looked up again. That pays only if it happens less often
+    # than the list is used. One device would gain too little from carrying new numbers to hold one more list.
+    attempts = () if not nests else (True, False) if context.mesh.size > 1 else (False,)
+    for carries_lists in attempts:
+        with_new_numbers = copied(True, carries_lists)
+        if _most_frequent_lists(with_new_numbers) <= _most_frequent_lists(graph):
+            return with_new_numbers
+    return copied(False, False)
 
 
-def _lists(graph: Graph) -> int:
-    return sum(isinstance(op, LoopNest | ops.Put) for op, _ in graph.walk())
+def _most_frequent_lists(graph: Graph) -> int:
+    """How many nests and scatters are in loops, or how many there are in all if no nest is in a loop."""
+    found = [(op, trips) for op, trips in graph.walk() if isinstance(op, LoopNest | ops.Put)]
+    has_loop = any(isinstance(op, LoopNest) and trips > 1 for op, trips in found)
+    return sum(trips > 1 or not has_loop for _, trips in found)
 
 
 def _anchors(graph: Graph, context: Context, lattices: set[Tensor]) -> dict[Op, Anchor]:
