@@ -36,6 +36,8 @@ from jax.interpreters import ad, batching, mlir
 VERSION = jax.__version_info__
 # About 200 programs with collectives in flight exhaust the CPU client's threads, which then wait for each other.
 CPU_QUEUE_CAN_DEADLOCK = VERSION < (0, 12, 1)
+# The value of `jit`'s `inline` that leaves no call in the jaxpr. Where JAX has `Inline`, true means a later stage.
+INLINED: Any = jax.Inline.JAX_EARLY if hasattr(jax, "Inline") else True
 # Whether XLA turns `x * a * b` into `x * (a * b)` for constants, which rounds differently.
 MERGES_CONSTANTS = VERSION < (0, 12, 0)
 
@@ -130,6 +132,12 @@ def expanded(jaxpr: Jaxpr) -> Jaxpr:
 def opened(jaxpr: Jaxpr) -> tuple[Jaxpr, Sequence[Any]]:
     """Returns the open jaxpr and the constants of a jaxpr, whether or not it is closed."""
     return getattr(jaxpr, "jaxpr", jaxpr), getattr(jaxpr, "consts", ())
+
+
+def with_equations(jaxpr: Jaxpr, equations: Sequence[Equation]) -> Jaxpr:
+    """Returns a jaxpr of the same kind, closed or open, with other equations."""
+    inner, _ = opened(jaxpr)
+    return inner.replace(eqns=equations) if inner is jaxpr else jaxpr.replace(jaxpr=inner.replace(eqns=equations))
 
 
 def evaluate(jaxpr: Jaxpr, *args: Any) -> list[Any]:

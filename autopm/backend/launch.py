@@ -7,6 +7,7 @@ whatever its layout.
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Callable, Sequence
 
@@ -16,6 +17,7 @@ from jax import Array, lax
 from jax.sharding import NamedSharding, PartitionSpec
 
 from autopm import compat
+from autopm.backend.collective_order import in_one_order
 from autopm.backend.emitter import Emitter, Env, calls_host, can_fail
 from autopm.backend.targets import cpu
 from autopm.backend.targets.llvm import huge_pages
@@ -126,8 +128,9 @@ class _Launcher(Emitter):
             results = _with_huge_pages(results, graph, self.settings)
             return status, _unless_empty(results)
 
+        may_overtake = self.settings.platform == "cpu" and self.settings.mesh.size > 1
         self.status, results = jax.shard_map(
-            on_blocks,
+            functools.partial(in_one_order, on_blocks) if may_overtake else on_blocks,
             mesh=self.settings.devices,
             in_specs=(PartitionSpec(), _specs(graph.inputs)),
             out_specs=(PartitionSpec(), _specs(graph.outputs)),

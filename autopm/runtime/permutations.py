@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from autopm.compat import INLINED
 from autopm.runtime import strays
 from autopm.runtime.blocks import is_key, position, real_elements
 from autopm.runtime.combine import gather, scatter
@@ -146,7 +147,7 @@ def moves_to(places: Places, layout: Layout, rounds: StrayRounds, lister: strays
     return Moves(sources, offsets.ravel(), strays.route(destinations, rounds, index, lister))
 
 
-@functools.partial(jax.jit, static_argnums=2)
+@functools.partial(jax.jit, static_argnums=2, inline=INLINED)
 def moved(arrays: list[Array], moves: Moves, rounds: StrayRounds) -> list[Array]:
     """Moves the rows of arrays whose first dimensions number the rows."""
     sources, offsets, route = moves

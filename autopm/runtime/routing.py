@@ -17,6 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from autopm.compat import INLINED
 from autopm.runtime.blocks import on_bits
 from autopm.runtime.combine import gather, max_over_devices, scatter
 from autopm.runtime.metering import count_sent
@@ -147,7 +148,7 @@ class Router:
 # These two are jitted so that regions of the same size trace and lower them only once.
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+@functools.partial(jax.jit, static_argnums=(0, 1, 2), inline=INLINED)
 def fetch(
     mesh: ProcessMesh, axes: Axes, rank: Ranker, owners: Array, offsets: Array, blocks: list[Array]
 ) -> Array:
@@ -155,7 +156,7 @@ def fetch(
     return Router(mesh, axes, owners.ravel(), offsets.ravel(), rank).fetch([block.ravel() for block in blocks])
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))
+@functools.partial(jax.jit, static_argnums=(0, 1, 2, 3), inline=INLINED)
 def deliver(
     mesh: ProcessMesh,
     axes: Axes,

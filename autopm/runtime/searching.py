@@ -16,6 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from autopm.compat import INLINED
 from autopm.runtime.blocks import position, real_elements
 from autopm.runtime.runs import Runs, bisect, cuts_of, rows_at
 from autopm.runtime.sorting import Sorter, words_of
@@ -24,7 +25,7 @@ from planner.sharding.layout import Layout, index_type
 
 
 # It is jitted so that equal searches are traced and lowered only once.
-@functools.partial(jax.jit, static_argnums=(2, 3, 4, 5, 6))
+@functools.partial(jax.jit, static_argnums=(2, 3, 4, 5, 6), inline=INLINED)
 def search(
     block: Array, queries: Array, table: Layout, result: Layout, side: str, dtype: Any, sorter: Sorter
 ) -> Array:

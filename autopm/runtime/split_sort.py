@@ -19,6 +19,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from autopm.compat import INLINED
 from autopm.runtime.blocks import is_real, position
 from autopm.runtime.runs import Runs, as_bits, bisect, exchanged_counts, from_bits, rows_at, with_rows
 from autopm.runtime.sorting import Sorter, sorting_order, words_of
@@ -27,7 +28,7 @@ from planner.sharding.layout import Layout, index_type
 
 
 # It is jitted so that equal sorts are traced and lowered only once.
-@functools.partial(jax.jit, static_argnums=(1, 2, 3, 4))
+@functools.partial(jax.jit, static_argnums=(1, 2, 3, 4), inline=INLINED)
 def sort_across(blocks: Sequence[Array], layout: Layout, dim: int, keys: int, sorter: Sorter) -> list[Array]:
     """Sorts the blocks together along `dim`, stably, by the first `keys` of them. Lines are sorted one by one."""
     rounds = RunRounds(layout.mesh, layout.axes_of(dim), layout.local_shape[dim])

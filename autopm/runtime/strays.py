@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from autopm.compat import INLINED
 from autopm.runtime.blocks import on_bits, position
 from autopm.runtime.combine import gather
 from autopm.runtime.loans import loans_for
@@ -90,7 +91,7 @@ def listed_by_sorting(destinations: Array, kinds: int, index: np.dtype) -> tuple
     return lax.cond(destinations.any(), sort, no_strays)
 
 
-@functools.partial(jax.jit, static_argnums=(1, 2, 3, 4))
+@functools.partial(jax.jit, static_argnums=(1, 2, 3, 4), inline=INLINED)
 def route(destinations: Array, rounds: StrayRounds, index: np.dtype, lister: Lister, lent_cells: int = 0) -> Route:
     """Lists the strays. One all-to-all then tells each device both what it will get and the `maxima`.
 
@@ -211,7 +212,7 @@ def _partners(rounds: StrayRounds, number: Array, near_rounds: Array, direction:
     return jnp.where(is_near, near_devices, far_devices), jnp.where(is_near, near_before, far_before)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
+@functools.partial(jax.jit, static_argnums=(0, 1), inline=INLINED)
 def _send(rounds: StrayRounds, direction: int, branch: Array, buffer: Array) -> Array:
     """Sends one array of a round. Each size of a far round has a `branch`, and a near round has the last."""
     mesh = rounds.mesh

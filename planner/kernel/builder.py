@@ -354,7 +354,7 @@ class KernelBuilder:
     def _tabled(self, values: Sequence[Value]) -> dict[Value, Value]:
         """Moves constants such as a time step into an operand, so kernels that differ only in them are equal."""
         tabled = {}
-        for dtype in map(np.dtype, (np.float32, np.float64)):
+        for dtype in (np.dtype(np.float32), np.dtype(np.float64)):
             own = [
                 v
                 for v in values

@@ -15,6 +15,7 @@ from autopm.driver.executable import held_bytes
 from planner import budget
 from planner.passes.rewriting import MemoryPolicy
 from tests.helpers import mesh_of
+from tests.hlo import unordered_collectives
 
 # XLA may need this many times `peak_bytes`, plus a fixed amount for buffers that do not grow with the arrays.
 MOST_UNDERESTIMATE, FIXED_BYTES = 3, 2**15
@@ -108,15 +109,18 @@ def _run(fn, transform, args, settings):
         run = autopm.parallelize(fn if is_outside else transform(fn), mesh_of(*settings.mesh), **options)
         got = (transform(run) if is_outside else run)(*args)
         program = run._prepare(args, {}).program
-        estimate, held = program.planned.peak_bytes, _held_bytes(program, args)
+        compiled = _compiled(program, args)
+    estimate, held = program.planned.peak_bytes, held_bytes(compiled)
+    if jax.default_backend() == "cpu":
+        assert not (pairs := unordered_collectives(compiled.as_text())), f"These may overtake each other: {pairs}"
     assert held <= MOST_UNDERESTIMATE * estimate + FIXED_BYTES, f"peak_bytes is {estimate}, but XLA needs {held}"
     return got, program
 
 
-def _held_bytes(program, args):
-    """The memory that XLA needs. Lowering it as the call did lets JAX's caches spare a second compilation."""
+def _compiled(program, args):
+    """Lowering the program as the call did lets JAX's caches spare a second compilation."""
     with program.compiled.context():
-        return held_bytes(program.compiled.jitted.lower(*program.placed(args), *program.constants).compile())
+        return program.compiled.jitted.lower(*program.placed(args), *program.constants).compile()
 
 
 def _assert_within(got, want, tolerances, single_precision):

@@ -402,7 +402,9 @@ def time_steps(d, x, lattice):
     """Particles move under a force. Their list of neighbours is kept, rebuilt, or rebuilt under a `cond`."""
     steps, form = d.between(2, 4), d.one_of("kept", "kept", "rebuilt", "carried", "carried")
     if form == "carried":
-        count = x.shape[0]
+        # With fewer particles, a sort of them would count as small and be left alone.
+        count = d.one_of(96, 101, 128)
+        x = positions(d, count, d.one_of(1, 1, 2))
         build, parameter = d.begin_function(x.shape, x)
         d.end_function(build, table := neighbour_table(d, parameter, d.one_of(None, "cells", "cells")))
         require(table.shape[1] < 64)

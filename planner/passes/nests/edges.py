@@ -49,7 +49,7 @@ class _EdgeLists(Families):
     def _find(self, all_ops: Sequence[Op]) -> None:
         seeds = {op: rows for op in all_ops if isinstance(op, ops.Indexing) and (rows := self._edges_of(op))}
         self.visits.update(seeds)
-        self.rows |= seeds
+        self.rows.update(seeds.items())
         # What follows from the gathers. Floats that are computed before them stay with XLA, and are stored.
         for op in all_ops:
             sources = (self.graph.producers.get(x) for x in op.inputs)

@@ -18,18 +18,18 @@ from planner.ir.tensor import Tensor, category
 from planner.kernel.nest import LoopNest
 from planner.passes.reorder.disorder import is_disordered
 from planner.passes.reorder.orders import Order
-from planner.passes.rewriting import Context
+from planner.sharding.scale import Scale
 
 _ARITHMETIC: dict[str, np.ufunc] = {"add": np.add, "sub": np.subtract, "mul": np.multiply, "neg": np.negative}
 
 
-def sorts_behind_nests(graph: Graph, context: Context, lattices: Collection[Tensor]) -> dict[Op, Op]:
+def sorts_behind_nests(graph: Graph, scale: Scale, lattices: Collection[Tensor]) -> dict[Op, Op]:
     """For each nest, the latest `argsort` of as many integers as it has rows that its tables depend on."""
     behind: dict[Tensor, Op] = {}
     found: dict[Op, Op] = {}
     for op, _ in graph.walk():
         sorts = [behind[x] for x in op.inputs if x in behind]
-        if is_argsort(op, graph) and op.inputs[0] not in lattices and _is_worth_following(op, context):
+        if is_argsort(op, graph) and not scale.is_small(op.inputs[0].size) and op.inputs[0] not in lattices:
             sorts = [op]
         elif isinstance(op, LoopNest) and not op.rows_are_edges:
             sorts = [sort for sort in sorts if sort.inputs[0].size == op.rows] or sorts
@@ -38,10 +38,6 @@ def sorts_behind_nests(graph: Graph, context: Context, lattices: Collection[Tens
         if sorts and not op.bodies:
             behind.update(dict.fromkeys(op.outputs, sorts[-1]))
     return found
-
-
-def _is_worth_following(sort: Op, context: Context) -> bool:
-    return context.reordering == "forced" or not context.scale.is_small(sort.inputs[0].size)
 
 
 def is_argsort(op: Op, graph: Graph) -> bool:

@@ -30,7 +30,7 @@ def reorder_particles(graph: Graph, context: Context) -> Graph:
     Exact up to the order in which sums and paints add their terms.
     """
     lattices = on_lattices(graph, context.scale) if context.reordering == "unless a lattice" else set()
-    anchors, nests = _anchors(graph, context, lattices), sorts_behind_nests(graph, context, lattices)
+    anchors, nests = _anchors(graph, context, lattices), sorts_behind_nests(graph, context.scale, lattices)
     if not anchors and not nests:
         return graph
 

@@ -7,6 +7,7 @@ import pytest
 
 import autopm
 from planner.ir import ops
+from planner.lower.nests.ghosts import GhostNest
 from planner.lower.particles.region import Region
 from tests.helpers import assert_same, mesh_of, noise, planned_ops
 
@@ -30,11 +31,13 @@ def test_on_one_device_a_network_is_left_to_xla(features):
     assert not any(isinstance(op, Region) for op in planned_ops(run, *arguments(features)))
 
 
-def test_no_kernel_unrolls_a_matrix_product():
-    run = assert_same(jax.grad(loss, (0, 1)), *arguments(8), mesh=(2,))
-    bodies = [op.bodies[0] for op in planned_ops(run, *arguments(8)) if isinstance(op, Region)]
-    assert bodies
-    assert not any(isinstance(op, ops.Dot) for body in bodies for op in body.ops)
+@pytest.mark.parametrize("kernels", ["auto", "xla"])
+def test_no_kernel_unrolls_a_matrix_product(kernels):
+    run = assert_same(jax.grad(loss, (0, 1)), *arguments(8), mesh=(2,), kernels=kernels)
+    planned = planned_ops(run, *arguments(8))
+    inside = [op for region in planned if isinstance(region, Region) for op in region.bodies[0].ops]
+    assert any(isinstance(op, GhostNest if kernels == "auto" else Region) for op in planned)
+    assert sum(isinstance(op, ops.Dot) and op not in inside for op in planned) == 3
 
 
 @pytest.mark.parametrize("features", [3, 16])

@@ -110,6 +110,11 @@ def test_generators_and_string_hashes_in_loops_may_wrap():
     assert verdict(lambda x: lax.scan(lambda h, x: (h * 31 + x % 256, None), 0, x)[0], i32(2**20)) == "fine"
 
 
+def test_a_small_negative_number_may_be_made_unsigned():
+    run = autopm.parallelize(lambda x: jnp.maximum(jnp.arange(-9, 55).astype("uint32"), x), mesh_of(2))
+    np.testing.assert_array_equal(run(np.zeros(64, np.uint32)), np.arange(-9, 55).astype(np.uint32))
+
+
 def test_jaxs_own_index_arithmetic_needs_no_check():
     def fn(x):
         whole = (9 * x).astype(int) % 5
