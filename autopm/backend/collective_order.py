@@ -128,8 +128,6 @@ def _chained(
             if not own >> latest & 1 or (is_cheap and _are_small(variables)):
                 awaited += variables
             own, missing = own | implied, missing & ~implied
-        if name == "cond" and not awaited and not given[0]:
-            awaited = [equation.invars[0]]  # XLA would inline a branch if it found the index to be constant
         equations += _waiting(rewritten, used, awaited)
         own, awaited_by_all = own | this_event, awaited_by_all | this_event * has_bodies
         events.append(([min(results, key=_size)] if _stays_whole(equation) else results, own))

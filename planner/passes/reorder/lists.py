@@ -89,6 +89,8 @@ def _numbers_for(listed: Tensor) -> Type:
 
 def _with_old_numbers(builder: Builder, listed: Tensor, order: Order, context: Context) -> Tensor:
     lookup = fuse_loop_nests(_lookup(listed, order.numbers, builder.place, context), context)
+    if builder.uniform_value(order.is_permuted):
+        return builder.inline(lookup, ())[0]
     with builder.scope(is_branch=True) as scope:
         bodies = Graph((), (), (listed,)), scope.graph((), builder.inline(lookup, ()))
     branch = make.convert(builder, order.is_permuted, np.int32)

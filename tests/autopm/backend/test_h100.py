@@ -11,6 +11,7 @@ import autopm
 from autopm.backend.targets.llvm import ptx
 from bench import h100, hlo
 from bench.contenders import shapes_only
+from tests.autopm.backend.test_ghosts import edge_energy
 from tests.helpers import planned_ops
 from tests.test_corpus import CORPUS
 
@@ -72,6 +73,14 @@ def test_a_sort_a_search_and_a_set_compile_and_hold_their_share():
 
     run = autopm.parallelize(fn, h100.mesh_of((2, 2)))
     assert hlo.peak_bytes(run.lower(jax.ShapeDtypeStruct((2**26,), "int32")).compile()) <= 12 * 2**26
+
+
+def test_a_list_of_edges_compiles_with_ghosts_and_strays():
+    args = jax.ShapeDtypeStruct((2**20, 3), "float32"), *[jax.ShapeDtypeStruct((2**21,), "int32")] * 2
+    run = autopm.parallelize(jax.grad(edge_energy), h100.mesh_of((2, 2)), kernels="native")
+    lowered = run.lower(*args)
+    assert {"ghost_nest", "stray_exchange"} <= {op.kind for op in run.plan(*args).ops}
+    assert assembled(lowered) and ptx.CALL in lowered.compile().as_text()
 
 
 def test_bad_ptx_is_noticed():
