@@ -16,7 +16,7 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
@@ -27,6 +27,7 @@ from jax.interpreters import mlir
 
 from autopm import compat
 from autopm.backend.dependencies import Dependencies, masks_of, union
+from autopm.runtime.blocks import is_key
 
 COLLECTIVES = frozenset(
     ("psum", "psum_invariant", "pmax", "pmin", "ppermute", "all_to_all", "all_gather", "reduce_scatter")
@@ -102,13 +103,13 @@ def _chained(
     `changing` inputs follow. A set of events is held as the bits of an integer.
     """
     live, equations = _live_variables(jaxpr), []
-    starts = sorted((x for x in changing if x in live and _can_carry(x)), key=_size)[:1]
+    starts = sorted((x for x in changing if x in live and _can_be_read(x)), key=_size)[:1]
     # For each event, the variables that show that it has happened, and all the events that those imply.
     events = [(starts, ITERATION)]
     ancestors, awaited_by_all = dict.fromkeys(changing, ITERATION), ITERATION
     for equation, rewritten in zip(jaxpr.eqns, communicating):
         name, given = equation.primitive.name, masks_of(equation.invars, ancestors)
-        results = [x for x in equation.outvars if x in live and _can_carry(x)] if rewritten else []
+        results = [x for x in equation.outvars if x in live and _can_be_read(x)] if rewritten else []
         if not results:
             # XLA removes a barrier before it runs anything, but only after it has lifted code out of loops.
             changes = union(given) & ITERATION if name == "optimization_barrier" else 0
@@ -120,7 +121,9 @@ def _chained(
         used = [i for i in range(len(given)) if any(needs[x] >> i & 1 for x in results)]
         own, awaited = union(given[i] for i in used), list[core.Var]()
         this_event, has_bodies = 2 ** len(events), name not in COLLECTIVES
-        missing, is_cheap = this_event - 1 if has_bodies else awaited_by_all, _are_small(equation.invars)
+        delayed = _delayed_operands(equation, used)
+        missing = this_event - 1 if has_bodies else awaited_by_all
+        is_cheap = _are_small(equation.invars[i] for i in delayed)
         own = 0 if name == "scan" and not _stays_whole(equation) else own
         while missing:
             variables, implied = events[latest := missing.bit_length() - 1]
@@ -128,9 +131,9 @@ def _chained(
             if not own >> latest & 1 or (is_cheap and _are_small(variables)):
                 awaited += variables
             own, missing = own | implied, missing & ~implied
-        equations += _waiting(rewritten, used, awaited)
+        equations += _waiting(rewritten, delayed, awaited)
         own, awaited_by_all = own | this_event, awaited_by_all | this_event * has_bodies
-        events.append(([min(results, key=_size)] if _stays_whole(equation) else results, own))
+        events.append((_smallest(results) if _stays_whole(equation) else results, own))
         ancestors.update(dict.fromkeys(equation.outvars, own))
     return equations
 
@@ -143,15 +146,21 @@ def _size(atom: Any) -> int:
     return atom.aval.size
 
 
-def _are_small(atoms: Sequence[Any]) -> bool:
-    return all(_can_carry(x) and _size(x) <= SMALL for x in atoms)
+def _are_small(atoms: Iterable[Any]) -> bool:
+    return all(_size(x) <= SMALL for x in atoms)
 
 
-def _can_carry(atom: Any) -> bool:
-    """Whether a dependency can pass through this value: it is a plain array on the device, and has elements."""
+def _smallest(atoms: Sequence[Any]) -> list[Any]:
+    """All the small ones, since XLA may find that one is constant or unused. If there is none, the least large."""
+    return [x for x in atoms if _size(x) <= SMALL] or sorted(atoms, key=_size)[:1]
+
+
+def _can_be_read(atom: Any) -> bool:
+    """Whether the value is an array on the device that has a first element."""
     aval = atom.aval
-    is_array = isinstance(aval, jax.core.ShapedArray) and aval.memory_space == jax.memory.Space.Device
-    return is_array and aval.size > 0 and not jnp.issubdtype(aval.dtype, jax.dtypes.extended)
+    return (
+        isinstance(aval, jax.core.ShapedArray) and aval.memory_space == jax.memory.Space.Device and aval.size > 0
+    )
 
 
 def _live_variables(jaxpr: compat.Jaxpr) -> set[core.Var]:
@@ -163,18 +172,25 @@ def _live_variables(jaxpr: compat.Jaxpr) -> set[core.Var]:
     return live
 
 
-def _waiting(equation: compat.Equation, used: Sequence[int], awaited: Sequence[core.Var]) -> list[compat.Equation]:
-    """Equations that do the same, but not before the `awaited` variables have been computed.
+def _delayed_operands(equation: compat.Equation, used: Sequence[int]) -> list[int]:
+    """Chooses among the positions of the `used` operands those through which the equation would wait.
 
-    `used` has the positions of the operands that its results need. Control flow starts only when it has them
-    all, so it waits through the small ones, or else through the smallest.
+    Control flow starts only when it has all its operands, so a few are enough.
     """
-    operands = list(equation.invars)
-    if not awaited or not (positions := [i for i in used if _can_carry(operands[i])]):
+    operands = [
+        x for i, x in enumerate(equation.invars) if i in used and _can_be_read(x) and not is_key(x.aval.dtype)
+    ]
+    chosen = set(map(id, _smallest(operands) if _stays_whole(equation) else operands))
+    return [i for i in used if id(equation.invars[i]) in chosen]
+
+
+def _waiting(
+    equation: compat.Equation, positions: Sequence[int], awaited: Sequence[core.Var]
+) -> list[compat.Equation]:
+    """Equations that do the same, but hold back the operands at these positions until the `awaited` are known."""
+    if not awaited or not positions:
         return [equation]
-    if _stays_whole(equation):
-        most = max(SMALL, min(_size(operands[i]) for i in positions))
-        positions = [i for i in positions if _size(operands[i]) <= most]
+    operands = list(equation.invars)
     early, late = [operands[i] for i in positions], [core.Var(operands[i].aval) for i in positions]
     for position, variable in zip(positions, late):
         operands[position] = variable
@@ -190,7 +206,8 @@ def _waiting(equation: compat.Equation, used: Sequence[int], awaited: Sequence[c
 
 def _after(*arrays: Array, count: int) -> list[Array]:
     """Returns the first `count` arrays unchanged, by a choice that XLA cannot make without the others."""
-    flag = functools.reduce(operator.or_, (x[(0,) * x.ndim] != 0 for x in arrays[count:]))
+    awaited = (jax.random.key_data(x) if is_key(x.dtype) else x for x in arrays[count:])
+    flag = functools.reduce(operator.or_, (x[(0,) * x.ndim] != 0 for x in awaited))
     is_true = lax.optimization_barrier(flag) | ~flag
     return [lax.select(is_true, x, jnp.full_like(x, flag)) for x in arrays[:count]]
 
