@@ -170,6 +170,8 @@ def spectral(d):
     # the square root's branch cut it is.
     below = f"jnp.fft.fftn({x} - {2 ** math.ceil(x.bits.whole + 1)}, axes={dims})"
     mean = f"(sum(lax.broadcasted_iota('int32', {x.shape}, i) for i in {dims}) == 0)"
+    # The square root has no derivative at zero, and only rounding decides whether another mode is exactly that.
+    below = f"jnp.where({mean}, {below}, 1)" if d.differentiated else below
     forms = (
         f"jnp.fft.ifftn({k} * {a}, axes={dims}).{d.one_of('real', 'imag')}",
         f"jnp.fft.ifftn({k}.conj() * {a} + {b}, axes={dims}).real",
