@@ -107,11 +107,8 @@ def admit(paging: Paging, cache: Cache, pages: Array, counts: Array, messages: A
     A table's pages are fetched. Those of a grid start as the identity of its reduction, which is `how`. `counts`
     are the set's counts by owner, and `messages` the most that any device needs for its own set.
     """
-    listed, first, count = (
-        _listed(paging, pages, counts),
-        cache.ghosts + paging.own_pages,
-        counts.sum(dtype=np.int32),
-    )
+    listed, count = _listed(paging, pages, counts), counts.sum(dtype=np.int32)
+    first = cache.ghosts + paging.own_pages
 
     def fetch(buffer: Array, ranks: Array, _: Array, asked: Array, send: Callable[[int, Array], Array]) -> Array:
         slots = jnp.where(ranks == NOWHERE, NOWHERE, first + ranks)

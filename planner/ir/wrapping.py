@@ -174,7 +174,8 @@ class _Analysis:
             return found
         if found.is_count and found.is_bounded:
             return self.checked(op, found)
-        if result.dtype.kind == "u" and found.fits(np.dtype(np.int32)):
+        is_conversion = isinstance(op, ops.Elementwise) and op.function == "convert_element_type"
+        if is_conversion and result.dtype.kind == "u" and found.fits(np.dtype(np.int32)):
             return Range()  # a small negative number wraps at any size, as when -1 stands for the largest value
         earlier = (suspect for tensor in op.inputs for suspect in self.suspects.get(tensor, ()))
         if found.is_bounded or len(found.digits) > 1:

@@ -37,7 +37,8 @@ def test_no_kernel_unrolls_a_matrix_product(kernels):
     planned = planned_ops(run, *arguments(8))
     inside = [op for region in planned if isinstance(region, Region) for op in region.bodies[0].ops]
     assert any(isinstance(op, GhostNest if kernels == "auto" else Region) for op in planned)
-    assert sum(isinstance(op, ops.Dot) and op not in inside for op in planned) == 3
+    assert not any(isinstance(op, ops.Dot) for op in inside)
+    assert sum(isinstance(op, ops.Dot) for op in planned) == 3
 
 
 @pytest.mark.parametrize("features", [3, 16])
