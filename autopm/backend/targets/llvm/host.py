@@ -31,6 +31,9 @@ THREAD_ROWS, BAND_CELLS = 2**14, 2**10
 MAX_BANDS, MAX_TILES = 32, 4096
 # A tile has at least this many vectors of rows.
 TILE_VECTORS = 32
+# If nothing is painted, there are this many tiles for each thread. Neighbouring rows read the same cells, so long
+# tiles find more of them in their core's cache.
+TILES_PER_THREAD = 16
 
 
 class Effort(NamedTuple):
@@ -116,7 +119,8 @@ class Writer:
             *(min(each.buffer.size // BAND_CELLS, MAX_BANDS) for each in program.paints),
         ]
         self.threads = max(min(threads, *limits), 1)
-        self.tile = max(TILE_VECTORS, ceil_div(self.vectors, MAX_TILES))
+        most_tiles = MAX_TILES if program.paints else min(TILES_PER_THREAD * self.threads, MAX_TILES)
+        self.tile = max(TILE_VECTORS, ceil_div(self.vectors, most_tiles))
         self.tiles = max(self.vectors // self.tile, 1)
 
     def module(self) -> Code:

@@ -21,8 +21,8 @@ MAX_INTERLEAVED = 8
 # Particles walk along more lines of a grid at once than a CPU's prefetcher can follow, and it then loses track of
 # the particles' own arrays too. So both are prefetched this far ahead, unless they are small enough for the cache.
 PREFETCH_BYTES, CACHED_CELLS, CACHE_LINE = 2048, 2**17, 64
-# Neighbouring rows often share a cache line, so a gather prefetches only once for this many cells that it reads.
-CELLS_PER_PREFETCH = 4
+# Neighbouring rows often share a cache line, so gathers and paints prefetch only once for this many cells.
+CELLS_PER_PREFETCH = 8
 
 
 class RowMemory(ABC):

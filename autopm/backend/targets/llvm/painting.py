@@ -11,7 +11,7 @@ from collections.abc import Sequence
 
 from autopm.backend.targets.llvm import adjacency, arithmetic, numbers
 from autopm.backend.targets.llvm.code import Code, Vec
-from autopm.backend.targets.llvm.memory import RowMemory
+from autopm.backend.targets.llvm.memory import CELLS_PER_PREFETCH, RowMemory
 from autopm.backend.targets.llvm.vectors import each_set_lane, interleaved, lane_bits, splat
 from planner.ir.ops import COMBINERS
 from planner.kernel.program import Paint
@@ -65,16 +65,15 @@ def paint_rows(
             for group in groups
         ]
         ahead = body.prefetch_distance(paint.buffer, paint.offsets)
-    dropped = offsets[corners[0]].constant(-1)
-    corner_offsets = _spill(code, [code.select(is_inside[each], offsets[each], dropped) for each in corners])
-    corner_values = [_spill(code, part) for part in zip(*values.values())]
 
-    def paint_regular(lane: str) -> None:
-        for number, group in enumerate(groups):
-            offset = _reload(code, group_offsets, code.emit(f"add i64 {lane}, {number * body.lanes}"))
+    def paint_regular(lane: str, number: int = 0) -> None:
+        """`number` is that of the lane if it is known while compiling. Then not every lane prefetches."""
+        for at, group in enumerate(groups):
+            offset = _reload(code, group_offsets, code.emit(f"add i64 {lane}, {at * body.lanes}"))
             start = code.emit(f"mul i64 {lane}, {len(group)}")
-            body.prefetch(paint.buffer, body.address(grid, dtype, offset), ahead)
-            _update(body, grid, paint, offset, [_reload(code, x, start, len(group)) for x in group_values[number]])
+            if number * len(group) % CELLS_PER_PREFETCH == 0:
+                body.prefetch(paint.buffer, body.address(grid, dtype, offset), ahead)
+            _update(body, grid, paint, offset, [_reload(code, x, start, len(group)) for x in group_values[at]])
 
     def paint_irregular(lane: str) -> None:
         with code.count(0, len(corners)) as corner:
@@ -94,17 +93,22 @@ def paint_rows(
         needs_loop = code.emit(f"xor i1 {are_all_regular}, true")
         with code.when(are_all_regular):
             for number in order:
-                paint_regular(str(number))
-    with code.when(needs_loop), each_set_lane(code, code.shuffle(is_wanted, None, order)) as (turn, _, _):
-        lane = turn if order == range(body.lanes) else _entry(code, order, turn)
-        if has_fast_path:
-            is_fast = code.emit(f"trunc i64 {code.emit(f'lshr i64 {regular_bits}, {lane}')} to i1")
-            with code.when(is_fast):
-                paint_regular(lane)
-            with code.when(code.emit(f"xor i1 {is_fast}, true")):
+                paint_regular(str(number), number)
+    with code.when(needs_loop):
+        # These spills are made only here, since most vectors do not need them.
+        dropped = offsets[corners[0]].constant(-1)
+        corner_offsets = _spill(code, [code.select(is_inside[each], offsets[each], dropped) for each in corners])
+        corner_values = [_spill(code, part) for part in zip(*values.values())]
+        with each_set_lane(code, code.shuffle(is_wanted, None, order)) as (turn, _, _):
+            lane = turn if order == range(body.lanes) else _entry(code, order, turn)
+            if has_fast_path:
+                is_fast = code.emit(f"trunc i64 {code.emit(f'lshr i64 {regular_bits}, {lane}')} to i1")
+                with code.when(is_fast):
+                    paint_regular(lane)
+                with code.when(code.emit(f"xor i1 {is_fast}, true")):
+                    paint_irregular(lane)
+            else:
                 paint_irregular(lane)
-        else:
-            paint_irregular(lane)
 
 
 def _lane_order(lanes: int) -> Sequence[int]:
