@@ -66,7 +66,7 @@ def _with_huge_pages(results: list[Array], graph: Graph, settings: Settings) -> 
         and max(sizes, default=0) >= huge_pages.HUGE_PAGE_BYTES
         and huge_pages.is_available()
     ):
-        return huge_pages.requested_for(results, f"{len(sizes)}_{sum(sizes)}")
+        return huge_pages.requested_for(results)
     return results
 
 

@@ -145,14 +145,15 @@ def test_clearing_caches_while_kernels_run():
 
 
 HUGE_PAGES = """
-import re, autopm, jax, jax.numpy as jnp
+import re, time, autopm, jax, jax.numpy as jnp
 from autopm.backend.targets.llvm import huge_pages
 def advised():
     found = re.findall(r"^Size: +(\\d+) kB.*?^VmFlags:(.*?)$", open("/proc/self/smaps").read(), re.M | re.S)
     return sum(int(size) for size, flags in found if "hg" in flags.split()) // 1024
-for mib, is_reporting, huge_pages.OFTEN_SECONDS in ((40, False, 0), (44, True, 0), (48, True, 1e9)):
-    huge_pages.reports_free_pages = lambda: is_reporting
+huge_pages.reports_free_pages, huge_pages.OFTEN_SECONDS = lambda: {is_reporting}, {seconds}
+for mib in (40, 44):
     x = jnp.ones(mib * 2**18, "float32").block_until_ready()
+    time.sleep(0.1)
     before = advised()
     result = autopm.parallelize(lambda x: x + 1, jax.make_mesh((1,), ("x",)))(x).block_until_ready()
     print(advised() - before)
@@ -165,5 +166,11 @@ for mib, is_reporting, huge_pages.OFTEN_SECONDS in ((40, False, 0), (44, True, 0
     platform.libc_ver()[0] != "glibc" or not Path("/sys/kernel/mm/transparent_hugepage").exists(),
     reason="needs glibc and transparent huge pages",
 )
-def test_a_result_gets_huge_pages_and_the_advice_ends_with_it(tmp_path):
-    assert run_script(tmp_path, HUGE_PAGES).split() == ["40", "0", "0", "0", "48", "0"]
+@pytest.mark.parametrize(
+    ("is_reporting", "seconds", "advised"),
+    [(False, 0, "40 0 44 0"), (True, 0, "0 0 0 0"), (True, 30, "0 0 44 0")],
+    ids=["always", "after a pause", "soon after another program"],
+)
+def test_a_result_gets_huge_pages_and_the_advice_ends_with_it(tmp_path, is_reporting, seconds, advised):
+    script = HUGE_PAGES.format(is_reporting=is_reporting, seconds=seconds)
+    assert run_script(tmp_path, script).split() == advised.split()

@@ -13,12 +13,14 @@ advice ends with the mapping, when XLA frees it, so the process keeps no memory 
 
 Some virtual machines return free huge pages to their host every two seconds (*free page reporting*). Touching
 such a page again is several times slower than faulting in small pages, which are mostly too scattered to be
-returned. There, a program asks for huge pages only while it is called often enough to reuse most of them.
+returned. There, a program asks for huge pages only if it follows closely on another call, of itself or of another
+program, whose pages it can reuse.
 """
 
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import mmap
 import sys
 import time
@@ -44,12 +46,15 @@ _IS_MAPPED = 2
 _SEARCHED_PAGES = 16
 # Linux has this advice from 5.14 on, and refuses it before. Python does not name it.
 _MADV_POPULATE_READ = 22
-# Under free page reporting: the longest time from one call of a program to the next that counts as often.
-OFTEN_SECONDS = 1.0
+# Under free page reporting: the longest time from the start of one call to that of the next that counts as often.
+# The chance that the pages have gone back to the host grows with the pause, and huge ones stop paying about here.
+OFTEN_SECONDS = 1.5
 # Requests that are closer than this come from the devices of one call.
 _SAME_CALL_SECONDS = 0.05
 # The position of VIRTIO_BALLOON_F_REPORTING among the feature bits of the balloon device.
 _REPORTING_FEATURE = 5
+# When the latest call and the one before it began, in nanoseconds. The handlers of all programs share these.
+_call_times = (ctypes.c_int64 * 2)()
 
 
 def is_available() -> bool:
@@ -63,19 +68,15 @@ def reports_free_pages() -> bool:
     return False
 
 
-def requested_for(results: Sequence[Array], program: str) -> list[Array]:
-    """Returns a program's results unchanged, and makes the program start with the request for huge pages.
-
-    `program` is a name that tells it from other programs, so that each has its own time of the last call.
-    """
+def requested_for(results: Sequence[Array]) -> list[Array]:
+    """Returns a program's results unchanged, and makes the program start with the request for huge pages."""
     allocations = len(results) + 1
-    name = handlers.start(f"autopm_huge_pages_{allocations}_{program}", lambda: _handler(allocations), 0)
+    name = handlers.start(f"autopm_huge_pages_{allocations}", lambda: _handler(allocations), 0)
     return _request_p.bind(*results, name=name, allocations=allocations)
 
 
 def _handler(allocations: int) -> Code:
     code = Code()
-    code.do("@call_times = internal global [2 x i64] zeroinitializer")
     with (
         ffi.handler(code, 0, allocations) as pointers,
         code.when(_is_called_often(code) if reports_free_pages() else "true"),
@@ -108,7 +109,8 @@ def _mapping_of(code: Code, pointer: str) -> Iterator[tuple[str, str]]:
 
 def _is_called_often(code: Code) -> str:
     """Notes the time of this call, and returns whether the previous call was recent. A race costs only speed."""
-    clock, (latest, previous) = code.stack("[2 x i64]"), (code.at("i64", "@call_times", i) for i in range(2))
+    clock, times = code.stack("[2 x i64]"), f"inttoptr (i64 {ctypes.addressof(_call_times)} to ptr)"
+    latest, previous = (code.at("i64", times, i) for i in range(2))
     code.call("i32", "clock_gettime", f"i32 {time.CLOCK_MONOTONIC}", f"ptr {clock}")
     seconds, nanoseconds = (code.emit(f"load i64, ptr {code.at('i64', clock, i)}") for i in range(2))
     now = code.emit(f"add i64 {code.emit(f'mul i64 {seconds}, {10**9}')}, {nanoseconds}")
