@@ -16,6 +16,7 @@ from jax import Array, lax
 
 from autopm import compat
 from autopm.backend import jaxdecomp, kernels, lowerings, nests, reorders, strays  # noqa: F401
+from autopm.backend.half_length import HalfLengthFfts
 from autopm.backend.lowerings import by_platform, callbacks, control_flow  # noqa: F401
 from autopm.backend.registry import Env, Scope, lower
 from autopm.backend.slabs import SlabFfts
@@ -65,10 +66,15 @@ class Emitter:
         """
         self.note_fetches(graph)
         env = {tensor: outer[tensor] for tensor in graph.captures} | dict(zip(graph.inputs, blocks))
-        ffts = SlabFfts(graph, lambda tensor: _on_device(env[tensor]), self.settings)
+
+        def block_of(tensor: Tensor) -> Array:
+            return _on_device(env[tensor])
+
+        slabs, halves = SlabFfts(graph, block_of, self.settings), HalfLengthFfts(graph, block_of, self.settings)
         for op in graph.ops:
             with compat.keeping(_types_used(op)):
-                results = ffts.lower(op) or self.lower(op, _operands(op, env), env)
+                emitted = slabs.lower(op) or halves.lower(op)
+                results = emitted or self.lower(op, halves.operands(op, _operands(op, env)), env)
                 for tensor, block in zip(op.outputs, results, strict=True):
                     env[tensor] = self.checked(op, tensor, block)
         with compat.keeping(tensor.dtype for tensor in graph.outputs):

@@ -8,6 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from autopm.runtime.half_length import halved
+
 # XLA's FFT libraries count elements in 32 bits.
 MAX_LOCAL = 2**31 - 1
 
@@ -45,13 +47,9 @@ def with_hermitian_planes(modes: Array, dims: tuple[int, ...], length: int) -> A
     The planes of wavenumber zero and Nyquist are their own mirror images, so only their Hermitian part counts.
     `length` is the number of real points along the last of the `dims`.
     """
-    *others, halved = dims
+    *others, last = dims
     for at in (0,) if length % 2 else (0, length // 2):
-        plane = lax.slice_in_dim(modes, at, at + 1, axis=halved)
+        plane = lax.slice_in_dim(modes, at, at + 1, axis=last)
         mirrored = jnp.roll(jnp.flip(plane, others), 1, others) if others else plane
-        modes = lax.dynamic_update_slice_in_dim(modes, _halved(plane + mirrored.conj()), at, halved)
+        modes = lax.dynamic_update_slice_in_dim(modes, halved(plane + mirrored.conj()), at, last)
     return modes
-
-
-def _halved(x: Array) -> Array:
-    return lax.complex(x.real / 2, x.imag / 2)

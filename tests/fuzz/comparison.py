@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import autopm
+from autopm.backend import half_length
 from autopm.driver.executable import held_bytes
 from planner import budget
 from planner.passes.rewriting import MemoryPolicy
@@ -104,6 +105,8 @@ def _run(fn, transform, args, settings):
         mock.patch.dict(os.environ, AUTOPM_TINY_BUFFERS=str(int(settings.tiny_buffers))),
         # No choice of limits would reach every memory policy, so the policy is dictated.
         mock.patch.object(budget, "as_compiled", lambda _, plan, *__: plan(settings.memory_policy)),
+        # Otherwise no FFT of the fuzzer's would be large enough to run at half its length.
+        mock.patch.multiple(half_length, MIN_POINTS=32, LENGTHS=range(2, 2**16, 2)),
     ):
         warnings.simplefilter("ignore")
         run = autopm.parallelize(fn if is_outside else transform(fn), mesh_of(*settings.mesh), **options)

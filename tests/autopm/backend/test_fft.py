@@ -8,7 +8,7 @@ from jax import P
 from jax.numpy import fft
 
 import autopm
-from autopm.backend import slabs
+from autopm.backend import half_length, slabs
 from tests.helpers import assert_close, assert_same, collectives, mesh_of, noise, planned_ops
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*indivisible-boundary")
@@ -136,6 +136,94 @@ class TestSlabs:
         text = assert_same(fn, x, mesh=(2,)).lower(x).compile().as_text()
         sent = re.findall(r" all-to-all\(%([a-z-]+)[.\d]*, %([a-z-]+)", text)
         assert sent == [("get-tuple-element",) * 2] * 2
+
+
+class TestHalfLength:
+    @pytest.fixture(autouse=True)
+    def at_any_size(self, monkeypatch):
+        monkeypatch.setattr("autopm.backend.targets.llvm.host.cores", lambda: 64)
+        monkeypatch.setattr(half_length, "MIN_POINTS", 1)
+        monkeypatch.setattr(half_length, "LENGTHS", range(2, 64, 2))
+
+    @staticmethod
+    def kinds(run, *args):
+        return set(re.findall(r"stablehlo.fft .*type = +(\w+)", run.lower(*args).as_text()))
+
+    @staticmethod
+    def modes(*shape):
+        """These are the modes of no real array: their planes of wavenumber zero and Nyquist are not Hermitian."""
+        return noise(*shape) + 1j * noise(*shape, seed=1)
+
+    @pytest.mark.parametrize(
+        ("shape", "rank", "mesh"),
+        [((6, 8, 5), 3, (1,)), ((5, 7, 4), 3, (1,)), ((1, 3, 2), 3, (1,)), ((8, 5, 8), 2, (4,))],
+    )
+    def test_any_modes_give_the_same_points(self, shape, rank, mesh):
+        z = self.modes(*shape)
+        run = assert_same(lambda z: fft.irfftn(z, axes=range(3 - rank, 3)), z, mesh=mesh)
+        assert self.kinds(run, z) == {"IFFT"}
+
+    def test_the_last_pass_of_a_distributed_transform(self):
+        x, table = noise(8, 5, 8), self.modes(8, 5, 5)
+        mesh = jax.NamedSharding(mesh_of(2), P("x"))
+        run = autopm.parallelize(lambda x: fft.irfftn(fft.rfftn(x) * table), mesh)
+        assert_close(run(x), np.fft.irfftn(np.fft.rfftn(x) * table))
+        assert "IRFFT" not in self.kinds(run, x)
+
+    def test_single_precision(self):
+        z = self.modes(6, 5, 8).astype("complex64")
+        assert self.kinds(assert_same(fft.irfftn, z, mesh=(1,)), z) == {"IFFT"}
+
+    def test_an_odd_length_is_left_to_xla(self):
+        z = self.modes(4, 6, 5)
+        assert self.kinds(assert_same(lambda z: fft.irfftn(z, (4, 6, 9)), z, mesh=(1,)), z) == {"IRFFT"}
+
+    @pytest.mark.parametrize("at", [(0, 0), (0, 4), (1, 2), (3, 0)])
+    @pytest.mark.parametrize("bad", [complex(np.nan, 0), complex(1, np.nan), complex(1, np.inf)])
+    def test_a_mode_that_is_not_finite_spoils_only_its_own_transform(self, at, bad):
+        z = self.modes(3, 6, 5)
+        z[(1, *at)] = bad
+        found, expected = autopm.parallelize(fft.irfft2, mesh_of(1))(z), jax.jit(fft.irfft2)(z)
+        assert_close(found[::2], expected[::2])
+        assert np.isfinite(found[1]).all() == np.isfinite(expected[1]).all()
+
+    @pytest.mark.parametrize("kernels", ["auto", "xla"])
+    @pytest.mark.parametrize(
+        "use",
+        [
+            lambda grid, cell: grid[cell],
+            lambda grid, cell: (grid[cell], grid),
+            lambda grid, cell: (grid[cell], grid.sum(0)),
+            lambda grid, cell: grid.at[cell].add(1),
+            lambda grid, cell: grid.at[cell].add(grid[cell]),
+            lambda grid, cell: 0 * grid[cell] + grid,
+            lambda grid, cell: sum(jnp.roll(grid, shift, dim) for shift in (1, -1) for dim in range(3)) - 6 * grid,
+            lambda grid, cell: jax.lax.fori_loop(0, 2, lambda _, x: x + grid[cell], 0 * cell[0].astype(float)),
+        ],
+        ids=["read", "returned", "summed", "painted", "read and painted", "rows", "stencil", "captured"],
+    )
+    def test_each_kind_of_reader_sees_the_real_array(self, use, kernels):
+        shape = (6, 8, 16)
+
+        def fn(z, shift):
+            cell = (jnp.indices(shape) + shift.astype(int)) % np.reshape(shape, (3, 1, 1, 1))
+            return use(fft.irfftn(z), tuple(cell))
+
+        assert_same(fn, self.modes(6, 8, 9), 2 * noise(3, *shape, seed=2), mesh=(1,), kernels=kernels)
+
+    def test_a_force_reads_the_complex_results_and_has_the_same_gradient(self):
+        shape = (8, 8, 16)
+        k = np.meshgrid(np.fft.fftfreq(8), np.fft.fftfreq(8), np.fft.rfftfreq(16), indexing="ij", sparse=True)
+
+        def force(density, shift):
+            potential = fft.rfftn(density) / (1 + sum(each**2 for each in k))
+            cell = (jnp.indices(shape) + shift.astype(int)) % np.reshape(shape, (3, 1, 1, 1))
+            return jnp.stack([fft.irfftn(1j * each * potential)[tuple(cell)] for each in k], -1)
+
+        args = noise(*shape), 2 * noise(3, *shape, seed=1)
+        text = assert_same(force, *args, mesh=(1,)).lower(*args).compile().as_text()
+        assert [line.count("%fft") for line in text.splitlines() if " custom-call(" in line] == [3]
+        assert_same(jax.grad(lambda *args: (force(*args) ** 2).sum()), *args, mesh=(1,))
 
 
 class TestComplexFftsOfRealData:
