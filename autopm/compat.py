@@ -40,6 +40,8 @@ CPU_QUEUE_CAN_DEADLOCK = VERSION < (0, 12, 1)
 INLINED: Any = jax.Inline.JAX_EARLY if hasattr(jax, "Inline") else True
 # Whether XLA turns `x * a * b` into `x * (a * b)` for constants, which rounds differently.
 MERGES_CONSTANTS = VERSION < (0, 12, 0)
+# Whether an FFT on a CPU gets only one core once the program has shared any loop between threads.
+THREADED_LOOPS_SERIALISE_FFTS = VERSION < (0, 11, 1)
 
 _WIDE = frozenset(map(np.dtype, ("int64", "uint64", "float64", "complex128")))
 

@@ -13,6 +13,7 @@ from jax import lax
 
 import autopm
 from autopm import compat
+from autopm.backend import cores
 from autopm.backend.targets import cuda
 from autopm.backend.targets.cpu import CpuTarget
 from autopm.backend.targets.llvm import ffi
@@ -170,6 +171,23 @@ def test_cudecomp_is_used_only_when_asked_for():
     )
     with pytest.raises(ValueError, match="needs a mesh of all the job's NVIDIA GPUs"):
         autopm.parallelize(jnp.fft.fftn, cpus(2), fft="cudecomp")(noise(8, 8, 8))
+
+
+@pytest.mark.parametrize(
+    ("has_the_fault", "steps", "are_loops_serial"), [(True, 1, True), (True, 500, False), (False, 1, False)]
+)
+def test_an_old_xla_keeps_its_threads_for_ffts_if_they_outweigh_its_loops(
+    monkeypatch, has_the_fault, steps, are_loops_serial
+):
+    monkeypatch.setattr(compat, "THREADED_LOOPS_SERIALISE_FFTS", has_the_fault)
+    monkeypatch.setattr("autopm.backend.targets.llvm.host.cores", lambda: 4)
+
+    def smoothed(x):
+        return lax.fori_loop(0, steps, lambda _, x: x - x.mean(), jnp.fft.irfftn(jnp.fft.rfftn(x) * 0.5j))
+
+    program = autopm.parallelize(smoothed, cpus(1))._prepare([noise(16, 16, 16)], {}).program
+    options = cores.compiler_options(program.compiled.settings, program.graph)
+    assert ("xla_disable_hlo_passes" in options) == are_loops_serial
 
 
 def test_compiler_options_reach_xla(tmp_path):
