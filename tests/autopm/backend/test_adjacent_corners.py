@@ -9,7 +9,7 @@ import autopm
 from autopm.backend.targets.llvm import adjacency
 from planner.kernel.builder import KernelBuilder
 from planner.kernel.program import Buffer, Paint
-from tests.helpers import mesh_of
+from tests.helpers import mesh_of, planned_ops
 
 
 def paint_of(widths, shape):
@@ -38,6 +38,16 @@ def test_corners_pair_up_along_the_last_dimension(widths, groups, strides):
     offsets = program.paints[0].offsets
     assert [tuple(map(offsets.index, each)) for each in adjacency.paired(program, offsets)] == groups
     assert adjacency.strides(program, offsets) == strides
+
+
+def test_corners_that_come_from_a_floor_division_pair_up():
+    def paint(x):
+        cell = ((x[:, None] + jnp.arange(2.0)) % 64 // 1.0).astype(int)
+        return jnp.zeros(64).at[cell].add(1)
+
+    (region,) = [op for op in planned_ops(autopm.parallelize(paint, mesh_of(1)), np.ones(4096)) if op.bodies]
+    offsets = region.kernel.program.paints[0].offsets
+    assert adjacency.paired(region.kernel.program, offsets) == [offsets]
 
 
 @pytest.mark.parametrize("way", ["one thread", "three threads"])

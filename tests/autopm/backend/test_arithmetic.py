@@ -96,10 +96,20 @@ def test_floats_agree_to_the_bit(dtype, way, written_as):
     unary = {name: getattr(lax, name) for name in ("floor", "ceil", "abs", "is_finite", "square", "round")}
     unary |= {"even": jnp.round, "bits": lambda x: lax.bitcast_convert_type(x, f"int{8 * x.itemsize}")}
     functions = REAL | conversions() | {name: lambda x, _, f=f: f(x) for name, f in unary.items()}
-    functions |= {"wrapped": lambda x, _: x % 16, "sqrt": lambda x, _: lax.sqrt(x)}
+    functions |= {"wrapped": lambda x, _: x % 16, "whole": lambda x, _: x // 1, "sqrt": lambda x, _: lax.sqrt(x)}
     if dtype in ("float32", "float64"):
         functions |= {"cell": lambda x, _: jnp.floor(x * 0.3 / 0.3), "cube": lambda x, _: x**3}
     assert_identical(on_pairs(functions, values_of(jnp.dtype(dtype)), jnp.dtype(dtype)))
+
+
+@pytest.mark.parametrize("way", ["one thread", "gpu"])
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_remainders_next_to_multiples_agree_to_the_bit(dtype, way, written_as):
+    """The rounded quotient of these is often one too large. None is large enough to need long division."""
+    written_as(way)
+    multiples = np.outer([1, 3, 10, 77, 4097, 2**20 + 1], [0.1, 0.37, 0.7]).astype(dtype).ravel()
+    values = [*multiples, *np.nextafter(multiples, 0), *-np.nextafter(multiples, np.inf)]
+    assert_identical(on_pairs({"rem": lax.rem}, values, np.dtype(dtype)))
 
 
 @pytest.mark.parametrize("dtype", ["int32", "int8", "uint16", "uint32", "int64"])

@@ -63,7 +63,8 @@ def _analysed(program: KernelProgram) -> tuple[list[_Form], list[int]]:
     for value, step in enumerate(program.steps):
         form, bits = None, 0
         if isinstance(step, Apply):
-            form = _combined(step.function, [forms[each] for each in step.operands])
+            operands = [forms[each] for each in step.operands]
+            form = operands[0] if _rounds_down(program, step) else _combined(step.function, operands)
             for each in operands_of(step):
                 bits |= inputs[each]
         elif not isinstance(step, Literal):
@@ -73,6 +74,13 @@ def _analysed(program: KernelProgram) -> tuple[list[_Form], list[int]]:
         forms.append(form if form and len(form.terms) <= _MAX_TERMS else _Form(frozenset({(value, 1)}), 0))
         inputs.append(bits)
     return forms, inputs
+
+
+def _rounds_down(program: KernelProgram, step: Apply) -> bool:
+    """Whether the step is `x - x % y`, with which `x // y` begins for floats."""
+    last = program.steps[step.operands[-1]]
+    is_remainder = isinstance(last, Apply) and last.function == "rem" and last.operands[0] == step.operands[0]
+    return step.function == "sub" and is_remainder
 
 
 def _combined(function: str, operands: Sequence[_Form]) -> _Form | None:

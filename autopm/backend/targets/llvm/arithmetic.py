@@ -6,11 +6,15 @@ bit. No instruction here has a fast-math flag, and no input has an undefined res
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
+
 from autopm.backend.targets.llvm import numbers, transcendental
 from autopm.backend.targets.llvm.code import Code, Slot, Vec
+from autopm.backend.targets.llvm.handlers import has_fma
 from autopm.backend.targets.llvm.numbers import Number
 from planner.ir.tensor import category
 from planner.kernel.program import Apply, Instruction, Literal
@@ -66,8 +70,38 @@ def _float_remainder(code: Code, x: Vec, y: Vec) -> Vec:
     less = code.intrinsic("copysign", code.op("fsub", rest, by), x)
     result = Slot(code, (code.select(code.op("fcmp oge", rest, by), less, x),))
     with code.when(code.reduced("or", code.op("fcmp uge", rest, code.op("fadd", by, by))), is_rare=True):
-        result.store((_long_remainder(code, x, y),))
+        if code.for_cuda or has_fma():
+            remainder, is_inexact = _remainder_by_division(code, x, y)
+            result.store((remainder,))
+        else:
+            is_inexact = "true"
+        with code.when(is_inexact, is_rare=True):
+            result.store((_long_remainder(code, x, y),))
     return result.load()[0]
+
+
+def _remainder_by_division(code: Code, x: Vec, y: Vec) -> tuple[Vec, str]:
+    """C's `fmod`, and a flag that is set if any lane is out of the range in which this is exact.
+
+    While floats can hold every whole number up to the quotient, it is right or, by rounding, one too large. Either
+    way the remainder is a multiple of the divisor's last place and no larger than it, so a fused multiply-add
+    gives it exactly, unless it is so small that it is flushed to zero.
+    """
+    rest, by, limits = code.intrinsic("fabs", x), code.intrinsic("fabs", y), np.finfo(f"float{_bits(x)}")
+    quotient = code.intrinsic("floor", code.op("fdiv", rest, by))
+    left = code.intrinsic("fma", _negated(code, quotient), by, rest)
+    left = code.select(code.op("fcmp olt", left, 0), code.op("fadd", left, by), left)
+    too_large = code.op("fcmp uge", quotient, 2.0**limits.nmant)
+    too_small = code.op("fcmp olt", by, float(limits.tiny) * 2.0**limits.nmant)
+    remainder = code.select(code.op("fcmp olt", rest, by), x, code.intrinsic("copysign", left, x))
+    return remainder, code.reduced("or", code.op("or", too_large, too_small))
+
+
+def _remainder_by_power_of_two(code: Code, x: Vec, divisor: float) -> Vec:
+    """C's `fmod` for a power of two that is at least 1. Dividing and multiplying by that is exact."""
+    multiple = code.op("fmul", code.intrinsic("trunc", code.op("fmul", x, 1 / divisor)), divisor)
+    left = code.intrinsic("copysign", code.op("fsub", x, multiple), x)
+    return code.select(code.op("fcmp olt", code.intrinsic("fabs", x), divisor), x, left)
 
 
 def _long_remainder(code: Code, x: Vec, y: Vec) -> Vec:
@@ -278,6 +312,10 @@ def applied(code: Code, step: Apply, sources: Sequence[Instruction], operands: S
             return _power(code, x, dtype, params.get("y", 2))
         case "pow" if isinstance(y := sources[1], Literal) and _is_small_half(y.value) and dtype.itemsize >= 4:
             return _half_power(code, x[0], dtype, float(y.value))
+        case "rem" if (
+            category(dtype) == "float" and isinstance(y := sources[1], Literal) and _is_power_of_two(y.value)
+        ):
+            return (_remainder_by_power_of_two(code, x[0], float(y.value)),)
         case "mul" | "pow":  # a product may be wider than its operands, and an exponent may be an integer
             return basic(
                 code,
@@ -294,6 +332,10 @@ def _selected(code: Code, which: Vec, dtype: Any, cases: Sequence[Number]) -> Nu
         (chosen,) = basic(code, "ge", dtype, (which,), (which.constant(number),))
         result = tuple(code.select(chosen, new, old) for new, old in zip(case, result))
     return result
+
+
+def _is_power_of_two(divisor: Any) -> bool:
+    return 1 <= float(divisor) <= 2**32 and math.frexp(float(divisor))[0] == 0.5
 
 
 def _is_small_half(exponent: Any) -> bool:

@@ -145,6 +145,11 @@ def features() -> dict[str, bool]:
     return llvm.get_host_cpu_features()
 
 
+def has_fma() -> bool:
+    """Whether this CPU has a fused multiply-add."""
+    return bool(features().get("fma", features().get("neon")))
+
+
 def _compiled(source: str, level: int) -> llvm.ExecutionEngine:
     flags = ",".join(f"{'+' if present else '-'}{name}" for name, present in features().items())
     target = llvm.Target.from_default_triple()

@@ -17,7 +17,7 @@ from typing import NamedTuple
 import numpy as np
 
 from autopm.backend.targets.llvm.code import Code, Slot, Vec
-from autopm.backend.targets.llvm.handlers import features
+from autopm.backend.targets.llvm.handlers import has_fma
 
 _DIGITS = Context(prec=50)
 LN2 = Fraction(_DIGITS.ln(2))
@@ -103,7 +103,7 @@ class _Real:
 
     def times_plus(self, factor: _Real | float, term: _Real | float) -> _Real:
         """Whether this rounds once depends on the CPU alone, so that all kernels get the same bits."""
-        if not features().get("fma", features().get("neon")):
+        if not has_fma():
             return self * factor + term
         return self._new(self.code.intrinsic("fma", self.vec, self.like(factor).vec, self.like(term).vec))
 
