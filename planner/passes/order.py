@@ -13,9 +13,10 @@ from planner.ir.graph import Graph
 from planner.passes.debugging import Observer
 from planner.passes.fft.delegation import delegate_ffts
 from planner.passes.fft.long_ffts import split_long_ffts
-from planner.passes.fft.real_ffts import use_real_ffts
+from planner.passes.fft.real_ffts import cancel_norms, use_real_ffts
 from planner.passes.fft.serialization import serialize_ffts
 from planner.passes.fft.shared_passes import share_forward_passes, share_inverse_passes
+from planner.passes.fft.transposes import cancel_transposes
 from planner.passes.indexing.last_write import last_write_wins
 from planner.passes.indexing.overflow import check_overflow
 from planner.passes.indexing.searches import find_searches, reuse_sorted_keys
@@ -114,8 +115,13 @@ BEFORE_LAYOUTS = (
     delegate_ffts,
     # Unrolling earlier would only have given the passes above more ops to look at.
     unroll_searches,
-    # 7. Optimise FFTs. Real ones come first, since that changes the shapes of everything in Fourier space.
+    # The next pass counts the users of each tensor.
+    prune,
+    # 7. Optimise FFTs. The first leaves their axes in order, so that real FFTs can halve the last dimension.
+    cancel_transposes,
+    # This changes the shapes of everything in Fourier space.
     use_real_ffts,
+    cancel_norms,
     # The complex FFTs are dead now, and must not be hoisted or shared.
     prune,
     # Hoisting comes before sharing, which would tie an invariant FFT to one that changes in each iteration.

@@ -183,6 +183,21 @@ def spectral(d):
 
 
 @hazard(2)
+def transposed_spectrum(d):
+    """Fourier space with its dimensions in another order, and a norm that is undone, as in jaxDecomp."""
+    x = d.pick("f", rank=2, filled=True)
+    dims, order = d.some(range(x.ndim), 1)[:3], d.shuffled(range(x.ndim))
+    back, moved = [order.index(dim) for dim in range(x.ndim)], [order.index(dim) for dim in dims]
+    bits, sizes = x.bits.summed(math.prod(x.shape[dim] for dim in dims)).rounded(), [x.shape[dim] for dim in dims]
+    real = d.one_of("", "r")
+    k = d.let(f"jnp.fft.{real}fftn({x}, axes={dims}).transpose({order})", bits)
+    a, b = (d.fresh([d.one_of(1, n) for n in k.shape], d.one_of(x.dtype, k.dtype), tame=True) for _ in "ab")
+    modes = d.one_of(f"{k} * {a}", f"{k} * {a} + {b}", f"jnp.where({b}.real > 0, {k}, {a})")
+    inverse = f"jnp.fft.i{real}fftn({modes}, {sizes}, {moved}).transpose({back}).real"
+    return d.let(d.one_of(inverse, f"{inverse} * 12 / 12"), bits * Bits(4, 0))
+
+
+@hazard(2)
 def own_reduction(d):
     """A `lax.reduce` whose initial value is not neutral. Sums are short, as XLA repeats it in long ones."""
     x = d.pick("i", rank=1, filled=True) if d.chance(0.5) else d.pick(REAL, exact=True, rank=1, filled=True)

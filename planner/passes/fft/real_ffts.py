@@ -55,6 +55,23 @@ def use_real_ffts(builder: Builder, op: ops.Elementwise) -> Tensor | None:
     return None
 
 
+@rewrites(ops.Elementwise)
+def cancel_norms(builder: Builder, op: ops.Elementwise) -> Tensor | None:
+    """Turn `irfftn(y) * n / n` into `irfftn(y)`. jaxDecomp undoes JAX's normalisation before it applies its own.
+
+    Exact up to rounding, unless the first product overflows or underflows.
+    """
+    if op.function not in ("mul", "div") or category(op.output.dtype) != "float":
+        return None
+    with contextlib.suppress(_Unsuitable):
+        scaled, second = _real_factor(builder, op)
+        if earlier := builder.applied(scaled, "mul", "div"):
+            x, first = _real_factor(builder, earlier)
+            if builder.produced_by(x, ops.Fft) and x.type == op.output.type:
+                return x if abs(float(first) * float(second) - 1) <= 2 * np.finfo(x.dtype).eps else None
+    return None
+
+
 def _part_of_pair(builder: Builder, x: Tensor, name: str) -> Tensor | None:
     """Simplifies `complex(a, b).real` to `a`, and `.imag` to `b`. The other part may then be dead code."""
     if op := builder.produced_by(x, ops.Transpose) or builder.produced_by(x, ops.Reshape):
