@@ -34,7 +34,10 @@ def _is_a_network(graph: Graph) -> bool:
 
 
 def _ffts_need_the_threads(settings: Settings, graph: Graph) -> bool:
-    """Whether XLA can share either this program's FFTs or its loops between threads, and the FFTs take longer."""
+    """Whether to keep XLA's loops on one thread, so that its FFTs get all cores.
+
+    An old XLA cannot use several threads for both, so they go to whichever has more work.
+    """
     is_alone = settings.platform == "cpu" and settings.mesh.size == 1
     if not (compat.THREADED_LOOPS_SERIALISE_FFTS and is_alone and settings.kernels != "xla"):
         return False

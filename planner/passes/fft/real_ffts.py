@@ -63,7 +63,7 @@ def cancel_norms(builder: Builder, op: ops.Elementwise) -> Tensor | None:
     """
     if op.function not in ("mul", "div") or category(op.output.dtype) != "float":
         return None
-    with contextlib.suppress(_Unsuitable):
+    with contextlib.suppress(_Unsuitable), np.errstate(all="ignore"):
         scaled, second = _real_factor(builder, op)
         if earlier := builder.applied(scaled, "mul", "div"):
             x, first = _real_factor(builder, earlier)

@@ -90,7 +90,8 @@ def test_a_norm_that_is_undone_disappears():
 
 
 @pytest.mark.parametrize(
-    "fn", [lambda x: fft.irfft2(fft.rfft2(x)) * 96 / 96.01, lambda x: jnp.floor(x * 0.3 / 0.3)]
+    "fn", [lambda x: fft.irfft2(fft.rfft2(x)) * 96 / 96.01, lambda x: jnp.floor(x * 0.3 / 0.3), lambda x: x / 0.0]
 )
+@pytest.mark.filterwarnings("error::RuntimeWarning")
 def test_other_factors_stay(fn):
     assert_keeps(around("cancel_norms", fn, f32(8, 12)))

@@ -65,7 +65,11 @@ def _negated(code: Code, x: Vec) -> Vec:
 
 
 def _float_remainder(code: Code, x: Vec, y: Vec) -> Vec:
-    """C's `fmod`. A position that is at most one box outside the grid needs one subtraction, which is exact."""
+    """C's `fmod`, in the cheapest way that is exact for all lanes.
+
+    A position that is at most one box outside the grid needs one subtraction. Most other numbers need one
+    division, and the rest need long division.
+    """
     rest, by = code.intrinsic("fabs", x), code.intrinsic("fabs", y)
     less = code.intrinsic("copysign", code.op("fsub", rest, by), x)
     result = Slot(code, (code.select(code.op("fcmp oge", rest, by), less, x),))

@@ -31,7 +31,7 @@ THREAD_ROWS, BAND_CELLS = 2**14, 2**10
 MAX_BANDS, MAX_TILES = 32, 4096
 # A tile has at least this many vectors of rows.
 TILE_VECTORS = 32
-# If nothing is painted, there are this many tiles for each thread. Neighbouring rows read the same cells, so long
+# Where tiles can be long, there are this many for each thread. Neighbouring rows read the same cells, so long
 # tiles find more of them in their core's cache.
 TILES_PER_THREAD = 16
 
@@ -119,7 +119,9 @@ class Writer:
             *(min(each.buffer.size // BAND_CELLS, MAX_BANDS) for each in program.paints),
         ]
         self.threads = max(min(threads, *limits), 1)
-        most_tiles = MAX_TILES if program.paints else min(TILES_PER_THREAD * self.threads, MAX_TILES)
+        # The survey needs short tiles. So does a guard, since the rows that pass it may all be in a few tiles.
+        needs_short_tiles = program.paints or program.guard is not None
+        most_tiles = MAX_TILES if needs_short_tiles else min(TILES_PER_THREAD * self.threads, MAX_TILES)
         self.tile = max(TILE_VECTORS, ceil_div(self.vectors, most_tiles))
         self.tiles = max(self.vectors // self.tile, 1)
 

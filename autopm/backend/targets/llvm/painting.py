@@ -67,7 +67,7 @@ def paint_rows(
         ahead = body.prefetch_distance(paint.buffer, paint.offsets)
 
     def paint_regular(lane: str, number: int = 0) -> None:
-        """`number` is that of the lane if it is known while compiling. Then not every lane prefetches."""
+        """Unrolled code passes the lane's `number` too, so that only some lanes prefetch."""
         for at, group in enumerate(groups):
             offset = _reload(code, group_offsets, code.emit(f"add i64 {lane}, {at * body.lanes}"))
             start = code.emit(f"mul i64 {lane}, {len(group)}")
