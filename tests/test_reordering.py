@@ -1,5 +1,7 @@
 """Sorted particles give the results of one device, however a program looks at their order."""
 
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -108,6 +110,33 @@ def loss(pos, vel, wrap=lambda step: step):
 def test_no_program_can_see_the_order(forced, fn, mesh):
     run = assert_same(fn, *particles(), mesh=mesh)
     assert any(op.kind == "reorder" for op in run.plan(*particles()).ops)
+
+
+def test_a_lattice_is_still_known_when_it_comes_from_a_checkpoint():
+    def total(displacement):
+        pos = (jnp.indices((32,) * 3).transpose(1, 2, 3, 0) + displacement).reshape(-1, 3)
+        return (paint(evolve(pos, 0.1 * pos, 32, 32)[0], side=32) ** 2).sum()
+
+    x = jax.ShapeDtypeStruct((32, 32, 32, 3), float)
+    run = autopm.parallelize(jax.grad(total), autopm.ProcessMesh((2,)), memory_limit=32 * 4 * x.size)
+    assert run._prepare([x], {}).program.optimised.context.memory_policy.slots
+    assert "reorder" not in {op.kind for op in run.plan(x).ops}
+
+
+def test_a_carried_stack_keeps_its_layout_in_memory(forced):
+    def fn(pos, vel):
+        def step(i, state):
+            pos, vel = advance(state[0], state[1] + 0.1 * state[2][(i + 1) % 3])
+            return pos, vel, lax.dynamic_update_index_in_dim(state[2], vel, i % 3, 0)
+
+        return lax.fori_loop(0, 5, step, (pos, vel, jnp.zeros((3, *vel.shape))))
+
+    args = particles(1400)
+    text = assert_same(fn, *args, mesh=(2,)).lower(*args).compile().as_text()
+    carried = {
+        each for line in text.splitlines() if " while(" in line for each in re.findall(r"\[3,700,3\]\{.*?\}", line)
+    }
+    assert carried == {"[3,700,3]{2,1,0}"}
 
 
 def test_a_lattice_in_uneven_pencils_is_sorted_around_its_padding(forced):

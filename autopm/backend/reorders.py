@@ -99,12 +99,20 @@ def _moved_if(
     """Moves the rows of the op's arrays, one group after another."""
     layout, rounds, counting_sort = op.transport
     lister = CountingSort(counting_sort) if counting_sort else strays.listed_by_sorting
-    front = tuple(range(len(layout.shape)))
+    front, shapes = tuple(range(len(layout.shape))), [array.shape for array in arrays]
 
-    def move_group(group: Sequence[int], moves: Moves, arrays: list[Array]) -> list[Array]:
-        rows = [op.rows[i] for i in group]
-        tables = permutations.moved([jnp.moveaxis(x, own, front) for x, own in zip(arrays, rows)], moves, rounds)
-        return [jnp.moveaxis(table, front, own) for table, own in zip(tables, rows)]
+    def carried(i: int, array: Array) -> Array:
+        """An array whose rows are not its leading dimensions goes flat through the loop of its group.
+
+        Otherwise XLA would make its transposes free, by giving it another layout in the user's loop too. It would
+        then copy the array twice in every iteration, although few iterations move any rows.
+        """
+        return array if tuple(op.rows[i]) == front else array.ravel()
+
+    def move_group(group: Sequence[int], moves: Moves, own: list[Array]) -> list[Array]:
+        tables = [jnp.moveaxis(x.reshape(shapes[i]), op.rows[i], front) for i, x in zip(group, own)]
+        tables = permutations.moved(tables, moves, rounds)
+        return [carried(i, jnp.moveaxis(table, front, op.rows[i])) for i, table in zip(group, tables)]
 
     def move(state: tuple[Array, list[Array], Array | None]) -> tuple[Array, list[Array], Array | None]:
         # Without the barrier XLA would lift the work on unchanging targets out of the loop, and always do it.
@@ -114,8 +122,9 @@ def _moved_if(
         )
         for group in op.groups:
             # In a loop of its own, a group is back in its buffers before the next starts.
-            own = changed_if(is_needed, functools.partial(move_group, group, moves), [arrays[i] for i in group])
-            arrays = [own[group.index(i)] if i in group else array for i, array in enumerate(arrays)]
+            own = [carried(i, arrays[i]) for i in group]
+            own = changed_if(is_needed, functools.partial(move_group, group, moves), own)
+            arrays = [own[group.index(i)].reshape(x.shape) if i in group else x for i, x in enumerate(arrays)]
         return is_needed, arrays, targets
 
     with compat.keeping([index_type(layout.local_size)]), jax.named_scope(SCOPE):

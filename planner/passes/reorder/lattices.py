@@ -16,7 +16,9 @@ def on_lattices(graph: Graph, scale: Scale) -> set[Tensor]:
     """The tensors that are computed from their rows' own numbers, or from an array that had a grid's shape."""
 
     def marks(op: Op, found: set[Tensor]) -> Sequence[Tensor]:
-        if not isinstance(op, RowOp | ops.Annotation | ops.Reshard) or isinstance(op, ops.Indexing):
+        # Checkpoints are written into a stack, and read from it, by dynamic slices.
+        keeps_rows = RowOp | ops.Annotation | ops.Reshard | ops.DynamicSlice | ops.DynamicUpdateSlice
+        if not isinstance(op, keeps_rows) or isinstance(op, ops.Indexing):
             return ()
         is_numeric = op.output.dtype != bool and not scale.is_small(op.output.size)
         return op.outputs if is_numeric and (_starts_a_lattice(op) or not found.isdisjoint(op.inputs)) else ()
