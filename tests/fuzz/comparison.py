@@ -87,7 +87,10 @@ def compare(fn, args, settings, tolerances, single_precision=False, reference=No
                 _assert_within(got, want, tolerances, single_precision)
             except AssertionError:
                 # XLA's optimiser is sometimes wrong, as on nested dynamic slices that clamp. Eager JAX decides.
-                _assert_within(got, single(*map(jnp.asarray, args)), tolerances, single_precision)
+                # Unless `jit` is disabled, it would still compile the body of a loop as a whole.
+                with jax.disable_jit():
+                    eager = single(*map(jnp.asarray, args))
+                _assert_within(got, eager, tolerances, single_precision)
         except Exception as error:
             error.add_note(f"This was with kernels={kernels!r}.")
             raise
