@@ -28,7 +28,7 @@ LENGTHS = range(16, 2**16, 2)
 
 
 class HalfLengthFfts:
-    """Emits those FFTs of one graph, and hands their results to the kernels that read them.
+    """Emits one graph's large inverse real FFTs, and hands their results to the kernels that read them.
 
     Args:
         graph: The graph or body that is being emitted.
@@ -38,10 +38,7 @@ class HalfLengthFfts:
 
     def __init__(self, graph: Graph, block_of: Callable[[Tensor], Array], settings: Settings) -> None:
         self._graph, self._block_of = graph, block_of
-        # The FFTs, each with the number of dimensions that it transforms.
-        self._ffts: dict[Op, int] = {
-            op: len(op.axes) for op in graph.ops if isinstance(op, ops.Fft) and _gains(op, settings)
-        }
+        self._ffts = {op for op in graph.ops if isinstance(op, ops.Fft) and _runs_at_half_length(op, settings)}
         self._shared = _shared_spectra(self._ffts, graph) if self._ffts else set()
         # The complex results that stand in for real ones. The real ones are then dead code.
         self._pairs: dict[Tensor, Array] = {}
@@ -50,9 +47,9 @@ class HalfLengthFfts:
         """Returns the blocks of the op's outputs, or `None` if it is to be lowered as usual."""
         if op in self._shared:
             return [lax.optimization_barrier(*lower(op, [self._block_of(tensor) for tensor in op.inputs]))]
-        if op not in self._ffts:
+        if not isinstance(op, ops.Fft) or op not in self._ffts:
             return None
-        pairs = irfft_in_pairs(jnp.asarray(self._block_of(op.inputs[0])), self._ffts[op])
+        pairs = irfft_in_pairs(jnp.asarray(self._block_of(op.inputs[0])), len(op.axes))
         users = [each for each in self._graph.ops if op.output in each.reads]
         # If anything needs the real array, all use it, so that the two are not kept side by side.
         if op.output not in self._graph.outputs and all(_reads_by_address(user, op.output) for user in users):
@@ -64,7 +61,7 @@ class HalfLengthFfts:
         return [self._pairs.get(tensor, block) for tensor, block in zip(op.inputs, blocks)]
 
 
-def _gains(op: ops.Fft, settings: Settings) -> bool:
+def _runs_at_half_length(op: ops.Fft, settings: Settings) -> bool:
     """Whether this is a large inverse real FFT on a CPU, over two or more trailing dimensions."""
     if settings.platform != "cpu" or op.transform != "irfft":
         return False
@@ -87,7 +84,8 @@ def _shared_spectra(ffts: Collection[Op], graph: Graph) -> set[Op]:
             users = set(graph.users.get(op.output, []))
             if users <= feeding and all(user in ffts or user.output.shape == op.output.shape for user in users):
                 feeding.add(op)
-                shared.update([op] if len(users) > 1 else [])
+                if len(users) > 1:
+                    shared.add(op)
     return shared
 
 

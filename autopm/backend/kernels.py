@@ -78,7 +78,7 @@ def run_kernel(kernel: Kernel, arrays: Arrays, settings: Settings, tile: int | N
         given = [operand(name) for name in (*kernel.operands, *kernel.paints)]
         # XLA would copy a reshaped array that is updated in place, so those keep their shapes. The others take the
         # program's, as they do for the strays' kernels, or XLA would compute a grid once for each shape.
-        # An array of another type only lends its bytes (see `half_length.py`).
+        # A complex array that stands in for a real one with the same bytes (see `half_length.py`) stays as it is.
         for number, buffer in enumerate(program.operands):
             if number not in program.in_place and given[number].dtype == buffer.dtype:
                 given[number] = given[number].reshape(buffer.shape)

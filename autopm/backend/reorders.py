@@ -104,8 +104,8 @@ def _moved_if(
     def carried(i: int, array: Array) -> Array:
         """An array whose rows are not its leading dimensions goes flat through the loop of its group.
 
-        Otherwise XLA would make its transposes free, by giving it another layout in the user's loop too. It would
-        then copy the array twice in every iteration, although few iterations move any rows.
+        Otherwise XLA would avoid its transposes by giving it another memory layout, in the user's loop too. It
+        would then copy the array twice in every iteration, although few iterations move any rows.
         """
         return array if tuple(op.rows[i]) == front else array.ravel()
 

@@ -245,6 +245,10 @@ class Graph:
             for body in op.bodies:
                 yield from body.walk(trips * op.trips)
 
+    def nested_graphs(self) -> list[Graph]:
+        """Return this graph and all the bodies inside it, at any depth."""
+        return [self, *(body for op, _ in self.walk() for body in op.bodies)]
+
     def tensors(self) -> Iterator[Tensor]:
         """Yield every tensor that this graph or one of its bodies defines."""
         yield from self.inputs

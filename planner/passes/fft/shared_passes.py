@@ -80,7 +80,7 @@ def share_inverse_passes(graph: Graph, context: Context) -> Graph:
     Exact up to the order of a product's factors: each factor that moves is constant along the axis of the pass.
     """
     products, first_passes = _Products(graph, context.scale), dict[Tensor, Hashable]()
-    for body in _bodies(graph) if context.mesh.size > 1 else ():
+    for body in graph.nested_graphs() if context.mesh.size > 1 else ():
         for op in body.ops:
             if isinstance(op, ops.Fft) and op.transform in ("ifft", "irfft") and _has_transpose(op, context):
                 product, axis = products.of(op.inputs[0]), op.axes[0]
@@ -156,10 +156,6 @@ def _sum_with_shared_pass(builder: Builder, products: Sequence[Product]) -> Tens
     return _conjugate(builder, _times(builder, whole, product.along(axis)), product.is_conjugated)
 
 
-def _bodies(graph: Graph) -> list[Graph]:
-    return [graph, *(body for op, _ in graph.walk() for body in op.bodies)]
-
-
 def _has_transpose(op: ops.Fft, context: Context) -> bool:
     return len(op.axes) > 1 and op.axes[0] == min(op.axes) and context.scale.is_large(op.output.size)
 
@@ -177,7 +173,7 @@ class _Products:
         self._scale = scale
         self.producers = graph.producers
         self.uses = Counter(t for op, _ in graph.walk() for t in op.inputs)
-        self.uses.update(t for body in _bodies(graph) for t in body.outputs)
+        self.uses.update(t for body in graph.nested_graphs() for t in body.outputs)
 
     def _operands(self, tensor: Tensor, function: str) -> tuple[Tensor, ...]:
         op = self.producers.get(tensor)

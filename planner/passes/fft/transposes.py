@@ -26,7 +26,7 @@ def cancel_transposes(graph: Graph, context: Context) -> Graph:
     Exact up to the order of an FFT's passes: elementwise ops and FFTs commute with transposes.
     """
     orders: dict[Tensor, Permutation] = {}
-    for body in (graph, *(body for op, _ in graph.walk() for body in op.bodies)):
+    for body in graph.nested_graphs():
         orders |= _orders_to_undo(body, context)
 
     def rule(builder: Builder, op: Op) -> Sequence[Tensor] | None:

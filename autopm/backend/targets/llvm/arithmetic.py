@@ -339,6 +339,7 @@ def _selected(code: Code, which: Vec, dtype: Any, cases: Sequence[Number]) -> Nu
 
 
 def _is_power_of_two(divisor: Any) -> bool:
+    """Whether it is one of 1, 2, 4, …, 2³². Dividing by a smaller power could overflow."""
     return 1 <= float(divisor) <= 2**32 and math.frexp(float(divisor))[0] == 0.5
 
 
